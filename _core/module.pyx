@@ -1,5 +1,19 @@
 """The accounting and the per-call paths, compiled as one extension."""
 
 # The accounting.
+include "quantity.pyx"
+include "devices.pyx"
+include "shapes.pyx"
+include "balances.pyx"
+include "accounts.pyx"
+include "ranking.pyx"
+include "nodes.pyx"
+include "placement.pyx"
+include "grants.pyx"
+include "packing.pyx"
+include "strategies.pyx"
+include "bundles.pyx"
+include "reports.pyx"
+include "ledger.pyx"
 
 # The per-call paths.

@@ -6,6 +6,9 @@ from typing import Final
 WHOLE: Final[int]
 CLUSTER: Final[int]  # The group number, 0, that stands for the nodes themselves.
 MAX_BUNDLES: Final[int]
+MAX_AMOUNT: Final[int]  # These three are in the user's terms, not in units.
+MAX_NODE_CPUS: Final[int]
+MAX_NODE_GPUS: Final[int]
 
 def to_units(amount: object, what: str) -> int:
     """Convert a user's amount, rounding down. `what` names it in the error."""
@@ -54,7 +57,7 @@ class Ledger:
 
     def release(self, grant: int) -> None: ...
     def lend(self, grant: int) -> None:
-        """Make the grant's CPUs available to others."""
+        """Make the grant's CPUs available to others. Lending twice is lending once."""
 
     def reclaim(self, grant: int) -> None:
         """Take lent CPUs back at once. What is not free becomes a debt."""

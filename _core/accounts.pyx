@@ -1,0 +1,129 @@
+# An account is a node or a bundle. A pool is a group of them, and the cluster is the pool of nodes.
+# A bundle is a charge on an account of the pool around it, so groups nest with no further rule.
+
+cdef enum RankOrder:
+    BY_LOAD  # Accounts without GPUs first, then the least loaded.
+    BY_ROOM  # The fullest first.
+    RANK_ORDERS
+
+cdef enum GroupStrategy:
+    STRATEGY_PACK
+    STRATEGY_SPREAD
+    STRATEGY_STRICT_PACK
+    STRATEGY_STRICT_SPREAD
+
+cdef enum:
+    MISFIT_WORDS = 4
+    MISFIT_BITS = 64 * MISFIT_WORDS
+
+ctypedef pair[int64_t, int64_t] int64_pair
+
+cdef struct RankKey:
+    int64_t major
+    int64_t minor
+    int64_t member
+
+cdef struct Misfits:  # One bit for each recent query, set once it is known not to fit.
+    uint64_t words[MISFIT_WORDS]
+
+cdef struct RankLink:  # An account's place in the tree of one order.
+    Account* left
+    Account* right
+    RankKey key
+    Misfits misfits  # Those that the whole subtree shares.
+    bint is_linked
+    bint is_stale
+
+cdef struct Account:
+    Balance balance
+    Misfits misfits
+    Account* host  # The node that it is on: itself for a node, NULL for a lost bundle.
+    int64_t member  # A node's number, or a bundle's index as it is now.
+    int64_t kin  # Bundles of one group with the same kin are identical.
+    bint is_pinned
+    bint is_draining  # Of a node.
+    RankLink links[<int>RANK_ORDERS]
+    uint64_t priority  # Keeps the trees balanced.
+    Pool* pool
+    int64_t grants
+    int64_t bundles  # Of other groups, carved from this account.
+    Account* parent  # The account that a bundle is carved from,
+    Charge carved  # and what it takes there.
+
+cdef struct Pool:
+    int64_t number
+    GroupStrategy strategy
+    Pool* outer  # NULL for the cluster.
+    int64_t inner_groups
+    unordered_map[int64_t, Account] accounts  # Owns them, at fixed addresses, by their first number.
+    vector[Account*] members  # Nodes ascending, or bundles by index.
+    Account* roots[<int>RANK_ORDERS]
+    vector[Account*] stale[<int>RANK_ORDERS]  # Changed since their tree was last searched.
+    ordered_map[pair[int64_pair, int64_pair], int] misfit_bits
+    unordered_map[int, vector[int64_t]] holders  # For the cluster: the nodes that have each resource.
+
+
+cdef inline bint is_cluster(const Pool* pool) noexcept:
+    return pool.outer == NULL
+
+
+cdef inline bint is_open(const Account* account) noexcept:
+    return account.host != NULL and not account.host.is_draining
+
+
+cdef inline Account* find_node(Pool* cluster, int64_t node) noexcept:
+    return &cluster.accounts[node] if cluster.accounts.count(node) else NULL
+
+
+cdef bint has_lost_bundles(Pool* group) noexcept:
+    cdef Account* bundle
+    for bundle in group.members:
+        if bundle.host == NULL:
+            return True
+    return False
+
+
+cdef inline int note_change(Account* account) except -1:
+    """Its place in each order is worked out again by the next search that needs it."""
+    cdef int order
+    for order in range(<int>RANK_ORDERS):
+        if not account.links[order].is_stale:
+            account.pool.stale[order].push_back(account)
+            account.links[order].is_stale = True
+    return 0
+
+
+cdef inline void clear_misfits(Misfits* misfits) noexcept:
+    cdef int word
+    for word in range(MISFIT_WORDS):
+        misfits.words[word] = 0
+
+
+cdef inline int note_gain(Account* account) except -1:
+    """It has more to give than before, so what did not fit may now."""
+    clear_misfits(&account.misfits)
+    return note_change(account)
+
+
+cdef uint64_t scrambled(uint64_t value) noexcept:
+    cdef uint64_t golden = 0x9E3779B97F4A7C15ULL
+    value = (value + 1) * golden
+    value = (value ^ (value >> 32)) * golden
+    return value ^ (value >> 29)
+
+
+cdef Account* add_account(Pool* pool, int64_t member) except NULL:
+    cdef Account* account = &pool.accounts[member]
+    account.pool, account.member, account.priority = pool, member, scrambled(member)
+    pool.members.push_back(account)
+    note_change(account)
+    return account
+
+
+cdef int swap_indices(Account* one, Account* other) except -1:
+    """Grants and inner bundles point at accounts, never at indices, so they follow."""
+    one.member, other.member = other.member, one.member
+    one.pool.members[one.member] = one
+    one.pool.members[other.member] = other
+    note_change(one)
+    return note_change(other)

@@ -1,0 +1,290 @@
+# Turns a group's bundles into a search, and the search's answer into accounts.
+
+MAX_BUNDLES = 100_000
+
+cdef dict GROUP_STRATEGIES = {
+    "PACK": STRATEGY_PACK,
+    "SPREAD": STRATEGY_SPREAD,
+    "STRICT_PACK": STRATEGY_STRICT_PACK,
+    "STRICT_SPREAD": STRATEGY_STRICT_SPREAD,
+}
+
+ctypedef PackItem* PackItemPointer
+
+
+cdef GroupStrategy strategy_named(name) except *:
+    if name not in GROUP_STRATEGIES:
+        raise ValueError(f"The strategy is {name!r}, but it must be one of {', '.join(GROUP_STRATEGIES)}.")
+    return GROUP_STRATEGIES[name]
+
+
+@cython.final
+@cython.auto_pickle(False)
+cdef class _GroupTerms:
+    """What each bundle asks for, by index. A swap keeps this true, as only identical bundles swap."""
+
+    cdef list shapes
+    cdef list nodes
+    cdef vector[int64_t] kins
+
+    def __cinit__(self, _Vocabulary vocabulary not None, shapes, nodes):
+        cdef Shape shape
+        cdef NodeSet allowed
+        if not 1 <= len(shapes) <= MAX_BUNDLES:
+            raise ValueError(f"A group has from 1 to {MAX_BUNDLES:,} bundles, but this one has {len(shapes):,}.")
+        self.shapes = list(shapes)
+        self.nodes = [None] * len(self.shapes) if nodes is None else list(nodes)
+        if len(self.nodes) != len(self.shapes):
+            raise ValueError(f"There are {len(self.shapes)} bundles but {len(self.nodes)} node sets. Give one each.")
+        kins = {}
+        for shape, allowed in zip(self.shapes, self.nodes):
+            vocabulary.demand_of(shape)
+            self.kins.push_back(kins.setdefault((shape.key, None if allowed is None else allowed.nodes), len(kins)))
+
+
+cdef bint site_comes_first(const PackSite& one, const PackSite& other) noexcept:
+    if one.node != other.node:
+        return one.node < other.node
+    return ranks_before(rank_key(one.account, BY_ROOM), rank_key(other.account, BY_ROOM))
+
+
+cdef inline size_t nodes_open_to(const BundleKin& kin) noexcept:
+    return <size_t>-1 if kin.allowed == NULL else kin.allowed.size()
+
+
+cdef bint kin_is_harder(const BundleKin& one, const BundleKin& other) noexcept:
+    if nodes_open_to(one) != nodes_open_to(other):
+        return nodes_open_to(one) < nodes_open_to(other)
+    if one.weight != other.weight:
+        return one.weight > other.weight
+    if one.demand.gpu != other.demand.gpu:
+        return one.demand.gpu > other.demand.gpu
+    return one.indices[0] < other.indices[0]
+
+
+cdef inline int first_device(const PackItem* item) noexcept:
+    if item.charge.shares.empty():
+        return -1
+    return item.site.balance.slices[item.charge.shares[0].position].device
+
+
+cdef bint item_is_numbered_first(const PackItemPointer& one, const PackItemPointer& other) noexcept:
+    return ranks_before(
+        RankKey(one.site.node, first_device(one), one.site.account.member),
+        RankKey(other.site.node, first_device(other), other.site.account.member),
+    )
+
+
+cdef bint item_is_served_first(const PackItemPointer& one, const PackItemPointer& other) noexcept:
+    return one.site < other.site if one.site != other.site else one.index < other.index
+
+
+@cython.final
+@cython.auto_pickle(False)
+cdef class _Reservation:
+    """One attempt to place a group's bundles, or those that it has lost."""
+
+    cdef GroupPlan plan
+    cdef _GroupTerms terms  # Owns the demands that the plan points at.
+
+    def __cinit__(self, _GroupTerms terms not None):
+        self.terms = terms
+
+    cdef int offer(self, Account* account) except -1:
+        if is_open(account):
+            self.plan.sites.push_back(PackSite(account, &account.balance, account.host.member))
+        return 0
+
+    cdef int offer_all(self, Pool* outer) except -1:
+        cdef Account* account
+        for account in outer.members:
+            self.offer(account)
+        if not is_cluster(outer):
+            sort(self.plan.sites.begin(), self.plan.sites.end(), site_comes_first)
+        return 0
+
+    cdef int imagine(self, vector[GrantPointer]* ending) except -1:
+        """Search on copies in which `ending`, or everything if that is NULL, has been given back."""
+        cdef unordered_map[AccountPointer, vector[GrantPointer]] ending_in
+        cdef GrantRecord* grant
+        cdef PackSite* site
+        cdef size_t i
+        if ending != NULL:
+            for grant in ending[0]:
+                ending_in[grant.account].push_back(grant)
+        self.plan.imagined.reserve(self.plan.sites.size())  # Sites point into it, so it must not move.
+        for i in range(self.plan.sites.size()):
+            site = &self.plan.sites[i]
+            if ending != NULL and not ending_in.count(site.account):
+                continue
+            self.plan.imagined.push_back(site.balance[0])
+            site.balance = &self.plan.imagined.back()
+            if ending == NULL:
+                refill_balance(site.balance)
+            else:
+                for grant in ending_in[site.account]:
+                    credit_balance(site.balance, &grant.charge)
+        return 0
+
+    cdef bint search(self, GroupStrategy strategy, Pool* repaired) except -1:
+        """Find a place for each bundle, or for each lost bundle of `repaired`. Balances end as they began."""
+        cdef size_t i
+        self.list_kins(repaired)
+        self.list_items()
+        self.list_hosts(repaired)
+        if not place_group(&self.plan, strategy):
+            return False
+        for i in range(self.plan.packing.items.size()):
+            credit_balance(self.plan.packing.items[i].site.balance, &self.plan.packing.items[i].charge)
+        return True
+
+    cdef int list_kins(self, Pool* repaired) except -1:
+        cdef Packing* packing = &self.plan.packing
+        cdef unordered_map[int64_t, size_t] positions
+        cdef int64_t index, kin
+        for index in range(<int64_t>self.terms.kins.size()):
+            if repaired != NULL and repaired.members[index].host != NULL:
+                continue
+            kin = self.terms.kins[index]
+            if not positions.count(kin):
+                positions[kin] = packing.kins.size()
+                packing.kins.resize(packing.kins.size() + 1)
+                packing.kins.back().demand = &(<Shape>self.terms.shapes[index]).demand
+                packing.kins.back().allowed = allowed_nodes(<NodeSet>self.terms.nodes[index])
+                packing.is_restricted |= packing.kins.back().allowed != NULL
+            packing.kins[positions[kin]].indices.push_back(index)
+        return add_up_needs(packing)
+
+    cdef int list_items(self) except -1:
+        cdef Packing* packing = &self.plan.packing
+        cdef size_t k, i
+        if packing.kins.size() > 1:
+            self.weigh_kins()
+            sort(packing.kins.begin(), packing.kins.end(), kin_is_harder)
+        for k in range(packing.kins.size()):
+            for i in range(packing.kins[k].indices.size()):
+                packing.items.resize(packing.items.size() + 1)
+                packing.items.back().kin = &packing.kins[k]
+        return 0
+
+    cdef int weigh_kins(self) except -1:
+        cdef unordered_map[int, double] supply
+        cdef double cpu = 1, gpu = 1
+        cdef const Balance* balance
+        cdef const NamedAmount* amount
+        cdef BundleKin* kin
+        cdef size_t i, j
+        for i in range(self.plan.sites.size()):
+            balance = self.plan.sites[i].balance
+            cpu += cpu_available(balance)
+            gpu += balance.gpu_free
+            for j in range(balance.stocks.size()):
+                if self.plan.packing.needed.others.count(balance.stocks[j].resource):
+                    supply[balance.stocks[j].resource] += balance.stocks[j].free
+        for i in range(self.plan.packing.kins.size()):
+            kin = &self.plan.packing.kins[i]
+            kin.weight = max(kin.demand.cpu / cpu, kin.demand.gpu / gpu)
+            for j in range(kin.demand.others.size()):
+                amount = &kin.demand.others[j]
+                kin.weight = max(kin.weight, amount.units / (1 + supply[amount.resource]))
+        return 0
+
+    cdef int list_hosts(self, Pool* repaired) except -1:
+        cdef unordered_map[int64_t, int64_t] held
+        cdef Account* account
+        cdef PackSite* site
+        cdef PackHost* host = NULL
+        cdef size_t i
+        if repaired != NULL:
+            for account in repaired.members:
+                if account.host != NULL:
+                    held[account.host.member] += 1
+        for i in range(self.plan.sites.size()):
+            site = &self.plan.sites[i]
+            if host == NULL or host.key.member != site.node:
+                self.plan.hosts.push_back(PackHost(RankKey(0, 0, site.node), site, site, 0, 0, 0, 0, False))
+                host = &self.plan.hosts.back()
+                host.held = held[site.node] if held.count(site.node) else 0
+            host.end = site + 1
+            host.cpu_free += cpu_available(site.balance)
+            host.cpu_total += site.balance.cpu_total
+            host.gpu_free += site.balance.gpu_free
+            host.has_gpus |= site.balance.gpu_total > 0
+        return 0
+
+    cdef int number_items(self) except -1:
+        """Identical bundles are numbered node by node, ascending by device."""
+        cdef Packing* packing = &self.plan.packing
+        cdef vector[PackItemPointer] twins
+        cdef size_t k, i, first = 0
+        for k in range(packing.kins.size()):
+            twins.clear()
+            for i in range(packing.kins[k].indices.size()):
+                twins.push_back(&packing.items[first + i])
+            sort(twins.begin(), twins.end(), item_is_numbered_first)
+            for i in range(twins.size()):
+                twins[i].index = packing.kins[k].indices[i]
+            first += twins.size()
+        return 0
+
+    cdef int deal_whole_devices(self) except -1:
+        """A site's whole devices go to its bundles in the order of their indices, not that of the search."""
+        cdef vector[PackItemPointer] items
+        cdef vector[int64_pair] devices  # (site, position)
+        cdef PackItem* item
+        cdef size_t i, dealt = 0
+        for i in range(self.plan.packing.items.size()):
+            if self.plan.packing.items[i].kin.demand.gpu >= WHOLE_UNITS:
+                items.push_back(&self.plan.packing.items[i])
+        for item in items:
+            for i in range(item.charge.shares.size()):
+                devices.push_back(int64_pair(item.site - self.plan.sites.data(), item.charge.shares[i].position))
+        sort(items.begin(), items.end(), item_is_served_first)
+        sort(devices.begin(), devices.end())
+        for item in items:
+            for i in range(item.charge.shares.size()):
+                item.charge.shares[i].position = devices[dealt].second
+                dealt += 1
+        return 0
+
+    cdef int commit(self, Pool* group) except -1:
+        cdef PackItem* item
+        cdef size_t i
+        self.number_items()
+        if self.plan.packing.kins.size() > 1:
+            self.deal_whole_devices()
+            self.number_items()  # Inside a group, two sites on one node may have traded ranks.
+        for i in range(self.plan.packing.items.size()):
+            item = &self.plan.packing.items[i]
+            carve_bundle(group.members[item.index], item.site.account, &item.charge)
+        return 0
+
+
+cdef int carve_bundle(Account* bundle, Account* parent, const Charge* charge) except -1:
+    cdef size_t i
+    stock_balance(&bundle.balance, charge.cpu, &charge.others)
+    for i in range(charge.shares.size()):
+        add_slice(&bundle.balance, parent.balance.slices[charge.shares[i].position].device, charge.shares[i].units)
+    bundle.balance.waives_default_cpu = charge.cpu == 0
+    bundle.carved = charge[0]
+    bundle.parent, bundle.host = parent, parent.host
+    debit_balance(&parent.balance, charge)
+    parent.bundles += 1
+    note_change(parent)
+    return note_gain(bundle)
+
+
+cdef int return_bundle(Account* bundle) except -1:
+    if bundle.parent != NULL:
+        credit_balance(&bundle.parent.balance, &bundle.carved)
+        bundle.parent.bundles -= 1
+        note_gain(bundle.parent)
+    return 0
+
+
+cdef int lose_bundle(Account* bundle) except -1:
+    """Its parent was on the same node, so there is nothing to give back to."""
+    empty_balance(&bundle.balance)
+    bundle.parent = bundle.host = NULL
+    bundle.bundles = 0
+    return note_change(bundle)

@@ -1,0 +1,222 @@
+# Packs bundles into balances: first fit in decreasing order, then bounded backtracking.
+
+cdef enum:
+    BACKTRACK_STEPS = 200_000  # Sites tried after the first dead end, in one search.
+    KINS_COMPARED = 64  # The test for hopeless groups compares each of this many kins with every other.
+
+cdef struct BundleKin:  # Identical bundles of one group.
+    const Demand* demand
+    const vector[int64_t]* allowed
+    vector[int64_t] indices  # Those that want a place, ascending.
+    double weight  # Of its scarcest resource, the part that one bundle takes.
+
+cdef struct PackSite:  # An account that bundles may be carved from.
+    Account* account
+    Balance* balance  # The account's own, or a copy when the question is "what if".
+    int64_t node
+
+cdef struct PackItem:  # One bundle that wants a place.
+    BundleKin* kin
+    PackSite* site  # NULL until it has one.
+    int device_free  # For a fraction, what its device had free before it.
+    int64_t index
+    Charge charge
+
+cdef struct PackTotals:
+    units_sum_t cpu
+    units_sum_t gpu
+    ordered_map[int, units_sum_t] others
+
+cdef struct Packing:
+    vector[BundleKin] kins
+    vector[PackItem] items  # Kin after kin, the hardest to place first.
+    PackTotals needed
+    bint is_restricted  # Whether any kin has a NodeSet.
+    int64_t steps_left
+
+
+cdef inline bint site_fits(const PackSite* site, const BundleKin* kin) noexcept:
+    return balance_fits(site.balance, kin.demand) and allows_node(kin.allowed, site.node)
+
+
+cdef int seat_item(PackItem* item, PackSite* site) except -1:
+    draft_charge(site.balance, item.kin.demand, &item.charge)
+    debit_balance(site.balance, &item.charge)
+    item.site = site
+    return 0
+
+
+cdef void unseat_items(Packing* packing) noexcept:
+    cdef size_t i
+    for i in range(packing.items.size()):
+        if packing.items[i].site != NULL:
+            credit_balance(packing.items[i].site.balance, &packing.items[i].charge)
+            packing.items[i].site = NULL
+
+
+cdef int add_up_needs(Packing* packing) except -1:
+    cdef const Demand* demand
+    cdef units_sum_t count
+    cdef size_t k, i
+    for k in range(packing.kins.size()):
+        demand, count = packing.kins[k].demand, packing.kins[k].indices.size()
+        packing.needed.cpu += 0 if demand.default_cpu else count * demand.cpu
+        packing.needed.gpu += count * demand.gpu
+        for i in range(demand.others.size()):
+            packing.needed.others[demand.others[i].resource] += count * demand.others[i].units
+    return 0
+
+
+cdef units_sum_t stock_supply(const PackSite* site, const PackSite* end, int resource, units_sum_t enough) noexcept:
+    cdef units_sum_t supply = 0
+    while site != end and supply < enough:
+        supply += stock_free(site.balance, resource)
+        site += 1
+    return supply
+
+
+cdef bint sums_suffice(Packing* packing, const PackSite* begin, const PackSite* end) noexcept:
+    cdef units_sum_t cpu = 0, gpu = 0
+    cdef pair[int, units_sum_t] need
+    cdef Py_ssize_t i
+    for i in range(end - begin):
+        cpu += cpu_available(begin[i].balance)
+        gpu += begin[i].balance.gpu_free
+    if cpu < packing.needed.cpu or gpu < packing.needed.gpu:
+        return False
+    for need in packing.needed.others:
+        if stock_supply(begin, end, need.first, need.second) < need.second:
+            return False
+    return True
+
+
+cdef bint asks_at_least(const Demand* larger, const Demand* smaller) noexcept:
+    cdef size_t i, j = 0
+    for i in range(smaller.others.size()):
+        while j < larger.others.size() and larger.others[j].resource < smaller.others[i].resource:
+            j += 1
+        if j == larger.others.size() or larger.others[j].resource != smaller.others[i].resource:
+            return False
+        if larger.others[j].units < smaller.others[i].units:
+            return False
+    return larger.gpu >= smaller.gpu and larger.cpu >= smaller.cpu and larger.default_cpu <= smaller.default_cpu
+
+
+cdef bint counts_suffice(Packing* packing, const PackSite* begin, const PackSite* end) noexcept:
+    """Each kin needs room for its own bundles and for all that are larger: 0.6 and 0.7 never share."""
+    cdef BundleKin* kin
+    cdef BundleKin* other
+    cdef int64_t wanted
+    cdef size_t k, j
+    cdef Py_ssize_t i
+    for k in range(min(packing.kins.size(), <size_t>KINS_COMPARED)):
+        kin, wanted = &packing.kins[k], 0
+        for j in range(packing.kins.size()):
+            other = &packing.kins[j]
+            if (kin.allowed == NULL or kin.allowed == other.allowed) and asks_at_least(other.demand, kin.demand):
+                wanted += other.indices.size()
+        for i in range(end - begin):
+            if wanted and allows_node(kin.allowed, begin[i].node):
+                wanted -= balance_capacity(begin[i].balance, kin.demand, wanted)
+        if wanted:
+            return False
+    return True
+
+
+cdef bint sites_are_alike(const Packing* packing, const PackSite* one, const PackSite* other) noexcept:
+    """Whether no bundle of the group could tell them apart."""
+    cdef const Balance* a = one.balance
+    cdef const Balance* b = other.balance
+    cdef pair[int, units_sum_t] need
+    cdef size_t i
+    if a.cpu_free != b.cpu_free or a.waives_default_cpu != b.waives_default_cpu:
+        return False
+    if a.slices.size() != b.slices.size():
+        return False
+    for i in range(a.slices.size()):
+        if a.slices[i].free != b.slices[i].free:
+            return False
+    for need in (<Packing*>packing).needed.others:
+        if stock_free(a, need.first) != stock_free(b, need.first):
+            return False
+    for i in range(packing.kins.size() if packing.is_restricted else 0):
+        if allows_node(packing.kins[i].allowed, one.node) != allows_node(packing.kins[i].allowed, other.node):
+            return False
+    return True
+
+
+cdef inline bint wants_fraction(const PackItem* item) noexcept:
+    return 0 < item.kin.demand.gpu < WHOLE_UNITS
+
+
+cdef bint seat_on_device(PackItem* item, PackSite* site, const PackItem* twin, int64_t at_least) except -1:
+    """Seat a fraction on the fullest device with `at_least` free. Devices equally full are one choice."""
+    cdef const vector[DeviceSlice]* slices = &site.balance.slices
+    cdef int position = -1
+    if twin != NULL and twin.site == site:  # Identical bundles never go back to a device that one passed over.
+        position = twin.charge.shares[0].position
+        if slices[0][position].free < at_least:
+            position, at_least = -1, max(at_least, <int64_t>twin.device_free)
+    if position < 0:
+        position = fullest_slice(slices, at_least)
+    if position < 0:
+        return False
+    draft_charge(site.balance, item.kin.demand, &item.charge)
+    item.charge.shares[0].position = position
+    item.site, item.device_free = site, slices[0][position].free
+    debit_balance(site.balance, &item.charge)
+    return True
+
+
+cdef bint seat_next(Packing* packing, size_t i, PackSite* begin, PackSite* end) except -1:
+    """Move item `i` to its next choice of site and device, or leave it without a place."""
+    cdef PackItem* item = &packing.items[i]
+    cdef PackItem* twin = item - 1 if i and (item - 1).kin == item.kin else NULL
+    cdef PackSite* tried = item.site
+    cdef PackSite* site = begin if twin == NULL else twin.site  # Their order among sites makes no difference.
+    if tried != NULL:
+        credit_balance(tried.balance, &item.charge)
+        item.site = NULL
+        site = tried + 1
+        if wants_fraction(item) and seat_on_device(item, tried, twin, item.device_free + 1):
+            return True
+    while site != end:
+        packing.steps_left -= 1
+        if site_fits(site, item.kin) and not (tried != NULL and sites_are_alike(packing, tried, site)):
+            if not wants_fraction(item):
+                seat_item(item, site)
+                return True
+            if seat_on_device(item, site, twin, item.kin.demand.gpu):
+                return True
+        site += 1
+    return False
+
+
+cdef bint pack_first_fit(Packing* packing, PackSite* begin, PackSite* end) except -1:
+    cdef int64_t steps_left = packing.steps_left
+    cdef size_t i = 0
+    while i < packing.items.size() and seat_next(packing, i, begin, end):
+        i += 1
+    packing.steps_left = steps_left  # One pass is always allowed.
+    return i == packing.items.size()
+
+
+cdef bint pack_backtracking(Packing* packing, PackSite* begin, PackSite* end) except -1:
+    cdef Py_ssize_t i = 0, count = packing.items.size()
+    while 0 <= i < count and packing.steps_left > 0:
+        packing.steps_left -= 1
+        i += 1 if seat_next(packing, i, begin, end) else -1
+    return i == count
+
+
+cdef bint pack_items(Packing* packing, PackSite* begin, PackSite* end) except -1:
+    """Seat every item on these sites, the earlier ones first, or seat none."""
+    if not sums_suffice(packing, begin, end):
+        return False
+    if pack_first_fit(packing, begin, end):
+        return True
+    unseat_items(packing)
+    if packing.steps_left > 0 and counts_suffice(packing, begin, end) and pack_backtracking(packing, begin, end):
+        return True
+    unseat_items(packing)
+    return False

@@ -1,0 +1,127 @@
+# Chooses the node or the bundle for one request.
+
+cdef enum:
+    SHORTLIST_LENGTH = 16  # Up to this many accounts are quicker to look at than to rank.
+
+
+cdef const vector[int64_t]* shortlisted_nodes(Pool* cluster, const FitQuery* query) noexcept:
+    """The few nodes that a NodeSet or a rare resource, such as node:<ip>, leaves; or NULL."""
+    cdef const vector[int64_t]* shortest = query.allowed
+    cdef const vector[int64_t]* holders
+    cdef size_t i
+    for i in range(query.demand.others.size()):
+        holders = &cluster.holders[query.demand.others[i].resource]
+        if shortest == NULL or holders.size() < shortest.size():
+            shortest = holders
+    return shortest if shortest != NULL and shortest.size() <= SHORTLIST_LENGTH else NULL
+
+
+cdef int list_candidates(
+    Pool* pool, const FitQuery* query, RankOrder order, size_t wanted, vector[Account*]* found
+) except -1:
+    """List accounts that fit, the first `wanted` of the order among them."""
+    cdef const vector[int64_t]* shortlist = NULL
+    cdef Account* account
+    cdef size_t i
+    found.clear()
+    if pool.members.size() <= SHORTLIST_LENGTH:
+        for account in pool.members:
+            if query_fits(query, account):
+                found.push_back(account)
+        return 0
+    if is_cluster(pool):
+        shortlist = shortlisted_nodes(pool, query)
+    if shortlist == NULL:
+        return first_fits(pool, query, order, wanted, found)
+    for i in range(shortlist.size()):
+        account = find_node(pool, shortlist[0][i])
+        if account != NULL and query_fits(query, account):
+            found.push_back(account)
+    return 0
+
+
+cdef Account* first_in_order(const vector[Account*]* accounts, RankOrder order) noexcept:
+    if accounts.size() <= 1:
+        return <Account*>NULL if accounts.empty() else accounts[0][0]
+    cdef Account* best = accounts[0][0]
+    cdef RankKey key, best_key = rank_key(best, order)
+    cdef size_t i
+    for i in range(1, accounts.size()):
+        key = rank_key(accounts[0][i], order)
+        if ranks_before(key, best_key):
+            best, best_key = accounts[0][i], key
+    return best
+
+
+@cython.final
+@cython.auto_pickle(False)
+cdef class _Placer:
+    """Finds where a request goes. It changes no balance."""
+
+    cdef vector[Account*] candidates  # Kept between searches, so that a grant allocates nothing.
+
+    cdef Account* anywhere(self, Pool* pool, const FitQuery* query, int64_t prefer) except? NULL:
+        cdef Account* account
+        if pool.members.size() == 1:
+            return pool.members[0] if query_fits(query, pool.members[0]) else NULL
+        if prefer >= 0 and query.demand.gpu == 0:
+            account = self.on_node(pool, query, prefer)
+            if account != NULL:
+                return account
+        return self.first(pool, query)
+
+    cdef Account* at_index(self, Account* named, const FitQuery* query) except? NULL:
+        """The bundle itself, or an identical one that could take over its index."""
+        if query_fits(query, named):
+            return named
+        if not may_swap(named):
+            return NULL
+        cdef FitQuery among_kin = query[0]
+        among_kin.kin = named.kin
+        return self.first(named.pool, &among_kin)
+
+    cdef Account* on_node(self, Pool* pool, const FitQuery* query, int64_t node) except? NULL:
+        cdef FitQuery there = query[0]
+        cdef Account* account
+        if is_cluster(pool):
+            account = find_node(pool, node)
+            return account if account != NULL and query_fits(query, account) else NULL
+        there.node = node
+        return self.first(pool, &there)
+
+    cdef Account* first(self, Pool* pool, const FitQuery* query) except? NULL:
+        # A group's bundles fill one by one, which keeps the others whole for requests that name an index.
+        cdef bint spreads = query.demand.gpu == 0 if is_cluster(pool) else demands_nothing(query.demand)
+        cdef RankOrder order = BY_LOAD if spreads else BY_ROOM
+        list_candidates(pool, query, order, 1, &self.candidates)
+        return first_in_order(&self.candidates, order)
+
+
+cdef inline bint may_swap(const Account* account) noexcept:
+    return not account.is_pinned and account.host != NULL
+
+
+cdef bint could_serve(const Account* account, const Account* named) noexcept:
+    """Whether a request for the bundle `named`, or for any if that is NULL, may end up in `account`."""
+    if named == NULL or named == account:
+        return True
+    return may_swap(named) and may_swap(account) and named.kin == account.kin
+
+
+cdef bint could_ever_hold(const Account* account, const FitQuery* query) noexcept:
+    if not balance_could_fit(&account.balance, query.demand):
+        return False
+    if is_cluster(account.pool):
+        return query_admits(query, account)
+    # A bundle that is lost, or whose node drains, will be placed again.
+    return not is_open(account) or allows_node(query.allowed, account.host.member)
+
+
+cdef bint could_ever_place(Pool* pool, const Account* named, const FitQuery* query) noexcept:
+    cdef Account* account
+    if named != NULL and could_ever_hold(named, query):
+        return True
+    for account in pool.members:
+        if could_serve(account, named) and could_ever_hold(account, query):
+            return True
+    return False

@@ -1,0 +1,225 @@
+# Finds the first accounts, in an order, that a request fits.
+#
+# Each order is a treap. Maxima per subtree would prune badly, because the account with spare CPUs is
+# seldom the one with spare GPUs. Instead a subtree remembers which recent queries fit none of its
+# accounts, so a full account is looked at once for each query, and again only after it gains.
+
+cdef enum:
+    CPUS_WORTH_A_GPU = 16  # How best fit weighs the two.
+    LOAD_STEPS = 1_000_000
+
+cdef struct FitQuery:
+    const Demand* demand
+    const vector[int64_t]* allowed  # NULL: any node.
+    int64_t allowed_serial
+    int64_t node  # Only accounts on this node, unless it is -1.
+    int64_t kin  # Only unpinned bundles of this kin, unless it is -1.
+
+cdef struct RankWalk:
+    const FitQuery* query
+    RankOrder order
+    int word
+    uint64_t bit
+    size_t wanted
+    vector[Account*]* found
+
+
+cdef inline FitQuery fit_query(const Demand* demand, NodeSet nodes) noexcept:
+    return FitQuery(demand, allowed_nodes(nodes), 0 if nodes is None else nodes.serial, -1, -1)
+
+
+cdef inline bint query_admits(const FitQuery* query, const Account* account) noexcept:
+    """Whether the account would do, given room."""
+    return (
+        is_open(account)
+        and (query.node < 0 or query.node == account.host.member)
+        and (query.kin < 0 or (query.kin == account.kin and not account.is_pinned))
+        and allows_node(query.allowed, account.host.member)
+    )
+
+
+cdef inline bint query_fits(const FitQuery* query, const Account* account) noexcept:
+    return balance_fits(&account.balance, query.demand) and query_admits(query, account)
+
+
+@cython.cdivision(True)
+cdef int64_t load_rank(int64_t cpu_free, int64_t cpu_total, bint has_gpus) noexcept:
+    cdef int64_t load = LOAD_STEPS
+    if cpu_free > 0:
+        load -= cpu_free * LOAD_STEPS // cpu_total
+    return has_gpus * (LOAD_STEPS + 1) + load
+
+
+cdef RankKey rank_key(const Account* account, RankOrder order) noexcept:
+    cdef const Balance* balance = &account.balance
+    cdef int64_t squares = 0
+    cdef size_t i
+    if order == BY_LOAD:
+        return RankKey(
+            load_rank(balance.cpu_free, balance.cpu_total, balance.gpu_total > 0),
+            account.grants + account.bundles,
+            account.member,
+        )
+    if not is_cluster(account.pool):
+        return RankKey(balance.gpu_free + (balance.gpu_total > 0), balance.cpu_free, account.member)
+    for i in range(balance.slices.size()):  # Tells apart nodes whose free GPUs are split differently.
+        squares += balance.slices[i].free * balance.slices[i].free
+    return RankKey(balance.gpu_free * CPUS_WORTH_A_GPU + cpu_available(balance), squares, account.member)
+
+
+cdef inline bint ranks_before(const RankKey& one, const RankKey& other) noexcept:
+    if one.major != other.major:
+        return one.major < other.major
+    if one.minor != other.minor:
+        return one.minor < other.minor
+    return one.member < other.member
+
+
+cdef inline Account* gather_misfits(Account* root, RankOrder order) noexcept:
+    cdef RankLink* link = &root.links[<int>order]
+    cdef int word
+    link.misfits = root.misfits
+    if link.left != NULL:
+        for word in range(MISFIT_WORDS):
+            link.misfits.words[word] &= link.left.links[<int>order].misfits.words[word]
+    if link.right != NULL:
+        for word in range(MISFIT_WORDS):
+            link.misfits.words[word] &= link.right.links[<int>order].misfits.words[word]
+    return root
+
+
+cdef Account* treap_join(Account* low, Account* high, RankOrder order) noexcept:
+    if low == NULL or high == NULL:
+        return high if low == NULL else low
+    if low.priority > high.priority:
+        low.links[<int>order].right = treap_join(low.links[<int>order].right, high, order)
+        return gather_misfits(low, order)
+    high.links[<int>order].left = treap_join(low, high.links[<int>order].left, order)
+    return gather_misfits(high, order)
+
+
+cdef void treap_split(Account* root, const RankKey* key, RankOrder order, Account** low, Account** high) noexcept:
+    if root == NULL:
+        low[0] = high[0] = NULL
+        return
+    cdef RankLink* link = &root.links[<int>order]
+    if ranks_before(link.key, key[0]):
+        treap_split(link.right, key, order, &link.right, high)
+        low[0] = gather_misfits(root, order)
+    else:
+        treap_split(link.left, key, order, low, &link.left)
+        high[0] = gather_misfits(root, order)
+
+
+cdef Account* treap_insert(Account* root, Account* account, RankOrder order) noexcept:
+    cdef RankLink* added = &account.links[<int>order]
+    if root == NULL or account.priority > root.priority:
+        treap_split(root, &added.key, order, &added.left, &added.right)
+        return gather_misfits(account, order)
+    cdef RankLink* link = &root.links[<int>order]
+    if ranks_before(added.key, link.key):
+        link.left = treap_insert(link.left, account, order)
+    else:
+        link.right = treap_insert(link.right, account, order)
+    return gather_misfits(root, order)
+
+
+cdef Account* treap_remove(Account* root, Account* account, RankOrder order) noexcept:
+    cdef RankLink* link = &root.links[<int>order]
+    if root == account:
+        return treap_join(link.left, link.right, order)
+    if ranks_before(account.links[<int>order].key, link.key):
+        link.left = treap_remove(link.left, account, order)
+    else:
+        link.right = treap_remove(link.right, account, order)
+    return gather_misfits(root, order)
+
+
+cdef void refresh_ranking(Pool* pool, RankOrder order) noexcept:
+    cdef Account** root = &pool.roots[<int>order]
+    cdef Account* account
+    for account in pool.stale[<int>order]:  # All leave first: after a swap, one's new key is another's old.
+        if account.links[<int>order].is_linked:
+            root[0] = treap_remove(root[0], account, order)
+    for account in pool.stale[<int>order]:
+        account.links[<int>order].key = rank_key(account, order)
+        account.links[<int>order].is_linked = True
+        account.links[<int>order].is_stale = False
+        root[0] = treap_insert(root[0], account, order)
+    pool.stale[<int>order].clear()
+
+
+cdef void unrank_account(Account* account) noexcept:
+    cdef Pool* pool = account.pool
+    cdef int order
+    for order in range(<int>RANK_ORDERS):
+        refresh_ranking(pool, <RankOrder>order)
+        pool.roots[order] = treap_remove(pool.roots[order], account, <RankOrder>order)
+
+
+cdef void forget_misfits(Pool* pool) noexcept:
+    cdef Account* account
+    cdef int order
+    pool.misfit_bits.clear()
+    for account in pool.members:
+        clear_misfits(&account.misfits)
+        for order in range(<int>RANK_ORDERS):
+            clear_misfits(&account.links[order].misfits)
+
+
+cdef int misfit_bit(Pool* pool, const FitQuery* query) except -1:
+    cdef pair[int64_pair, int64_pair] key
+    cdef int bit
+    key.first = int64_pair(query.demand.serial, query.allowed_serial)
+    key.second = int64_pair(query.node, query.kin)
+    if not pool.misfit_bits.count(key):
+        if pool.misfit_bits.size() == MISFIT_BITS:
+            forget_misfits(pool)
+        bit = pool.misfit_bits.size()
+        pool.misfit_bits[key] = bit
+    return pool.misfit_bits[key]
+
+
+cdef inline bint ties_with_last_found(const Account* account, const RankWalk* walk) noexcept:
+    if walk.found.empty():
+        return False
+    cdef const RankKey* key = &account.links[<int>walk.order].key
+    cdef const RankKey* last = &walk.found.back().links[<int>walk.order].key
+    return key.major == last.major and key.minor == last.minor
+
+
+cdef int walk_ranking(Account* root, RankWalk* walk) except -1:
+    """Collect fitting accounts in order. Return 1 if the subtree is known to have none."""
+    if root == NULL:
+        return 1
+    cdef RankLink* link = &root.links[<int>walk.order]
+    cdef int barren = 0
+    if link.misfits.words[walk.word] & walk.bit:
+        return 1
+    if not ties_with_last_found(root, walk):  # Otherwise all that is left on its left ties too.
+        barren = walk_ranking(link.left, walk)
+        if walk.found.size() == walk.wanted:
+            return 0
+        if root.misfits.words[walk.word] & walk.bit or not query_fits(walk.query, root):
+            root.misfits.words[walk.word] |= walk.bit
+        else:
+            barren = 0
+            if not ties_with_last_found(root, walk):
+                walk.found.push_back(root)
+            if walk.found.size() == walk.wanted:
+                return 0
+    barren &= walk_ranking(link.right, walk)
+    if barren:
+        link.misfits.words[walk.word] |= walk.bit
+    return barren
+
+
+cdef int first_fits(
+    Pool* pool, const FitQuery* query, RankOrder order, size_t wanted, vector[Account*]* found
+) except -1:
+    """Collect the first `wanted` accounts that fit. Of several that rank alike, only the first counts."""
+    cdef int bit = misfit_bit(pool, query)
+    cdef RankWalk walk = RankWalk(query, order, bit >> 6, <uint64_t>1 << (bit & 63), wanted, found)
+    refresh_ranking(pool, order)
+    walk_ranking(pool.roots[<int>order], &walk)
+    return 0

@@ -1,0 +1,188 @@
+# The four strategies. They speak of real nodes, also for a group inside another.
+
+cdef struct PackHost:  # A node, with its sites.
+    RankKey key
+    PackSite* begin
+    PackSite* end
+    int64_t held  # Bundles of this group that are on it.
+    int64_t cpu_free
+    int64_t cpu_total
+    int64_t gpu_free
+    bint has_gpus
+
+cdef struct GroupPlan:
+    Packing packing
+    vector[PackSite] sites  # Node by node.
+    vector[PackHost] hosts
+    vector[Balance] imagined  # The balances of a "what if", by site.
+
+
+cdef bint host_comes_first(const PackHost& one, const PackHost& other) noexcept:
+    return one.held > other.held if one.held != other.held else ranks_before(one.key, other.key)
+
+
+cdef void order_hosts(GroupPlan* plan, bint roomiest_first) noexcept:
+    """Nodes that have part of the group come first. Then as for one request, or else by most room."""
+    cdef bint wants_gpus = plan.packing.needed.gpu > 0
+    cdef PackHost* host
+    cdef size_t i
+    for i in range(plan.hosts.size()):
+        host = &plan.hosts[i]
+        if roomiest_first:
+            host.key.major = -host.gpu_free if wants_gpus else host.has_gpus
+            host.key.minor = -host.cpu_free
+        elif wants_gpus:
+            host.key.major, host.key.minor = host.gpu_free * CPUS_WORTH_A_GPU + host.cpu_free, 0
+        else:
+            host.key.major, host.key.minor = load_rank(host.cpu_free, host.cpu_total, host.has_gpus), 0
+    sort(plan.hosts.begin(), plan.hosts.end(), host_comes_first)
+
+
+cdef PackSite* site_on_host(const PackHost* host, const BundleKin* kin) noexcept:
+    cdef PackSite* site = host.begin
+    while site != host.end and not site_fits(site, kin):
+        site += 1
+    return site if site != host.end else NULL
+
+
+cdef bint place_on_one_node(GroupPlan* plan) except -1:
+    cdef size_t i
+    order_hosts(plan, False)
+    plan.packing.steps_left = BACKTRACK_STEPS
+    for i in range(plan.hosts.size()):
+        if pack_items(&plan.packing, plan.hosts[i].begin, plan.hosts[i].end):
+            return True
+    return False
+
+
+cdef bint place_on_few_nodes(GroupPlan* plan) except -1:
+    cdef vector[PackSite] sites
+    cdef size_t i
+    cdef Py_ssize_t j
+    order_hosts(plan, True)
+    for i in range(plan.hosts.size()):
+        for j in range(plan.hosts[i].end - plan.hosts[i].begin):
+            sites.push_back(plan.hosts[i].begin[j])
+    plan.sites.swap(sites)
+    plan.hosts.clear()  # They point into the former order.
+    plan.packing.steps_left = BACKTRACK_STEPS
+    return pack_items(&plan.packing, plan.sites.data(), plan.sites.data() + plan.sites.size())
+
+
+cdef bint place_evenly(GroupPlan* plan) except -1:
+    """Give each bundle in turn to a node that has the fewest so far."""
+    cdef priority_queue[int64_pair] turns  # Negated (bundles held, position), as the largest comes out first.
+    cdef vector[int64_t] held
+    cdef vector[PackHost] hosts
+    cdef PackItem* item
+    cdef size_t i, h
+    order_hosts(plan, False)
+    for h in range(plan.hosts.size()):
+        held.push_back(plan.hosts[h].held)
+    for i in range(plan.packing.items.size()):
+        item = &plan.packing.items[i]
+        if i == 0 or item.kin != (item - 1).kin:
+            hosts, turns = plan.hosts, priority_queue[int64_pair]()
+            for h in range(hosts.size()):
+                turns.push(int64_pair(-held[h], -<int64_t>h))
+        while item.site == NULL and not turns.empty():
+            h = -turns.top().second
+            turns.pop()
+            hosts[h].begin = site_on_host(&hosts[h], item.kin)  # The sites before it stay full for this kin.
+            if hosts[h].begin != NULL:
+                seat_item(item, hosts[h].begin)
+                held[h] += 1
+                turns.push(int64_pair(-held[h], -<int64_t>h))
+        if item.site == NULL:
+            unseat_items(&plan.packing)
+            return False
+    return True
+
+
+cdef struct NodeMatching:
+    vector[int] kin_on  # By host: the kin that has it, NODE_IS_VACANT or NODE_IS_BARRED.
+    vector[size_t] next_host  # By kin: no vacant host before this one fits it.
+
+cdef enum:
+    NODE_IS_VACANT = -1
+    NODE_IS_BARRED = -2
+
+
+cdef Py_ssize_t vacant_host(GroupPlan* plan, NodeMatching* matching, int kin) noexcept:
+    cdef size_t h
+    for h in range(matching.next_host[kin], plan.hosts.size()):
+        if matching.kin_on[h] == NODE_IS_VACANT and site_on_host(&plan.hosts[h], &plan.packing.kins[kin]):
+            matching.next_host[kin] = h
+            return h
+    matching.next_host[kin] = plan.hosts.size()
+    return -1
+
+
+cdef bint match_one_more(GroupPlan* plan, NodeMatching* matching, int kin) except -1:
+    """Win a node for `kin`, by the shortest chain of kins that each give one up and take another."""
+    cdef unordered_map[int, pair[int, size_t]] gives_up  # kin: (to which kin, which host)
+    cdef vector[int] reached
+    cdef Py_ssize_t won = vacant_host(plan, matching, kin)
+    cdef size_t h, turn = 0
+    cdef int holder, taker, last = kin
+    reached.push_back(kin)
+    while won < 0 and turn < reached.size():
+        taker = reached[turn]
+        turn += 1
+        for h in range(plan.hosts.size()):
+            holder = matching.kin_on[h]
+            if holder < 0 or holder == kin or gives_up.count(holder):
+                continue
+            if site_on_host(&plan.hosts[h], &plan.packing.kins[taker]):
+                gives_up[holder] = pair[int, size_t](taker, h)
+                reached.push_back(holder)
+                won, last = vacant_host(plan, matching, holder), holder
+                if won >= 0:
+                    break
+    if won < 0:
+        return False
+    matching.kin_on[won] = last
+    while last != kin:
+        matching.kin_on[gives_up[last].second] = gives_up[last].first
+        last = gives_up[last].first
+    return True
+
+
+cdef bint place_on_distinct_nodes(GroupPlan* plan) except -1:
+    """A bipartite matching of bundles to nodes, so it is exact."""
+    cdef Packing* packing = &plan.packing
+    cdef NodeMatching matching
+    cdef vector[size_t] next_item  # By kin.
+    cdef size_t i, h
+    cdef int kin
+    if packing.items.size() > plan.hosts.size():
+        return False
+    order_hosts(plan, False)
+    for h in range(plan.hosts.size()):
+        matching.kin_on.push_back(NODE_IS_BARRED if plan.hosts[h].held else NODE_IS_VACANT)
+    matching.next_host.resize(packing.kins.size())
+    for i in range(packing.items.size()):
+        kin = packing.items[i].kin - packing.kins.data()
+        if <size_t>kin == next_item.size():
+            next_item.push_back(i)
+        if not match_one_more(plan, &matching, kin):
+            return False
+    for h in range(plan.hosts.size()):
+        kin = matching.kin_on[h]
+        if kin >= 0:
+            seat_item(&packing.items[next_item[kin]], site_on_host(&plan.hosts[h], &packing.kins[kin]))
+            next_item[kin] += 1
+    return True
+
+
+cdef bint place_group(GroupPlan* plan, GroupStrategy strategy) except -1:
+    """Seat every item or none. PACK and SPREAD try their strict forms first, and in the end take any fit."""
+    if not sums_suffice(&plan.packing, plan.sites.data(), plan.sites.data() + plan.sites.size()):
+        return False
+    if strategy == STRATEGY_STRICT_SPREAD:
+        return place_on_distinct_nodes(plan)
+    if strategy == STRATEGY_STRICT_PACK or plan.hosts.size() == 1:
+        return place_on_one_node(plan)
+    if strategy == STRATEGY_PACK:
+        return place_on_one_node(plan) or place_on_few_nodes(plan)
+    return place_on_distinct_nodes(plan) or place_evenly(plan) or place_on_few_nodes(plan)
