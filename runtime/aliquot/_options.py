@@ -1,0 +1,315 @@
+"""Check the options of tasks, actors, methods and `init`. Each is honoured or refused by name."""
+
+from collections.abc import Callable, Mapping
+from operator import index
+from typing import Any, NoReturn
+
+from aliquot._core import WHOLE, to_gpu_units, to_units
+from aliquot._labels import validate_selector
+from aliquot._spelling import hint
+from aliquot.util.scheduling_strategies import (
+    NodeAffinitySchedulingStrategy,
+    PlacementGroupSchedulingStrategy,
+    _check_group,
+)
+
+Check = Callable[[str, Any], Any]  # Takes an option's name and value; returns the value to keep, or None.
+
+_ACCELERATOR_SHARE = WHOLE // 1000
+_OWN_OPTION = {"CPU": "num_cpus", "GPU": "num_gpus", "memory": "memory"}
+
+
+def check_task_options(options: Mapping[str, Any]) -> dict[str, Any]:
+    """Return a checked copy of a remote function's options, without those that are unset."""
+    return _check_placement(_check(options, "remote functions"))
+
+
+def check_actor_options(options: Mapping[str, Any]) -> dict[str, Any]:
+    """Return a checked copy of an actor class's options, without those that are unset."""
+    return _check_placement(_check(options, "actors"))
+
+
+def check_method_options(options: Mapping[str, Any]) -> dict[str, Any]:
+    """Return a checked copy of an actor method's options, without those that are unset."""
+    return _check(options, "actor methods")
+
+
+def amounts_of(options: Mapping[str, Any]) -> dict[str, int]:
+    """The amounts that checked options name, in units. A zero is kept: it overrides a default."""
+    amounts = {
+        name: to_units(amount, f"resources[{name!r}]")
+        for name, amount in options.get("resources", {}).items()
+    }
+    for name, option in _OWN_OPTION.items():
+        if option in options:
+            amounts[name] = (to_gpu_units if name == "GPU" else to_units)(options[option], option)
+    if "accelerator_type" in options:
+        amounts[f"accelerator_type:{options['accelerator_type']}"] = _ACCELERATOR_SHARE
+    return amounts
+
+
+def _check(options: Mapping[str, Any], kind: str) -> dict[str, Any]:
+    checks = _CHECKS[kind]
+    checked = {}
+    for name, value in options.items():
+        if name not in checks:
+            _refuse_unknown(name, kind)
+        if value is not None and (kept := checks[name](name, value)) is not None:
+            checked[name] = kept
+    return checked
+
+
+def _refuse_unknown(name: str, kind: str) -> NoReturn:
+    if others := [other for other, checks in _CHECKS.items() if name in checks]:
+        fix = _COUNTERPARTS.get((kind, name), "Remove it here.")
+        raise ValueError(f"{name!r} is an option of {' and '.join(others)}, not of {kind}. {fix}")
+    raise ValueError(f"{name!r} is not an option of {kind}. {hint(name, _CHECKS[kind])}")
+
+
+def _check_placement(options: dict[str, Any]) -> dict[str, Any]:
+    if "placement_group" in options and "scheduling_strategy" in options:
+        raise ValueError(
+            "Both placement_group= and scheduling_strategy= say where this runs. "
+            "Keep only scheduling_strategy=PlacementGroupSchedulingStrategy(group, bundle_index)."
+        )
+    return options
+
+
+def _instance(kind: type, described: str) -> Check:
+    def check(name: str, value: Any) -> Any:
+        if not isinstance(value, kind):
+            raise TypeError(f"{name} must be {described}, not {value!r}.")
+        return value
+
+    return check
+
+
+def _count(least: int, minus_one: str | None = None) -> Check:
+    described = f"a whole number from {least} up" + (f", or -1 for {minus_one}" if minus_one else "")
+
+    def check(name: str, value: Any) -> int:
+        if isinstance(value, bool) or not hasattr(value, "__index__"):
+            raise TypeError(f"{name} must be {described}, not {value!r}.")
+        if not (least <= value < 2**63 or (minus_one and value == -1)):
+            raise ValueError(f"{name} must be {described}, not {value!r}.")
+        return index(value)
+
+    return check
+
+
+def _one_of(*choices: str) -> Check:
+    def check(name: str, value: Any) -> Any:
+        if value not in choices:
+            raise ValueError(f"{name} must be {' or '.join(map(repr, choices))}, not {value!r}.")
+        return value
+
+    return check
+
+
+def _unsupported(instead: str, *harmless: object) -> Check:
+    """Refuse an option, unless its value asks for nothing."""
+
+    def check(name: str, value: Any) -> None:
+        if value not in harmless:
+            raise ValueError(f"aliquot does not support {name}={value!r}. {instead}")
+
+    return check
+
+
+_flag = _instance(bool, "True or False")
+_text = _instance(str, "a string")
+_mapping = _instance(Mapping, "a dict")
+
+
+def _nonempty_text(name: str, value: Any) -> str:
+    if not _text(name, value):
+        raise ValueError(f"{name} is an empty string. Give it a value, or leave it out.")
+    return value
+
+
+def _amount(name: str, value: Any) -> Any:
+    (to_gpu_units if name == "num_gpus" else to_units)(value, name)
+    return value
+
+
+def _resources(name: str, value: Any) -> dict[str, Any]:
+    for resource, amount in _mapping(name, value).items():
+        _nonempty_text("A resource's name", resource)
+        if resource in ("CPU", "GPU"):
+            raise ValueError(
+                f"resources holds {resource!r}, which has its own option. "
+                f"Use {_OWN_OPTION[resource]}={amount!r}."
+            )
+        to_units(amount, f"resources[{resource!r}]")
+    return dict(value)
+
+
+def _num_returns(name: str, value: Any) -> int | str:
+    if not isinstance(value, str):
+        return _count(0)(name, value)
+    if value != "streaming":
+        raise ValueError(f"aliquot does not support num_returns={value!r}. Give a count, or 'streaming'.")
+    return value
+
+
+def _retry_exceptions(name: str, value: Any) -> bool | tuple[type[BaseException], ...]:
+    if isinstance(value, bool):
+        return value
+    if isinstance(value, list | tuple) and all(
+        isinstance(kind, type) and issubclass(kind, Exception) for kind in value
+    ):
+        return tuple(value)
+    raise TypeError(f"{name} must be True, False or a list of exception classes, not {value!r}.")
+
+
+def _placement_group(name: str, value: Any) -> Any:
+    return None if isinstance(value, str) and value == "default" else _check_group(value)
+
+
+def _actor_strategy(name: str, value: Any) -> Any:
+    if isinstance(value, PlacementGroupSchedulingStrategy | NodeAffinitySchedulingStrategy):
+        return value
+    if isinstance(value, str):
+        return _one_of("DEFAULT", "SPREAD")(name, value)
+    raise TypeError(
+        f"{name} must be 'DEFAULT', 'SPREAD', a PlacementGroupSchedulingStrategy or a "
+        f"NodeAffinitySchedulingStrategy, not {value!r}."
+    )
+
+
+def _task_strategy(name: str, value: Any) -> Any:
+    if getattr(value, "bundle_indices", None) is not None:
+        raise ValueError("Only an actor can span bundles. Give a task bundle_index=, not bundle_indices=.")
+    return _actor_strategy(name, value)
+
+
+def _concurrency_groups(name: str, value: Any) -> dict[str, int]:
+    return {
+        _nonempty_text("A concurrency group's name", group): _count(1)(f"{name}[{group!r}]", size)
+        for group, size in _instance(Mapping, "a dict such as {'io': 2}")(name, value).items()
+    }
+
+
+_NO_TENSOR_TRANSPORT = "Send GPU tensors with util.collective, or return CPU tensors."
+
+_EVERY_KIND: dict[str, Check] = {
+    "name": _text,
+    "enable_task_events": _flag,
+    "_labels": _unsupported("Tell calls apart with name=.", {}),
+}
+_PLACED: dict[str, Check] = {
+    "num_cpus": _amount,
+    "num_gpus": _amount,
+    "memory": _amount,
+    "resources": _resources,
+    "accelerator_type": _nonempty_text,
+    "label_selector": lambda name, value: validate_selector(value),
+    "runtime_env": _mapping,
+    "placement_group": _placement_group,
+    "placement_group_bundle_index": _count(0, "any bundle"),
+    "placement_group_capture_child_tasks": _flag,
+    "object_store_memory": _unsupported("The store is shared: size it with init(object_store_memory=).", 0),
+    "fallback_strategy": _unsupported(
+        "Name every acceptable node in one label_selector, with 'in(a,b)'.", []
+    ),
+}
+_CALLED: dict[str, Check] = {
+    "num_returns": _num_returns,
+    "retry_exceptions": _retry_exceptions,
+    "_generator_backpressure_num_objects": _count(1, "no limit"),
+    "_num_objects_per_yield": _unsupported("Yield the objects one by one.", 1),
+}
+_CHECKS: dict[str, dict[str, Check]] = {
+    "remote functions": {
+        **_EVERY_KIND,
+        **_PLACED,
+        **_CALLED,
+        "scheduling_strategy": _task_strategy,
+        "max_calls": _count(0),
+        "max_retries": _count(0, "no limit"),
+    },
+    "actors": {
+        **_EVERY_KIND,
+        **_PLACED,
+        "name": _nonempty_text,
+        "scheduling_strategy": _actor_strategy,
+        "namespace": _nonempty_text,
+        "get_if_exists": _flag,
+        "lifetime": _one_of("detached", "non_detached"),
+        "max_concurrency": _count(1),
+        "concurrency_groups": _concurrency_groups,
+        "allow_out_of_order_execution": _flag,
+        "max_restarts": _count(0, "no limit"),
+        "max_task_retries": _count(0, "no limit"),
+        "max_pending_calls": _count(1, "no limit"),
+        "show_group_gpus": _flag,
+        "enable_tensor_transport": _unsupported(_NO_TENSOR_TRANSPORT, False),
+        "_actor_generator_backpressure_num_objects": _unsupported(
+            "Limit each method with _generator_backpressure_num_objects.", -1
+        ),
+    },
+    "actor methods": {
+        **_EVERY_KIND,
+        **_CALLED,
+        "concurrency_group": _text,
+        "max_task_retries": _count(0, "no limit"),
+        "tensor_transport": _unsupported(_NO_TENSOR_TRANSPORT, "object_store", "OBJECT_STORE"),
+    },
+}
+_COUNTERPARTS = {
+    ("remote functions", "max_task_retries"): "Use max_retries.",
+    ("remote functions", "max_restarts"): "Use max_retries.",
+    ("actors", "max_retries"): "Use max_restarts and max_task_retries.",
+    ("actors", "num_returns"): "Put @method(num_returns=...) on the method.",
+    ("actors", "retry_exceptions"): "Put @method(retry_exceptions=...) on the method.",
+    ("actor methods", "max_retries"): "Use max_task_retries.",
+}
+
+# Ray's keywords of `init` that cannot change a result here, and why.
+_INIT_WITHOUT_EFFECT = {
+    "configure_logging": "aliquot leaves the logging module's configuration to the program",
+    "logging_level": "it concerns Ray's own logger",
+    "logging_format": "it concerns Ray's own logger",
+    "_redis_username": "there is no Redis",
+    "_redis_password": "there is no Redis",
+    "_plasma_directory": "the object store is anonymous memory, not files",
+    "_driver_object_store_memory": "the driver has no quota of its own",
+    "_enable_object_reconstruction": "an object outlives the worker that made it",
+    "_node_name": "nodes are known by id and address",
+    "_skip_env_hook": "there is no such hook",
+}
+_USE_DASHBOARD_COMMAND = "Serve the dashboard with `aliquot dashboard`."
+_USE_A_CGROUP = "Start the program in a cgroup: aliquot keeps within its limits."
+_INIT_REFUSED: dict[str, Check] = {
+    "local_mode": _unsupported("To debug a function in this process, call it without .remote().", False),
+    "job_config": _unsupported("Pass runtime_env= and namespace= to init."),
+    "logging_config": _unsupported("Set up logging in runtime_env's worker_process_setup_hook."),
+    "dashboard_host": _unsupported(_USE_DASHBOARD_COMMAND, "127.0.0.1", "localhost"),
+    "dashboard_port": _unsupported(_USE_DASHBOARD_COMMAND),
+    "_metrics_export_port": _unsupported("The dashboard serves the metrics."),
+    "enable_resource_isolation": _unsupported(_USE_A_CGROUP, False),
+    "cgroup_path": _unsupported(_USE_A_CGROUP),
+    "system_reserved_cpu": _unsupported("Pass a smaller num_cpus."),
+    "system_reserved_memory": _unsupported("Pass a smaller _memory."),
+    "proxy_server_url": _unsupported(_USE_DASHBOARD_COMMAND),
+    "storage": _unsupported("Write to your storage from your own code."),
+    "allow_multiple": _unsupported("A process joins one runtime at a time.", False),
+    "_node_ip_address": _unsupported("A node's address is set when it is started.", "127.0.0.1"),
+    "_system_config": _unsupported("For spilling, pass object_spilling_directory= to init.", {}),
+    "_tracing_startup_hook": _unsupported("Set up tracing in runtime_env's worker_process_setup_hook."),
+}
+_INIT_OWN = (
+    *("address", "num_cpus", "num_gpus", "resources", "labels", "object_store_memory", "_memory"),
+    *("_temp_dir", "object_spilling_directory", "ignore_reinit_error", "include_dashboard"),
+    *("log_to_driver", "namespace", "runtime_env", "preload", "within"),
+)
+
+
+def check_init_options(extra: Mapping[str, Any]) -> None:
+    """Refuse those of `init`'s other keywords that would have changed something."""
+    for name, value in extra.items():
+        if name in _INIT_REFUSED:
+            if value is not None:
+                _INIT_REFUSED[name](name, value)
+        elif name not in _INIT_WITHOUT_EFFECT:
+            raise TypeError(f"{name!r} is not an option of init. {hint(name, _INIT_OWN)}")
