@@ -1,0 +1,1 @@
+"""The agent of one machine: its devices, its memory and its worker processes."""

@@ -1,0 +1,21 @@
+"""The script that a fork server's interpreter runs: it makes aliquot importable, and hands over."""
+
+import marshal
+import os
+import sys
+
+
+def main() -> None:
+    entry, sys_path, preload = marshal.loads(os.read(0, 1 << 20))
+    here = os.path.dirname(os.path.abspath(__file__))
+    own = [path for path in sys.path if path not in (here, os.path.realpath(here))]
+    last_resort = os.path.dirname(os.path.dirname(here))  # For an interpreter that lacks aliquot.
+    sys.path[:] = dict.fromkeys([*sys_path, *own, last_resort])
+
+    from aliquot._node.fork_server import serve
+
+    serve(entry, preload)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,148 @@
+"""The few process controls of Linux that the standard library lacks."""
+
+from __future__ import annotations
+
+import ctypes
+import errno
+import os
+import signal
+from contextlib import suppress
+
+_PR_SET_PDEATHSIG = 1
+_PR_SET_NAME = 15
+_PR_SET_CHILD_SUBREAPER = 36
+_SYS_PIDFD_OPEN = 434  # The same on every architecture. Conda's Python has no os.pidfd_open.
+
+_libc = ctypes.CDLL(None)
+_prctl = _libc.prctl
+_prctl.argtypes = [ctypes.c_int, ctypes.c_void_p, ctypes.c_ulong, ctypes.c_ulong, ctypes.c_ulong]
+_fflush = _libc.fflush
+
+_KERNEL_LISTS_CHILDREN = os.path.exists("/proc/thread-self/children")
+
+
+def adopt_orphans(enabled: bool = True) -> None:
+    """Become the parent of every descendant whose own parent dies."""
+    _prctl(_PR_SET_CHILD_SUBREAPER, int(enabled), 0, 0, 0)
+
+
+def die_with_parent() -> None:
+    _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0)
+
+
+def set_name(name: bytes) -> None:
+    """Set what `top` and `ps -e` call this process."""
+    _prctl(_PR_SET_NAME, name, 0, 0, 0)
+
+
+def flush_c_streams() -> None:
+    _fflush(None)
+
+
+def open_pidfd(pid: int) -> int | None:
+    """Return a descriptor that turns readable when `pid` ends, or None if the kernel gives none."""
+    fd: int = _libc.syscall(_SYS_PIDFD_OPEN, pid, 0)
+    return fd if fd >= 0 else None
+
+
+def children(pid: int) -> list[int]:
+    """Return the children of `pid`, zombies too. One may be missed while its siblings are exiting."""
+    if not _KERNEL_LISTS_CHILDREN:
+        return _children_by_parent().get(pid, [])
+    try:
+        threads = os.listdir(f"/proc/{pid}/task")
+    except (FileNotFoundError, ProcessLookupError, PermissionError):
+        return []
+    return [int(child) for thread in threads for child in _read(f"{pid}/task/{thread}/children").split()]
+
+
+def descendants(pid: int) -> list[int]:
+    table = None if _KERNEL_LISTS_CHILDREN else _children_by_parent()
+    found = [pid]
+    for parent in found:
+        found += children(parent) if table is None else table.pop(parent, [])
+    return found[1:]
+
+
+def _children_by_parent() -> dict[int, list[int]]:
+    table: dict[int, list[int]] = {}
+    for name in filter(str.isdigit, os.listdir("/proc")):
+        if fields := _status_fields(int(name)):
+            table.setdefault(int(fields[1]), []).append(int(name))
+    return table
+
+
+def is_running(pid: int) -> bool:
+    """Say whether `pid` has yet to finish exiting. Once it has, its children have a new parent."""
+    fields = _status_fields(pid)
+    return bool(fields) and fields[0] not in b"ZX"
+
+
+def _status_fields(pid: int) -> list[bytes]:
+    return _read(f"{pid}/stat").rpartition(b")")[2].split()
+
+
+def proportional_memory(pid: int) -> int:
+    """Return the bytes that `pid` holds, with each shared page divided among its users."""
+    try:
+        rollup = _read(f"{pid}/smaps_rollup").partition(b"\nPss:")[2]
+        return int(rollup.split()[0]) * 1024 if rollup else 0
+    except OSError:
+        return 0
+
+
+def _read(path: str) -> bytes:
+    """Return a file of /proc, or nothing if its process is gone. Running out of descriptors raises."""
+    try:
+        with open(f"/proc/{path}", "rb", buffering=0) as file:
+            return file.read()
+    except (FileNotFoundError, ProcessLookupError, PermissionError):
+        return b""
+
+
+def kill(pid: int) -> None:
+    """SIGKILL a process, or the group `-pid`, if it is still there and ours to kill."""
+    with suppress(ProcessLookupError, PermissionError):
+        os.kill(pid, signal.SIGKILL)
+
+
+def end_descendants(group: int = 0) -> None:
+    """Kill and reap every descendant of a single-threaded process that adopts orphans.
+
+    Most of them may be known to be in one process `group`, which a single signal stops from forking.
+    """
+    if _reap():
+        return  # The common case, which reads nothing from /proc.
+    if group:
+        kill(-group)
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGCHLD])
+    while not _reap():
+        # Only children, whose ids cannot be reused before we reap them. Theirs become ours next.
+        for child in children(os.getpid()):
+            kill(child)
+            kill(-child)
+        signal.sigtimedwait([signal.SIGCHLD], 0.05)
+    signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+
+def _reap() -> bool:
+    """Reap the children that have ended, and say whether none is left."""
+    try:
+        while os.waitpid(-1, os.WNOHANG)[0]:
+            pass
+    except ChildProcessError:
+        return True
+    return False
+
+
+def explain(error: OSError) -> str:
+    """Say why a process could not be made, and what to do about it."""
+    if error.errno in (errno.EMFILE, errno.ENFILE, errno.ETOOMANYREFS):
+        return "the node is out of file descriptors. Raise `ulimit -n`, or run fewer workers at once."
+    if error.errno == errno.EAGAIN:
+        return (
+            "the node is out of processes. Raise `ulimit -u` or the cgroup's pids.max, or run fewer at once."
+        )
+    if error.errno == errno.ENOMEM:
+        return "the node is out of memory. Run fewer workers at once."
+    return str(error)
