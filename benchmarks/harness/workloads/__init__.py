@@ -1,0 +1,1 @@
+"""Programs that the harness starts, one fresh process for each turn."""
