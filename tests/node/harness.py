@@ -2,7 +2,6 @@
 
 import asyncio
 import collections
-import itertools
 import os
 import sys
 from pathlib import Path
@@ -29,11 +28,13 @@ class Harness:
         self.exits = {}
         self.watched = collections.defaultdict(list)
         self.faults = []
-        self._ids = itertools.count(1)
+        self.spawned = []
+        asyncio.get_running_loop().set_exception_handler(lambda loop, context: self.faults.append(context))
         self._changed = asyncio.Event()
 
     def spawn(self, source, how=None, env=None, cwd=None, fds=()):
-        worker = next(self._ids)
+        worker = len(self.spawned) + 1
+        self.spawned.append(worker)
         self.supervisor.spawn(worker, how or launch(), env or {}, cwd, source.encode(), fds)
         return worker
 

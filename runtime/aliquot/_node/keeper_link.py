@@ -104,7 +104,8 @@ class KeeperLink:
     def dismiss(self) -> None:
         if self.usable:
             self.usable = False
-            self._channel.shutdown(socket.SHUT_WR)
+            # A keeper that has not spoken may never exist: its order can lie in a dead server's socket.
+            self._channel.shutdown(socket.SHUT_WR if self.pid else socket.SHUT_RDWR)
             self._drop_spare()
 
     def _attach(self, worker: Worker, pid: int, readers: list[int]) -> None:
@@ -180,7 +181,7 @@ class KeeperLink:
     async def _outlive(self) -> None:
         try:
             if self.pid:
-                await self._orphans.outlive(self.pid)
+                await self._orphans.outlive(self.pid, self._worker.pid if self._worker else 0)
             if self._worker:
                 self._end_worker(signal.SIGKILL)
         finally:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import fcntl
 import os
+import resource
 import signal
 import socket
 import subprocess
@@ -48,12 +49,20 @@ def prestart(entry: str, launch: Launch) -> int:
     Call this in the agent, on its first lines, and not in the driver: only an ancestor of the workers
     can adopt them when both their keeper and their fork server are killed.
     """
+    allow_more_descriptors()
     try:
         booting = start_fork_server(entry, launch)
     except (OSError, ValueError):
         return -1  # The first spawn tries again, and has someone to tell.
     _prestarted[booting.control.fileno()] = booting
     return booting.control.fileno()
+
+
+def allow_more_descriptors() -> None:
+    """Raise the soft limit, usually 1,024, for the agent, which needs three a worker, and for its workers."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    # Not to the hard limit, which can be a billion: some programs close every possible descriptor.
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 65536)), hard))
 
 
 def take_prestarted(fd: int) -> Booting | None:

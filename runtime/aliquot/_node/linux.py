@@ -35,6 +35,16 @@ def set_name(name: bytes) -> None:
     _prctl(_PR_SET_NAME, name, 0, 0, 0)
 
 
+def offer_to_oom_killer() -> None:
+    """Have the kernel, if memory runs out, pick this process or its children before the agent or a keeper."""
+    with suppress(OSError):
+        fd = os.open("/proc/self/oom_score_adj", os.O_WRONLY)
+        try:
+            os.write(fd, b"1000")
+        finally:
+            os.close(fd)
+
+
 def flush_c_streams() -> None:
     _fflush(None)
 

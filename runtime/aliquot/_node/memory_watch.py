@@ -47,7 +47,7 @@ class MemoryWatch:
         began = time.thread_time()
         try:
             used, limit = min(self._scopes(), key=self._headroom)
-        except KeyError:  # /proc/meminfo could not be opened: no descriptor is free just now.
+        except (KeyError, OSError):  # /proc could not be read: no descriptor is free just now.
             self._check_after(_SHORTEST_PAUSE)
             return
         headroom = self._headroom((used, limit))

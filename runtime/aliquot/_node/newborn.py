@@ -58,6 +58,7 @@ def _leave_keeper(keeper: int) -> None:
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     signal.pthread_sigmask(signal.SIG_SETMASK, ())
     linux.set_name(b"aliquot-worker")
+    linux.offer_to_oom_killer()
 
 
 def _await_request(requests: socket.socket) -> tuple[bytes, list[int]]:

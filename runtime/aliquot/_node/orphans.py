@@ -19,15 +19,18 @@ class Orphans:
         self.servers: set[int] = set()  # The pids of running fork servers.
         self.sessions: set[int] = set()  # Those of fork servers that run or still have keepers.
         self._older_children = set(linux.children(os.getpid()))
+        self._lost_workers: set[int] = set()  # One that was only just forked has yet to leave the session.
         self._next_sweep: asyncio.Future[None] | None = None
         linux.adopt_orphans()
 
-    async def outlive(self, pid: int) -> None:
-        """Return once the dying process `pid` has gone, and all that it left behind."""
-        await until(lambda: not linux.is_running(pid))
+    async def outlive(self, keeper: int, worker: int) -> None:
+        """Return once a dying keeper has gone, with its worker (0 if it had none) and that one's tree."""
+        await until(lambda: not linux.is_running(keeper))
         with suppress(ChildProcessError):
-            os.waitpid(pid, os.WNOHANG)
+            os.waitpid(keeper, os.WNOHANG)
+        self._lost_workers.add(worker)
         await self.sweep()
+        self._lost_workers.discard(worker)
 
     async def sweep(self) -> None:
         if self._next_sweep is None:  # Many keepers lost at once share one.
@@ -39,6 +42,7 @@ class Orphans:
 
     async def _sweep(self) -> None:
         self._next_sweep = None
+        self._older_children = {pid for pid in self._older_children if _session(pid) is not None}
         # Twice, since a list of children can skip one while another exits.
         await until(lambda: not self._kill_strays() and not self._kill_strays())
 
@@ -51,7 +55,7 @@ class Orphans:
         for parent in (*servers, os.getpid()):  # Ourselves last: a dying server's children come to us.
             for pid in set(linux.children(parent)) - self._older_children:
                 try:
-                    if os.getsid(pid) in rightful:
+                    if os.getsid(pid) in rightful and pid not in self._lost_workers:
                         continue
                     linux.kill(pid)
                     linux.kill(-pid)

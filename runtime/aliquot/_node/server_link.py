@@ -127,7 +127,8 @@ class ServerLink:
         self.ended = True
         self._on_change()
         if self._pid:
-            await self._wait_for_process(_GRACE)  # To reap it now, though its keepers may run for days.
+            if self._pid == self._process.pid:  # Reap it now, though its keepers may run for days.
+                await self._wait_for_process(_GRACE)
             await self._no_keepers.wait()
             await self._end_process()
         self._orphans.servers.discard(self._pid)

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import asyncio
-import resource
 import signal
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 
 from aliquot._node import channel, linux
 from aliquot._node.keeper_link import Exit, Worker
-from aliquot._node.launch import Launch, needs_fresh_interpreter, take_prestarted
+from aliquot._node.launch import Launch, allow_more_descriptors, needs_fresh_interpreter, take_prestarted
 from aliquot._node.orphans import Orphans
 from aliquot._node.output import Outputs
 from aliquot._node.pool import Pool
@@ -44,7 +43,7 @@ class Supervisor:
         self._workers: dict[int, tuple[Worker, Pool]] = {}
         self._closing = False
         self._all_exited = asyncio.Event()
-        _allow_more_descriptors()
+        allow_more_descriptors()
 
     def warm(self, launch: Launch) -> None:
         """Start a fork server ahead of its first worker. If that fails, the first spawn will say why."""
@@ -143,10 +142,3 @@ class Supervisor:
         if self._closing and not self._workers:
             self._all_exited.set()
         self._on_exit(worker_id, exit)
-
-
-def _allow_more_descriptors() -> None:
-    """Each worker takes three of ours, and the usual soft limit is 1,024."""
-    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    with suppress(OSError, ValueError):
-        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
