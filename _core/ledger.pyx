@@ -20,8 +20,8 @@ cdef class Ledger:
     cdef _Placer placer
     cdef int64_t nodes_added, groups_added
 
-    def __cinit__(self):
-        self.terms, self.vocabulary, self.placer = {}, _Vocabulary(), _Placer()
+    def __cinit__(self, policy="least_stranding"):
+        self.terms, self.vocabulary, self.placer = {}, _Vocabulary(), _Placer(policy)
         grow_grant_table(&self.grants)
 
     def shape(self, amounts, bint default_cpu=False):
@@ -74,6 +74,7 @@ cdef class Ledger:
             if account != named:
                 swap_indices(account, named)
             account.is_pinned = True
+        self.placer.learn(account.pool, query.demand)
         return enter_grant(&self.grants, grant, account)
 
     def release(self, int64_t grant):
@@ -280,6 +281,7 @@ cdef class Ledger:
         outer.inner_groups += 1
         for index in range(terms.kins.size()):
             add_account(group, index)
+            self.placer.learn(outer, &(<Shape>terms.shapes[index]).demand)
         self.adopt_terms(group, terms)
         return group
 

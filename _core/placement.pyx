@@ -2,6 +2,9 @@
 
 cdef enum:
     SHORTLIST_LENGTH = 16  # Up to this many accounts are quicker to look at than to rank.
+    NODES_WEIGHED = 512  # Of the nodes that fit, and differ, the fullest this many are compared.
+
+cdef tuple PLACEMENT_POLICIES = ("least_stranding", "best_fit")
 
 
 cdef const vector[int64_t]* shortlisted_nodes(Pool* cluster, const FitQuery* query) noexcept:
@@ -59,6 +62,19 @@ cdef class _Placer:
     """Finds where a request goes. It changes no balance."""
 
     cdef vector[Account*] candidates  # Kept between searches, so that a grant allocates nothing.
+    cdef RequestMix mix  # Stays empty under best fit.
+    cdef bint is_best_fit
+
+    def __cinit__(self, policy):
+        if policy not in PLACEMENT_POLICIES:
+            raise ValueError(f"The policy is {policy!r}, but it must be {' or '.join(PLACEMENT_POLICIES)}.")
+        self.is_best_fit = policy == "best_fit"
+
+    cdef inline int learn(self, const Pool* pool, const Demand* demand) except -1:
+        """Note a request that was placed. One that waits is tried many times, and would count for each."""
+        if demand.gpu and is_cluster(pool) and not self.is_best_fit:
+            learn_request(&self.mix, demand)
+        return 0
 
     cdef Account* anywhere(self, Pool* pool, const FitQuery* query, int64_t prefer) except? NULL:
         cdef Account* account
@@ -68,7 +84,7 @@ cdef class _Placer:
             account = self.on_node(pool, query, prefer)
             if account != NULL:
                 return account
-        return self.first(pool, query)
+        return self.best_node(pool, query) if is_cluster(pool) else self.best_bundle(pool, query)
 
     cdef Account* at_index(self, Account* named, const FitQuery* query) except? NULL:
         """The bundle itself, or an identical one that could take over its index."""
@@ -78,7 +94,7 @@ cdef class _Placer:
             return NULL
         cdef FitQuery among_kin = query[0]
         among_kin.kin = named.kin
-        return self.first(named.pool, &among_kin)
+        return self.best_bundle(named.pool, &among_kin)
 
     cdef Account* on_node(self, Pool* pool, const FitQuery* query, int64_t node) except? NULL:
         cdef FitQuery there = query[0]
@@ -87,12 +103,45 @@ cdef class _Placer:
             account = find_node(pool, node)
             return account if account != NULL and query_fits(query, account) else NULL
         there.node = node
-        return self.first(pool, &there)
+        return self.best_bundle(pool, &there)
 
-    cdef Account* first(self, Pool* pool, const FitQuery* query) except? NULL:
-        # A group's bundles fill one by one, which keeps the others whole for requests that name an index.
-        cdef bint spreads = query.demand.gpu == 0 if is_cluster(pool) else demands_nothing(query.demand)
-        cdef RankOrder order = BY_LOAD if spreads else BY_ROOM
+    cdef Account* best_bundle(self, Pool* group, const FitQuery* query) except? NULL:
+        """Bundles fill one by one, which keeps the others whole for requests that name an index."""
+        return self.first(group, query, BY_LOAD if demands_nothing(query.demand) else BY_ROOM)
+
+    cdef Account* best_node(self, Pool* cluster, const FitQuery* query) except? NULL:
+        cdef const Demand* demand = query.demand
+        cdef Account* idlest
+        if self.mix.seen and self.mix.seen >= self.mix.tabulate_at:
+            tabulate_mix(&self.mix)
+        if demand.gpu == 0:
+            idlest = self.first(cluster, query, BY_LOAD)
+            if idlest == NULL or not self.may_strand(&idlest.balance, demand):
+                return idlest
+        if not self.mix.seen:
+            return self.first(cluster, query, BY_ROOM)
+        return self.least_stranding(cluster, query, BY_ROOM if demand.gpu else BY_LOAD)
+
+    cdef bint may_strand(self, const Balance* balance, const Demand* demand) noexcept:
+        """Whether work without GPUs would take CPUs that this node's GPUs may need."""
+        if demand.cpu == 0 or balance.gpu_total == 0:
+            return False
+        return self.is_best_fit or (self.mix.seen and usable_gpu_lost(&self.mix, balance, demand) > 0)
+
+    cdef Account* least_stranding(self, Pool* cluster, const FitQuery* query, RankOrder ties) except? NULL:
+        cdef Account* node
+        cdef Account* best = NULL
+        cdef int64_t lost, least = 0
+        list_candidates(cluster, query, BY_ROOM, NODES_WEIGHED, &self.candidates)
+        for node in self.candidates:
+            lost = usable_gpu_lost(&self.mix, &node.balance, query.demand)
+            if best == NULL or lost < least:
+                best, least = node, lost
+            elif lost == least and ranks_before(rank_key(node, ties), rank_key(best, ties)):
+                best = node
+        return best
+
+    cdef Account* first(self, Pool* pool, const FitQuery* query, RankOrder order) except? NULL:
         list_candidates(pool, query, order, 1, &self.candidates)
         return first_in_order(&self.candidates, order)
 

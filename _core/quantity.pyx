@@ -1,7 +1,7 @@
 # Amounts: integers in units of 1/10,000, converted once from what the user typed.
 
 cimport cython
-from libc.math cimport fabs, floor
+from libc.math cimport INFINITY, fabs, floor
 from libc.stdint cimport int64_t, uint64_t
 from libcpp.algorithm cimport sort
 from libcpp.map cimport map as ordered_map

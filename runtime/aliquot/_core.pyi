@@ -36,6 +36,9 @@ class NodeSet:
 class Ledger:
     """Nodes, groups and grants, each known by a number that is never reused. Grants are never 0."""
 
+    def __init__(self, policy: str = "least_stranding") -> None:
+        """`policy` chooses among nodes that have GPUs: "least_stranding" or "best_fit"."""
+
     def shape(self, amounts: Mapping[str, int], default_cpu: bool = False) -> Shape:
         """With `default_cpu`, the CPU amount is not demanded of a bundle that has no CPU."""
 
