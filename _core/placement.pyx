@@ -94,7 +94,7 @@ cdef class _Placer:
             return NULL
         cdef FitQuery among_kin = query[0]
         among_kin.kin = named.kin
-        return self.best_bundle(named.pool, &among_kin)
+        return self.first(named.pool, &among_kin, BY_ROOM)
 
     cdef Account* on_node(self, Pool* pool, const FitQuery* query, int64_t node) except? NULL:
         cdef FitQuery there = query[0]
