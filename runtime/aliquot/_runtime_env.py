@@ -11,10 +11,11 @@ from importlib import import_module
 from types import ModuleType
 from typing import Any
 
+from aliquot._ray import follow_driver
 from aliquot._spelling import hint
 
 _ARCHIVES = (".whl", ".zip", ".egg")
-_NSIGHT_DEFAULT = {"t": "cuda,cudnn,cublas,nvtx", "o": "worker_process_%p", "stop-on-exit": "true"}
+NSIGHT_DEFAULT = {"t": "cuda,cudnn,cublas,nvtx", "o": "worker_process_%p", "stop-on-exit": "true"}
 _CONFIG_TYPES = {"setup_timeout_seconds": int, "eager_install": bool, "log_files": list}
 _RENAMED = {"_nsight": "nsight"}
 
@@ -71,6 +72,7 @@ def interpreter(env: Mapping[str, Any]) -> tuple[str, ...] | None:
 
 def activate(env: Mapping[str, Any]) -> None:
     """Make this new worker what a merged environment describes. Its variables are already set."""
+    follow_driver()
     roots = [
         path if path.endswith(_ARCHIVES) else os.path.dirname(path) for path in env.get("py_modules", ())
     ]
@@ -202,7 +204,7 @@ def _py_executable(command: Any) -> str:
 
 def _nsight(options: Any) -> dict[str, str]:
     if options == "default":
-        return dict(_NSIGHT_DEFAULT)
+        return dict(NSIGHT_DEFAULT)
     _expect(options, Mapping, "nsight", "'default' or a dict of options of `nsys profile`")
     # Ray hands these to a shell, so programs written for it put quotes round the values.
     return {str(option): str(value).strip("'\"") for option, value in options.items()}

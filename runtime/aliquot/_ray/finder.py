@@ -1,0 +1,122 @@
+"""Find the modules under `ray`: aliquot's own first, then Ray's private names, then its absent libraries."""
+
+import sys
+from collections.abc import Callable
+from importlib import import_module
+from importlib.machinery import ModuleSpec
+from importlib.util import find_spec
+from types import ModuleType
+from typing import Any
+
+import aliquot
+from aliquot._ray import absent, ray_only
+
+_MOVED = {
+    "ray.cloudpickle": "cloudpickle",
+    "ray.util.multiprocessing.pool": "aliquot.util.multiprocessing",
+}
+
+
+def install(ray: dict[str, Any]) -> None:
+    """Fill the package `ray`. It is not `aliquot` itself only because its version differs."""
+    if not any(isinstance(finder, _Finder) for finder in sys.meta_path):
+        sys.meta_path.insert(0, _Finder())
+    exported = [name for name in aliquot.__all__ if not name.startswith("_")]
+    loaded = {name: vars(aliquot)[name] for name in exported if name in vars(aliquot)}
+    ray.update({name: value for name, value in loaded.items() if not isinstance(value, ModuleType)})
+    ray.update(ray_only.TOP_LEVEL, __all__=exported, __getattr__=_attribute_hook("ray", _lazy_export))
+
+
+def _lazy_export(name: str) -> Any:
+    if name.startswith("_") or _twin(f"ray.{name}"):
+        raise AttributeError(name)  # A submodule goes through the finder, which gives it Ray's names.
+    return getattr(aliquot, name)
+
+
+def _attribute_hook(module: str, first: Callable[[str], Any] | None) -> Callable[[str], Any]:
+    """A module's `__getattr__` that reaches submodules without an import, and explains what is missing."""
+
+    def __getattr__(name: str) -> Any:
+        try:
+            if first:
+                return first(name)
+        except AttributeError:
+            pass
+        if not name.startswith("__") and _spec(f"{module}.{name}"):
+            return import_module(f"{module}.{name}")
+        raise AttributeError(absent.explain(f"{module}.{name}"))
+
+    return __getattr__
+
+
+def _twin(name: str) -> str | None:
+    """The name of the existing module that this one under `ray` stands for."""
+    if name in _MOVED:
+        return _MOVED[name]
+    if name.startswith("ray._"):
+        return None
+    twin = "aliquot" + name.removeprefix("ray")
+    try:
+        return twin if twin in sys.modules or find_spec(twin) else None
+    except ModuleNotFoundError as error:
+        if not f"{twin}.".startswith(f"{error.name}."):  # Its package exists, and lacks an extra.
+            raise
+        return None
+
+
+def _spec(name: str) -> ModuleSpec | None:
+    loader: Any
+    if twin := _twin(name):
+        loader = _TwinLoader(twin)
+    elif (names := ray_only.names_of(name)) is not None:
+        loader = _NamesLoader({**names, "__getattr__": _attribute_hook(name, None)})
+    elif absent.is_absent_library(name):
+        loader = _NamesLoader({"__getattr__": absent.placeholders(name)})
+    else:
+        return None
+    return ModuleSpec(name, loader, is_package=True)
+
+
+class _Finder:
+    def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
+        if not name.startswith("ray."):
+            return None
+        spec = _spec(name)
+        # An import statement should learn why it fails, but `importlib.util.find_spec` must get None.
+        if spec is None and sys._getframe(2).f_code.co_name == "_find_and_load_unlocked":
+            raise ModuleNotFoundError(absent.explain(name))
+        return spec
+
+
+class _NamesLoader:
+    def __init__(self, names: dict[str, Any]) -> None:
+        self.names = names
+
+    def create_module(self, spec: ModuleSpec) -> None:
+        return None
+
+    def exec_module(self, module: ModuleType) -> None:
+        vars(module).update(self.names)
+
+
+class _TwinLoader:
+    """Registers an existing module under a second name, so that pickles and `isinstance` agree."""
+
+    def __init__(self, twin: str) -> None:
+        self.twin = twin
+
+    def create_module(self, spec: ModuleSpec) -> None:
+        return None
+
+    def exec_module(self, blank: ModuleType) -> None:
+        name = blank.__name__
+        module = sys.modules[name] = import_module(self.twin)
+        if self.twin != "aliquot" + name.removeprefix("ray"):
+            return
+        vars(module)["__getattr__"] = _attribute_hook(name, vars(module).get("__getattr__"))
+        # Importing a submodule binds it in its package, which would replace a function of the same name,
+        # such as `util.placement_group`. One that is already registered is not imported.
+        for child, value in list(vars(module).items()):
+            if not isinstance(value, ModuleType) and f"{self.twin}.{child}" in sys.modules:
+                sys.modules[f"{name}.{child}"] = sys.modules[f"{self.twin}.{child}"]
+        sys.modules.update({moved: module for moved, twin in _MOVED.items() if twin == self.twin})

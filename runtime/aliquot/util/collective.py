@@ -1,0 +1,296 @@
+"""Named groups of actors that exchange tensors directly, through torch.distributed's NCCL or Gloo.
+
+A process can be in several groups, and none of them is torch's default group, so training code keeps
+that for itself. Operations work in place, on torch tensors or writable NumPy arrays.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import enum
+import socket
+from collections.abc import Sequence
+from datetime import timedelta
+from typing import Any
+
+import aliquot
+
+__all__ = [
+    "Backend",
+    "ReduceOp",
+    "allgather",
+    "allreduce",
+    "barrier",
+    "broadcast",
+    "create_collective_group",
+    "destroy_collective_group",
+    "get_collective_group_size",
+    "get_rank",
+    "gloo_available",
+    "init_collective_group",
+    "is_group_initialized",
+    "nccl_available",
+    "recv",
+    "reduce",
+    "reducescatter",
+    "send",
+]
+
+_JOIN_TIMEOUT_S = 1800  # As torch's own: a rank may still be loading its model.
+_groups: dict[str, Any] = {}
+
+
+class Backend:
+    NCCL = "nccl"
+    GLOO = "gloo"
+
+
+class ReduceOp(enum.Enum):
+    SUM = 0
+    PRODUCT = 1
+    MIN = 2
+    MAX = 3
+
+
+def nccl_available() -> bool:
+    return _distributed().is_nccl_available()
+
+
+def gloo_available() -> bool:
+    return _distributed().is_gloo_available()
+
+
+def init_collective_group(
+    world_size: int, rank: int, backend: str = "nccl", group_name: str = "default", gloo_timeout: int = 30_000
+) -> None:
+    """Join a group, and return when every rank has. `gloo_timeout` limits each operation, in milliseconds."""
+    backend = _check_backend(backend)
+    _check_rank(rank, world_size)
+    if group_name in _groups:
+        raise RuntimeError(
+            f"This process is already in the group {group_name!r}. Destroy it, or pick another name."
+        )
+    distributed = _distributed()
+    store = _shared_store(group_name, rank, world_size)
+    if backend == Backend.NCCL:
+        _groups[group_name] = distributed.ProcessGroupNCCL(store, rank, world_size)
+    else:
+        timeout = timedelta(milliseconds=gloo_timeout)
+        _groups[group_name] = distributed.ProcessGroupGloo(store, rank, world_size, timeout)
+
+
+def create_collective_group(
+    actors: Sequence[Any],
+    world_size: int,
+    ranks: Sequence[int],
+    backend: str = "nccl",
+    group_name: str = "default",
+    gloo_timeout: int = 30_000,
+) -> None:
+    """Make each actor join a group with its rank, and return when all have. Call it from outside them."""
+    if len(actors) != world_size or sorted(ranks) != list(range(world_size)):
+        raise ValueError(
+            f"A group of {world_size} needs that many actors and each rank from 0 to {world_size - 1} once, "
+            f"not {len(actors)} actors with the ranks {list(ranks)}."
+        )
+
+    def join(actor: object, rank: int) -> None:
+        init_collective_group(world_size, rank, backend, group_name, gloo_timeout)
+
+    joining = [actor.__ray_call__.remote(join, rank) for actor, rank in zip(actors, ranks, strict=True)]
+    while joining:  # In the order that they end: the others wait for one that failed.
+        ended, joining = aliquot.wait(joining)
+        aliquot.get(ended)
+
+
+def destroy_collective_group(group_name: str = "default") -> None:
+    """Leave a group."""
+    _group(group_name)
+    del _groups[group_name]
+
+
+def is_group_initialized(group_name: str = "default") -> bool:
+    return group_name in _groups
+
+
+def get_rank(group_name: str = "default") -> int:
+    """This process's rank, or -1 if it is not in the group."""
+    return _groups[group_name].rank() if group_name in _groups else -1
+
+
+def get_collective_group_size(group_name: str = "default") -> int:
+    """The number of ranks, or -1 if this process is not in the group."""
+    return _groups[group_name].size() if group_name in _groups else -1
+
+
+def allreduce(tensor: Any, group_name: str = "default", op: ReduceOp = ReduceOp.SUM) -> None:
+    """Replace every rank's tensor with the reduction of them all."""
+    options = _options("Allreduce", op=op)
+    _group(group_name).allreduce([_written(tensor)], options).wait()
+
+
+def reduce(tensor: Any, dst_rank: int = 0, group_name: str = "default", op: ReduceOp = ReduceOp.SUM) -> None:
+    """Replace `dst_rank`'s tensor with the reduction of them all."""
+    group = _group(group_name, dst_rank)
+    mine = _written(tensor) if group.rank() == dst_rank else _read(tensor).clone()  # Gloo scribbles on it.
+    group.reduce([mine], _options("Reduce", op=op, root=dst_rank)).wait()
+
+
+def broadcast(tensor: Any, src_rank: int = 0, group_name: str = "default") -> None:
+    """Replace every rank's tensor with `src_rank`'s."""
+    group = _group(group_name, src_rank)
+    mine = _read(tensor) if group.rank() == src_rank else _written(tensor)
+    group.broadcast([mine], _options("Broadcast", root=src_rank)).wait()
+
+
+def allgather(tensor_list: Sequence[Any], tensor: Any, group_name: str = "default") -> None:
+    """Fill `tensor_list[i]` with rank i's tensor."""
+    group = _group(group_name)
+    _check_one_per_rank(tensor_list, group)
+    group.allgather([[_written(part) for part in tensor_list]], [_read(tensor)]).wait()
+
+
+def reducescatter(
+    tensor: Any, tensor_list: Sequence[Any], group_name: str = "default", op: ReduceOp = ReduceOp.SUM
+) -> None:
+    """Fill rank i's tensor with the reduction of every rank's `tensor_list[i]`."""
+    group = _group(group_name)
+    _check_one_per_rank(tensor_list, group)
+    parts = [_read(part) for part in tensor_list]
+    group.reduce_scatter([_written(tensor)], [parts], _options("ReduceScatter", op=op)).wait()
+
+
+def send(tensor: Any, dst_rank: int, group_name: str = "default") -> None:
+    """Send a tensor to a rank that calls `recv`."""
+    _group_with_peer(group_name, dst_rank).send([_read(tensor)], dst_rank, 0).wait()
+
+
+def recv(tensor: Any, src_rank: int, group_name: str = "default") -> None:
+    """Fill a tensor from a rank that calls `send`."""
+    _group_with_peer(group_name, src_rank).recv([_written(tensor)], src_rank, 0).wait()
+
+
+def barrier(group_name: str = "default") -> None:
+    """Return when every rank has called this."""
+    _group(group_name).barrier().wait()
+
+
+def _distributed() -> Any:
+    try:
+        import torch.distributed
+    except ModuleNotFoundError as error:
+        raise ModuleNotFoundError("util.collective needs PyTorch: pip install torch", name="torch") from error
+    return torch.distributed
+
+
+def _check_backend(backend: str) -> str:
+    name = str(backend).lower().removeprefix("torch_")
+    if name not in (Backend.NCCL, Backend.GLOO):
+        raise ValueError(f"backend must be 'nccl' or 'gloo', not {backend!r}.")
+    if name == Backend.NCCL and not nccl_available():
+        raise RuntimeError(
+            "This PyTorch was built without NCCL. Pass backend='gloo', or install a CUDA build."
+        )
+    return name
+
+
+def _check_rank(rank: int, world_size: int) -> None:
+    if not 0 <= rank < world_size:
+        raise ValueError(f"A group of {world_size} has no rank {rank}. Ranks go from 0 to {world_size - 1}.")
+
+
+def _check_one_per_rank(tensors: Sequence[Any], group: Any) -> None:
+    if len(tensors) != group.size():
+        raise ValueError(
+            f"tensor_list has {len(tensors)} tensors. Give one for each of the {group.size()} ranks."
+        )
+
+
+def _group(name: str, rank: int = 0) -> Any:
+    if name not in _groups:
+        raise RuntimeError(f"This process is not in the group {name!r}. Call init_collective_group first.")
+    _check_rank(rank, _groups[name].size())
+    return _groups[name]
+
+
+def _group_with_peer(name: str, peer: int) -> Any:
+    group = _group(name, peer)
+    if peer == group.rank():
+        raise RuntimeError(f"Rank {peer} is this process, which would wait for itself. Name another rank.")
+    return group
+
+
+def _options(operation: str, op: ReduceOp | None = None, root: int | None = None) -> Any:
+    options = getattr(_distributed(), f"{operation}Options")()
+    if op is not None:
+        options.reduceOp = getattr(_distributed().ReduceOp, op.name)
+    if root is not None:
+        options.rootRank = root
+    return options
+
+
+def _read(tensor: Any) -> Any:
+    import torch
+
+    if not isinstance(tensor, torch.Tensor):
+        tensor = torch.from_numpy(tensor if tensor.flags.writeable else tensor.copy())
+    return tensor.contiguous()
+
+
+def _written(tensor: Any) -> Any:
+    import torch
+
+    if not isinstance(tensor, torch.Tensor):
+        if not tensor.flags.writeable:
+            raise ValueError("The result goes into this array, which is read-only. Pass a copy of it.")
+        tensor = torch.from_numpy(tensor)
+    if not tensor.is_contiguous():
+        raise ValueError("The result goes into this tensor, which is not contiguous. Pass a contiguous one.")
+    return tensor
+
+
+def _shared_store(group_name: str, rank: int, world_size: int) -> Any:
+    """Rank 0 serves torch's store, and the others learn its address from an actor named after the group."""
+    tcp_store, timeout = _distributed().TCPStore, timedelta(seconds=_JOIN_TIMEOUT_S)
+    store = address = None
+    if rank == 0:
+        host = aliquot.util.get_node_ip_address()
+        listener = socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+        address = listener.getsockname()[:2]
+        store = tcp_store(*address, is_master=True, timeout=timeout, master_listen_fd=listener.detach())
+    options = {"name": f"aliquot.collective:{group_name}", "get_if_exists": True, "num_cpus": 0}
+    meeting: Any = aliquot.remote(_Meeting).options(**options, max_concurrency=1_000_000).remote()
+    address = aliquot.get(meeting.attend.remote(rank, world_size, address))
+    return store if rank == 0 else tcp_store(*address, timeout=timeout)
+
+
+class _Meeting:
+    """Waits for every rank, tells each rank 0's address, and is then ready for a new group of that name."""
+
+    def __init__(self) -> None:
+        self._arrived: dict[int, tuple[Any, asyncio.Future[Any]]] = {}
+        self._world_size = 0
+
+    async def attend(self, rank: int, world_size: int, address: Any) -> Any:
+        if self._arrived and world_size != self._world_size:
+            self._fail(ValueError(f"Ranks disagree on world_size: {self._world_size} and {world_size}."))
+        if rank in self._arrived:
+            self._fail(ValueError(f"Two processes joined as rank {rank}. Give each its own."))
+        self._world_size = world_size
+        answer = asyncio.get_running_loop().create_future()
+        self._arrived[rank] = (address, answer)
+        if len(self._arrived) == world_size:
+            arrived, self._arrived = self._arrived, {}
+            for _, waiting in arrived.values():
+                waiting.set_result(arrived[0][0])
+        await asyncio.wait([answer], timeout=_JOIN_TIMEOUT_S)
+        if not answer.done():
+            missing = sorted(set(range(world_size)) - set(self._arrived))
+            self._fail(TimeoutError(f"The ranks {missing} did not join within {_JOIN_TIMEOUT_S} s."))
+        return answer.result()
+
+    def _fail(self, error: Exception) -> None:
+        arrived, self._arrived = self._arrived, {}
+        for _, waiting in arrived.values():
+            waiting.set_exception(error)
+        raise error
