@@ -18,3 +18,6 @@ include "reports.pyx"
 include "ledger.pyx"
 
 # The per-call paths.
+
+# Shared memory.
+include "region.pyx"

@@ -1,4 +1,4 @@
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Final
 
 # The accounting. Amounts are integers in units of 1/WHOLE; a device is its position on its node.
@@ -129,3 +129,31 @@ class Ledger:
         """(device, share owned, share free) for each of its devices, ascending."""
 
 # The per-call paths.
+
+# Shared memory.
+
+class Region:
+    """Writable memory with the buffer protocol. It lasts as long as any view of it."""
+
+    size: int
+
+    @staticmethod
+    def map(
+        fd: int, offset: int, size: int, *, shared: bool, on_release: Callable[[], object] | None = None
+    ) -> Region:
+        """Map part of a file from a page boundary. `on_release` is called once it is unmapped."""
+
+    @staticmethod
+    def borrow(address: int, size: int, owner: object) -> Region:
+        """Expose memory that stays valid while `owner` lives."""
+
+    def populate(self, offset: int, size: int) -> None:
+        """Fault in a range that starts on a page boundary, in one call."""
+
+    def write(self, offset: int, data: bytes | bytearray | memoryview) -> None:
+        """Copy `data` in, without the GIL if it is large."""
+
+    def __buffer__(self, flags: int, /) -> memoryview: ...
+
+def punch_hole(fd: int, offset: int, size: int) -> bool:
+    """Give a range of a file back to the system. False where the file system cannot."""

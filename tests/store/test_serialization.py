@@ -1,0 +1,272 @@
+import collections
+import gc
+import os
+import subprocess
+import sys
+import threading
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+from aliquot._store import mapping
+from aliquot._store.mapping import ArenaMapping
+from aliquot._store.serialization import (
+    INLINE_LIMIT,
+    Pickled,
+    deregister_serializer,
+    dumps,
+    loads,
+    register_serializer,
+)
+
+Point = collections.namedtuple("Point", "x y")
+ARENA_SIZE = 64 << 20
+
+
+class Arena:
+    def __init__(self):
+        self.fd = os.memfd_create("test")
+        os.ftruncate(self.fd, ARENA_SIZE)
+        self.mapping = ArenaMapping(self.fd, ARENA_SIZE)
+        self.releases = []
+
+    def write(self, value):
+        pickled = dumps(value)
+        self.mapping.write(0, pickled)
+        return pickled.size
+
+    def read(self, size):
+        return self.mapping.read(0, size, lambda: self.releases.append(size))
+
+    def round_trip(self, value):
+        data = dumps(value)
+        return loads(data) if isinstance(data, bytes) else self.read(self.write(value))
+
+
+@pytest.fixture
+def arena():
+    arena = Arena()
+    yield arena
+    os.close(arena.fd)
+
+
+@pytest.fixture
+def torch():
+    return pytest.importorskip("torch")
+
+
+@pytest.mark.parametrize(
+    "value",
+    [None, 2**64, -0.0, (1, [2, (3,)]), "\ud800", bytearray(b"a"), Point(1, 2), {(1, 2): {3}}]
+    + [kind(b"x" * size) for kind in (bytes, bytearray) for size in (70_000, 300_000)]
+    + ["é" * 200_000, list(range(100_000))],
+    ids=lambda value: type(value).__name__,
+)
+def test_a_value_comes_back_exactly(arena, value):
+    back = arena.round_trip(value)
+    assert (type(back), repr(back)) == (type(value), repr(value))
+
+
+def test_aliasing_and_closures_survive():
+    shared = [1]
+    first, second, function = loads(dumps((shared, shared, lambda: shared)))
+    assert first is second is function()
+
+
+@pytest.mark.parametrize("make", [bytes, lambda size: np.zeros(size, "u1"), lambda size: "x" * size])
+def test_the_inline_limit_decides_the_form(make):
+    assert len(dumps(make(INLINE_LIMIT - 200))) <= INLINE_LIMIT
+    assert isinstance(dumps(make(INLINE_LIMIT + 1)), Pickled)
+
+
+def test_large_bytes_are_not_copied_while_pickling():
+    data = bytes(1 << 20)
+    assert any(chunk is data for _, chunk in dumps({"key": data}).parts)
+
+
+@pytest.mark.parametrize("rows", [0, 4, 30_000])
+@pytest.mark.parametrize(
+    "shape",
+    [
+        lambda a: a,
+        lambda a: a.T,
+        lambda a: a[::-2, 1:],
+        lambda a: a[:, 2],
+        lambda a: a.astype(">i4"),
+        lambda a: a.astype("datetime64[s]"),
+        lambda a: a.astype("U3"),
+        lambda a: a.astype([("x", "f4"), ("y", "i2")]),
+        lambda a: np.broadcast_to(np.float32(3), a.shape),
+        lambda a: np.array(7.5),
+    ],
+)
+def test_an_array_comes_back_equal_and_read_only_at_any_size(arena, rows, shape):
+    array = shape(np.arange(rows * 4).reshape(rows, 4))
+    back = arena.round_trip(array)
+    assert (back.dtype, back.dtype.type, back.shape) == (array.dtype, array.dtype.type, array.shape)
+    assert np.array_equal(back, array)
+    assert not back.flags.writeable
+
+
+def test_object_and_masked_arrays_keep_their_kind(arena):
+    objects, masked = arena.round_trip((np.array([{}, None]), np.ma.masked_less(np.arange(50_000), 2)))
+    assert objects.tolist() == [{}, None]
+    assert masked.mask.sum() == 2
+
+
+def test_an_object_is_released_once_when_its_last_view_goes(arena):
+    value = arena.round_trip({"a": np.arange(100_000), "b": np.arange(100_000)})
+    view = value["b"][5:10]
+    del value
+    assert not arena.releases
+    del view
+    assert len(arena.releases) == 1
+
+
+def test_an_object_with_no_views_is_released_at_once(arena):
+    value = arena.round_trip(bytes(1 << 20))
+    assert len(value) == 1 << 20
+    assert len(arena.releases) == 1
+
+
+def test_an_object_that_fails_to_load_is_released_at_once(arena):
+    class Unloadable:
+        def __reduce__(self):
+            return int, ("not a number",)
+
+    with pytest.raises(ValueError, match="not a number") as _kept:
+        arena.round_trip([np.zeros(100_000), Unloadable()])
+    assert len(arena.releases) == 1
+
+
+def test_views_cost_no_descriptors(arena):
+    size = arena.write(np.zeros(20_000))
+    gc.collect()
+    before = len(os.listdir("/proc/self/fd"))
+    views = [arena.read(size) for _ in range(2000)]
+    assert len(os.listdir("/proc/self/fd")) <= before < len(views)
+
+
+def test_past_the_limit_on_mappings_reads_are_copies(arena, monkeypatch):
+    monkeypatch.setattr(mapping, "_MAX_MAPPINGS", 2)
+    size = arena.write(np.arange(20_000))
+    views = [arena.read(size) for _ in range(5)]
+    assert len(arena.releases) == 3
+    assert [view[-1] for view in views] == [19_999] * 5
+
+
+@pytest.mark.parametrize("length", [6, 200_000])
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "bool", "complex64"])
+def test_a_tensor_comes_back_equal(arena, torch, dtype, length):
+    tensor = torch.arange(length).to(getattr(torch, dtype)).reshape(2, -1).T
+    back = arena.round_trip(tensor)
+    assert (back.dtype, back.stride()) == (tensor.dtype, tensor.stride())
+    assert torch.equal(back, tensor)
+    assert not arena.releases
+
+
+def test_a_write_to_a_tensor_shows_in_no_other_read(arena, torch):
+    size = arena.write(torch.zeros(100_000))
+    arena.read(size).add_(1)
+    assert arena.read(size).sum() == 0
+    assert len(arena.releases) == 2
+
+
+@pytest.mark.parametrize("length", [100, 100_000])
+def test_views_of_one_storage_still_share_it(arena, torch, length):
+    base = torch.zeros(length)
+    tail, whole = arena.round_trip((base[50:60], base))
+    whole[55] = 7
+    assert tail[5] == 7
+
+
+def test_a_slice_of_a_tensor_leaves_the_rest_behind(torch):
+    data = dumps(torch.arange(1_000_000)[500_001:500_004])
+    assert len(data) < 1000
+    assert loads(data).tolist() == [500_001, 500_002, 500_003]
+
+
+def test_a_model_can_be_trained_after_the_trip(arena, torch):
+    model = arena.round_trip(torch.nn.Linear(300, 300))
+    before = model.weight.clone()
+    model(torch.ones(300)).sum().backward()
+    torch.optim.SGD(model.parameters(), lr=1).step()
+    assert isinstance(model.weight, torch.nn.Parameter)
+    assert torch.allclose(model.weight, before - 1)
+
+
+def test_unusual_tensors_come_back_equal(arena, torch):
+    values = [torch.empty(0, 3), torch.tensor(2.0), torch.tensor([1j]).conj(), torch.eye(3).to_sparse()]
+    for value in values:
+        assert torch.equal(arena.round_trip(value).to_dense(), value.to_dense())
+    assert arena.round_trip(torch.ones(2, requires_grad=True) * 2).requires_grad
+
+
+def test_an_arrow_table_is_read_in_place_and_a_slice_travels_alone(arena):
+    pyarrow = pytest.importorskip("pyarrow")
+    table = pyarrow.table({"n": np.arange(500_000)})
+    back = arena.round_trip(table)
+    assert back.equals(table)
+    assert not arena.releases
+    assert len(dumps(table.slice(9, 3))) < 2000
+    assert loads(dumps(table.slice(9, 3)))["n"].to_pylist() == [9, 10, 11]
+
+
+def test_an_unpicklable_part_is_named():
+    class Holder:
+        def __init__(self):
+            self.guard = threading.Lock()
+
+    lock = threading.Lock()
+    with pytest.raises(TypeError, match=r"_thread.lock at value\['jobs'\]\[1\].guard"):
+        dumps({"jobs": [1, Holder()]})
+    with pytest.raises(TypeError, match="variable 'lock' of <lambda>"):
+        dumps(lambda: lock)
+    assert loads(dumps([1])) == [1]
+
+
+def test_a_registered_serializer_applies_until_it_is_removed():
+    class Guarded:
+        def __init__(self, number):
+            self.number, self.lock = number, threading.Lock()
+
+    register_serializer(Guarded, serializer=lambda value: value.number, deserializer=Guarded)
+    assert loads(dumps([Guarded(3)]))[0].number == 3
+    deregister_serializer(Guarded)
+    with pytest.raises(TypeError, match="lock"):
+        dumps(Guarded(3))
+
+
+def test_a_serializer_that_could_never_apply_is_refused():
+    with pytest.raises(TypeError, match="list is pickled cannot be changed"):
+        register_serializer(list, serializer=str, deserializer=str)
+
+
+def test_pickling_is_reentrant_and_thread_safe():
+    class Nested:
+        def __init__(self, number):
+            self.number = number
+
+        def __reduce__(self):
+            return loads, (dumps([self.number]),)
+
+    with ThreadPoolExecutor(4) as pool:
+        results = list(pool.map(lambda n: loads(dumps((n, Nested(n)))), range(2000)))
+    assert results == [(n, [n]) for n in range(2000)]
+
+
+@pytest.mark.parametrize("length", [3, 100_000])
+def test_pickling_keeps_nothing_alive(length):
+    array = np.zeros(length)
+    alive = weakref.ref(array)
+    dumps([array])
+    del array
+    assert alive() is None
+
+
+def test_the_store_imports_no_array_library():
+    code = "import sys, aliquot._store.errors, aliquot._store.mapping; print(*sys.modules)"
+    loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
+    assert not {"numpy", "torch", "pyarrow"} & set(loaded.split())
