@@ -1,0 +1,237 @@
+"""The cost of the autoscaler's plan, beside Ray's planner and a proven lower bound.
+
+    .ci/loopback python benchmarks/planner.py TRACE_FOLDER [--ray-python PYTHON]
+
+Demand is drawn from the GPU requests in the folder's openb_pod_list_default.csv; docs/autoscaler.md says
+where to get it. The ledger checks that each of our plans holds its requests.
+"""
+
+import argparse
+import csv
+import json
+import random
+import subprocess
+import sys
+import time
+from collections import Counter, defaultdict
+from dataclasses import dataclass
+from pathlib import Path
+from statistics import mean
+
+import highspy
+
+from aliquot._core import WHOLE, Ledger
+from aliquot.autoscaler import sdk
+from aliquot.autoscaler._config import node_types_from
+from aliquot.autoscaler._encoding import problem_of
+from aliquot.autoscaler._packing import best_packing
+from aliquot.autoscaler._packing.greedy import best_fit_decreasing
+from aliquot.autoscaler._planner import offers_for
+from aliquot.autoscaler._state import Request, tally, units_of
+
+GIB = 2**30
+BOUND_SECONDS = 10
+
+
+def node(cpus, gpus, cost, gib=0):
+    return {"resources": {"CPU": cpus, "GPU": gpus, "memory": gib * GIB}, "cost": cost}
+
+
+CATALOGUES = {
+    "flat": {f"g{gpus}": node(16 * gpus, gpus, gpus) for gpus in (1, 4, 8)},
+    "discount": {f"g{gpus}": node(16 * gpus, gpus, cost) for gpus, cost in ((1, 1.2), (4, 4.4), (8, 8))},
+    # The commonest machines of the traced cluster, with 32 CPUs priced as one GPU. Memory counts too.
+    "traced": {
+        f"c{cpus}g{gpus}": node(cpus, gpus, gpus + cpus / 32, gib)
+        for cpus, gpus, gib in (
+            (96, 8, 384),
+            (104, 2, 512),
+            (16, 2, 120),
+            (128, 8, 768),
+            (32, 4, 128),
+            (8, 1, 32),
+        )
+    },
+}
+
+
+@dataclass
+class Result:
+    cost: float
+    seconds: float
+    greedy: float
+    bound: float
+    ray: float | None = None
+    ray_seconds: float = 0.0
+
+
+def read_requests(folder):
+    with open(folder / "openb_pod_list_default.csv", newline="") as file:
+        return [
+            {
+                "CPU": int(row["cpu_milli"]) / 1000,
+                "GPU": int(row["num_gpu"]) * int(row["gpu_milli"]) / 1000,
+                "memory": int(row["memory_mib"]) * 2**20,
+            }
+            for row in csv.DictReader(file)
+            if int(row["num_gpu"])
+        ]
+
+
+def draw(requests, size, seed, node_types):
+    names = [name for name, amount in next(iter(node_types.values()))["resources"].items() if amount]
+    return [
+        {name: request[name] for name in names} for request in random.Random(seed).choices(requests, k=size)
+    ]
+
+
+def cost_of(counts, node_types):
+    return sum(node_types[name]["cost"] * count for name, count in counts.items())
+
+
+def measure(bundles, node_types):
+    started = time.perf_counter()
+    counts = sdk.plan(bundles, node_types)
+    seconds = time.perf_counter() - started
+
+    requests = dict(tally(Counter(Request.of(units_of(bundle, "bundle")) for bundle in bundles)))
+    offers = offers_for(node_types_from(node_types), {})
+    problem = problem_of(offers, requests)
+    check_on_ledger(best_packing(problem), requests, [offer.node_type for offer in offers], counts)
+    cost = cost_of(counts, node_types)
+    bound = lower_bound(requests, [offer.node_type for offer in offers])
+    return Result(cost, seconds, problem.score(best_fit_decreasing(problem))[1], bound)
+
+
+def check_on_ledger(packing, requests, node_types, counts):
+    kinds, missing, used = list(requests), Counter(requests), Counter()
+    for load, copies in packing.items():
+        ledger = Ledger()
+        ledger.add_node(node_types[load.bin].resources)
+        held = [kinds[index] for index, count in load.contents for _ in range(count)]
+        assert ledger.reserve([ledger.shape(dict(request.amounts)) for request in held], "STRICT_PACK"), held
+        missing -= Counter(held * copies)
+        used[node_types[load.bin].name] += copies
+    assert not missing and used == counts, (missing, used, counts)
+
+
+def lower_bound(requests, node_types):
+    """A relaxation, written apart from the planner: each type's nodes pool their room, but not their devices.
+
+    A device is a path through the amounts that it has left, with one step per share. The figure is HiGHS's
+    dual bound, which holds whether or not its search ends.
+    """
+    highs = highspy.Highs()
+    highs.silent()
+    highs.setOptionValue("time_limit", float(BOUND_SECONDS))
+    highs.setOptionValue("mip_rel_gap", 1e-4)
+    placed = defaultdict(list)
+    for kind in node_types:
+        nodes = highs.addIntegral(obj=kind.cost)
+        held = {}
+        for request in requests:
+            if most := most_on_a_node(dict(request.amounts), kind.resources):
+                held[request] = highs.addIntegral()
+                highs.addConstr(held[request] <= most * nodes)
+                placed[request].append(held[request])
+        for name in kind.resources.keys() - {"GPU"}:
+            used = (
+                dict(request.amounts).get(name, 0) / kind.resources[name] * n for request, n in held.items()
+            )
+            highs.addConstr(highs.qsum(used) <= nodes)
+        highs.addConstr(devices_used(highs, held) <= kind.whole("GPU") * nodes)
+    for request, count in requests.items():
+        highs.addConstr(highs.qsum(placed[request]) >= count)
+    highs.run()
+    return highs.getInfo().mip_dual_bound
+
+
+def most_on_a_node(need, have):
+    gpus = (
+        have["GPU"] // need["GPU"] if need["GPU"] >= WHOLE else have["GPU"] // WHOLE * (WHOLE // need["GPU"])
+    )
+    return min(gpus, *(have[name] // units for name, units in need.items()))
+
+
+def devices_used(highs, held):
+    by_share = defaultdict(list)
+    for request, count in held.items():
+        by_share[dict(request.amounts)["GPU"]].append(count)
+    whole = [share // WHOLE * highs.qsum(counts) for share, counts in by_share.items() if share >= WHOLE]
+    into, out_of, reached = defaultdict(list), defaultdict(list), {WHOLE}
+    for share in sorted((share for share in by_share if share < WHOLE), reverse=True):
+        starts = {left for free in reached for left in range(free, share - 1, -share)}
+        steps = {left: highs.addIntegral() for left in starts}
+        for left, step in steps.items():
+            out_of[left].append(step)
+            into[left - share].append(step)
+        reached |= {left - share for left in starts}
+        highs.addConstr(highs.qsum(by_share[share]) <= highs.qsum(steps.values()))
+    for left in out_of.keys() - {WHOLE}:
+        highs.addConstr(highs.qsum(out_of[left]) <= highs.qsum(into[left]))
+    return highs.qsum(whole + out_of[WHOLE])
+
+
+def ray_plans(python, cases):
+    script = Path(__file__).with_name("planner_ray.py")
+    done = subprocess.run(
+        [python, script], input=json.dumps(cases), stdout=subprocess.PIPE, text=True, check=True
+    )
+    return json.loads(done.stdout.splitlines()[-1])
+
+
+def row(catalogue, size, results):
+    def above_bound(costs):
+        return f"{mean(cost / r.bound - 1 for cost, r in zip(costs, results, strict=True)) + 1e-9:+.2%}"
+
+    optimal = sum(r.cost <= r.bound * (1 + 1e-4) for r in results)
+    cells = [catalogue, size, above_bound(r.cost for r in results), f"{optimal}/{len(results)}"]
+    cells += [f"{mean(r.seconds for r in results):.2f} / {max(r.seconds for r in results):.2f}"]
+    cells += [above_bound(r.greedy for r in results)]
+    if results[0].ray is not None:
+        too_small = sum(r.ray < r.bound * (1 - 1e-6) for r in results)
+        cheaper = sum(r.bound * (1 - 1e-6) <= r.ray < r.cost * (1 - 1e-6) for r in results)
+        cells += [
+            above_bound(r.ray for r in results),
+            too_small,
+            cheaper,
+            f"{mean(r.ray_seconds for r in results):.2f}",
+        ]
+    return cells
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("trace", type=Path)
+    parser.add_argument("--ray-python", help="an interpreter that has Ray")
+    parser.add_argument("--sizes", type=int, nargs="+", default=[10, 25, 50, 100, 1000, 10_000])
+    parser.add_argument("--catalogues", nargs="+", choices=CATALOGUES, default=list(CATALOGUES))
+    parser.add_argument("--seeds", type=int, default=5)
+    options = parser.parse_args()
+
+    requests = read_requests(options.trace)
+    header = [
+        "node types",
+        "requests",
+        "above bound",
+        "proven optimal",
+        "seconds, mean / max",
+        "without HiGHS",
+    ]
+    header += ["Ray", "Ray too small", "Ray cheaper, may fit", "Ray seconds"] if options.ray_python else []
+    print("|", " | ".join(header), "|\n" + "|---" * len(header) + "|")
+    for catalogue in options.catalogues:
+        node_types = CATALOGUES[catalogue]
+        for size in options.sizes:
+            demands = [draw(requests, size, seed, node_types) for seed in range(options.seeds)]
+            results = [measure(bundles, node_types) for bundles in demands]
+            if options.ray_python:
+                plans = ray_plans(options.ray_python, {"node_types": node_types, "demands": demands})
+                for result, (counts, seconds) in zip(results, plans, strict=True):
+                    result.ray, result.ray_seconds = cost_of(counts, node_types), seconds
+            print("|", " | ".join(map(str, row(catalogue, size, results))), "|")
+            sys.stdout.flush()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,117 @@
+"""Turn nodes and demand into a packing problem, and its answer back."""
+
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from typing import NamedTuple
+
+from aliquot._core import WHOLE
+from aliquot._labels import matches
+from aliquot.autoscaler._packing import pack
+from aliquot.autoscaler._packing.problem import Bin, Item, Problem, Room, take
+from aliquot.autoscaler._state import Group, Node, NodeType, Request
+
+Selector = tuple[tuple[str, str], ...]
+
+
+class Offer(NamedTuple):
+    node_type: NodeType
+    available: int
+
+
+class Fit(NamedTuple):
+    launch: Counter[str]
+    left_out: Counter[Request]
+    groups_fit: bool
+
+
+class _Piece(NamedTuple):
+    """Requests that go on one node together: a task, a bundle, or a whole STRICT_PACK group."""
+
+    requests: tuple[Request, ...]
+    apart: Group | None = None  # The STRICT_SPREAD group that it belongs to.
+
+
+def fit(
+    nodes: Iterable[Node], offers: Sequence[Offer], requests: Mapping[Request, int], groups: Sequence[Group]
+) -> Fit:
+    """The cheapest nodes to add so that the free room holds as much of the demand as it can."""
+    grouped = Counter(piece for group in groups for piece in _pieces(group))
+    pieces = Counter({_Piece((request,)): count for request, count in requests.items()}) + grouped
+    if not pieces:
+        return Fit(Counter(), Counter(), True)
+    used, left_out = pack(_Encoder(pieces, groups).problem(nodes, offers))
+    launch = Counter({offer.node_type.name: count for offer, count in zip(offers, used, strict=False)})
+    unplaced: Counter[Request] = Counter()
+    groups_fit = True
+    for (piece, wanted), count in zip(pieces.items(), left_out, strict=True):
+        unplaced[piece.requests[0]] += min(count, wanted - grouped[piece])
+        groups_fit &= wanted - count >= grouped[piece]
+    return Fit(+launch, +unplaced, groups_fit)
+
+
+def problem_of(offers: Sequence[Offer], requests: Mapping[Request, int]) -> Problem:
+    """The problem that `fit` solves for an empty cluster. Its items are the requests, in order."""
+    pieces = Counter({_Piece((request,)): count for request, count in requests.items()})
+    return _Encoder(pieces, ()).problem((), offers)
+
+
+def _pieces(group: Group) -> list[_Piece]:
+    if group.strategy == "STRICT_PACK":
+        return [_Piece(group.bundles)]
+    return [
+        _Piece((bundle,), group if group.strategy == "STRICT_SPREAD" else None) for bundle in group.bundles
+    ]
+
+
+class _Encoder:
+    """A STRICT_SPREAD group becomes a resource of which each bundle takes one and each node has one.
+
+    n equal groups share a resource of which a node has n. By König's edge-colouring theorem, such a packing
+    can always be dealt out into n groups that each use a node at most once.
+    """
+
+    def __init__(self, pieces: Counter[_Piece], groups: Sequence[Group]) -> None:
+        requests = [request for piece in pieces for request in piece.requests]
+        self._pieces = pieces
+        self._names = sorted({name for request in requests for name, _ in request.amounts} - {"GPU"})
+        self._selectors = {request.selector for request in requests}
+        self._spread = Counter(group for group in groups if group.strategy == "STRICT_SPREAD")
+
+    def problem(self, nodes: Iterable[Node], offers: Sequence[Offer]) -> Problem:
+        """The bins are the offers, in order, then the kinds of node that have room for something."""
+        items = [self._item(piece) for piece in self._pieces]
+        needs = [{request.selector for request in piece.requests} for piece in self._pieces]
+        total = sum(self._pieces.values())
+        owned = Counter(map(self._describe, nodes))
+        candidates = [
+            *((*self._describe(kind.node()), kind.cost, min(limit, total)) for kind, limit in offers),
+            *((room, met, 0.0, count) for (room, met), count in sorted(owned.items())),
+        ]
+        bins: list[Bin] = []
+        hosts: list[list[int]] = [[] for _ in items]
+        for room, met, cost, limit in candidates:
+            selectors = set(met)
+            guests = [
+                at for at, item in enumerate(items) if needs[at] <= selectors and take(room, item, 1)[0]
+            ]
+            if guests or cost:
+                for at in guests:
+                    hosts[at].append(len(bins))
+                bins.append(Bin(room, cost, limit))
+        hosted = (item._replace(hosts=frozenset(found)) for item, found in zip(items, hosts, strict=True))
+        return Problem(tuple(hosted), tuple(self._pieces.values()), tuple(bins))
+
+    def _item(self, piece: _Piece) -> Item:
+        bundles = [dict(request.amounts) for request in piece.requests]
+        amounts = [sum(bundle.get(name, 0) for bundle in bundles) for name in self._names]
+        amounts += [int(group == piece.apart) for group in self._spread]
+        gpus = sorted((bundle["GPU"] for bundle in bundles if "GPU" in bundle), reverse=True)
+        shares = tuple(gpu for gpu in gpus if gpu < WHOLE)
+        return Item(tuple(amounts), sum(gpu // WHOLE for gpu in gpus), shares, frozenset())
+
+    def _describe(self, node: Node) -> tuple[Room, tuple[Selector, ...]]:
+        """A node's room and the selectors that it meets. Nothing else about it matters."""
+        amounts = (*(node.free.get(name, 0) for name in self._names), *self._spread.values())
+        partial = tuple(sorted(free for free in node.device_free if 0 < free < WHOLE))
+        met = sorted(selector for selector in self._selectors if matches(dict(selector), node.labels))
+        return Room(amounts, node.device_free.count(WHOLE), partial), tuple(met)

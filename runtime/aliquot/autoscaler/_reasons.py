@@ -1,0 +1,41 @@
+"""The plan in sentences, for `aliquot status` and the autoscaler's log."""
+
+from collections import Counter
+from collections.abc import Collection, Iterator, Sequence
+
+from aliquot.autoscaler._planner import Plan, types_that_hold
+from aliquot.autoscaler._state import Demand, Instance, NodeType
+
+_MOST_LISTED = 5
+
+
+def describe_launch(plan: Plan, demand: Demand) -> Iterator[str]:
+    counts = {
+        "waiting request(s)": sum(count for _, count in demand.waiting),
+        "waiting group(s)": len(demand.groups),
+        "requested bundle(s)": sum(count for _, count in demand.floor + demand.on_top),
+    }
+    causes = " and ".join(f"{count} {what}" for what, count in counts.items() if count)
+    if plan.launch:
+        nodes = ", ".join(f"{count} x {name}" for name, count in plan.launch.items())
+        yield f"Launching {nodes}, at a cost of {plan.cost:g}, for {causes or 'min_workers'}."
+
+
+def describe_starting(instances: Sequence[Instance]) -> Iterator[str]:
+    counts = Counter((instance.type, instance.detail) for instance in instances)
+    for (name, detail), count in counts.most_common(_MOST_LISTED):
+        yield f"Waiting for {count} x {name} to join" + (f": {detail}" if detail else ".")
+
+
+def describe_unmet(plan: Plan, node_types: Collection[NodeType], paused: Collection[str]) -> Iterator[str]:
+    for work, count in plan.unmet.most_common(_MOST_LISTED):
+        names = types_that_hold(work, node_types)
+        if not names:
+            yield f"No node type can hold {work} ({count} waiting). Add one to the config, or ask for less."
+        else:
+            limits = (
+                f"{name} is {'paused' if name in paused else 'limited by max_workers'}" for name in names
+            )
+            yield f"No room can be added for {work} ({count} waiting): {', '.join(limits)}."
+    if len(plan.unmet) > _MOST_LISTED:
+        yield f"No room can be added for {len(plan.unmet) - _MOST_LISTED} more kinds of request."

@@ -1,0 +1,144 @@
+"""What a plan is made from. Amounts are in the ledger's integer units."""
+
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from aliquot._core import WHOLE, from_units, to_gpu_units, to_units
+
+Amounts = Mapping[str, int]
+
+TYPE_LABEL = "aliquot/node-type"
+INSTANCE_LABEL = "aliquot/instance"
+
+
+@dataclass(frozen=True, order=True)
+class Request:
+    amounts: tuple[tuple[str, int], ...]
+    selector: tuple[tuple[str, str], ...] = ()
+
+    @classmethod
+    def of(cls, amounts: Amounts, selector: Mapping[str, str] | None = None) -> "Request":
+        positive = sorted((name, units) for name, units in amounts.items() if units)
+        return cls(tuple(positive), tuple(sorted((selector or {}).items())))
+
+    def resources(self) -> dict[str, float]:
+        return {name: from_units(units) for name, units in self.amounts}
+
+    def __str__(self) -> str:
+        on_nodes = f" on nodes with {dict(self.selector)}" if self.selector else ""
+        return f"{self.resources()}{on_nodes}"
+
+
+@dataclass(frozen=True, order=True)
+class Group:
+    """Bundles that are placed all or none."""
+
+    strategy: str
+    bundles: tuple[Request, ...]
+
+    def __str__(self) -> str:
+        return f"a {self.strategy} group of {len(self.bundles)} bundles"
+
+
+@dataclass(frozen=True)
+class Node:
+    id: str
+    labels: Mapping[str, str]
+    total: Amounts
+    free: Amounts
+    device_free: tuple[int, ...]
+    idle: bool = False
+
+    @classmethod
+    def empty(cls, id: str, labels: Mapping[str, str], total: Amounts) -> "Node":
+        return cls(id, labels, total, total, (WHOLE,) * (total.get("GPU", 0) // WHOLE), idle=True)
+
+
+@dataclass(frozen=True)
+class NodeType:
+    name: str
+    resources: Amounts
+    cost: float = 1.0
+    min_workers: int = 0
+    max_workers: int | None = None
+    labels: Mapping[str, str] = field(default_factory=dict)
+    options: Mapping[str, Any] = field(default_factory=dict)  # For the provider.
+
+    def whole(self, resource: str) -> int:
+        return self.resources.get(resource, 0) // WHOLE
+
+    @property
+    def memory_bytes(self) -> int:
+        """What to ask an engine for, or 0 to leave it to the engine."""
+        return self.whole("memory") and self.whole("memory") + self.whole("object_store_memory")
+
+    def node(self, id: str = "") -> Node:
+        """A node of this type as it will be when it joins."""
+        return Node.empty(id, {**self.labels, TYPE_LABEL: self.name}, self.resources)
+
+
+@dataclass(frozen=True)
+class Instance:
+    """A job, pod, actor or process that runs an agent, as its engine reports it."""
+
+    id: str  # The node type's name, a dash, and something unique.
+    ended: bool = False
+    detail: str = ""  # Why it waits, or why it ended.
+
+    @property
+    def type(self) -> str:
+        return self.id.rpartition("-")[0]
+
+
+@dataclass(frozen=True)
+class Demand:
+    """In a canonical order, so that the order in which work arrived leaves no trace."""
+
+    waiting: tuple[tuple[Request, int], ...] = ()
+    groups: tuple[Group, ...] = ()
+    floor: tuple[tuple[Request, int], ...] = ()
+    on_top: tuple[tuple[Request, int], ...] = ()
+
+
+def read_nodes(reply: Mapping[str, Any]) -> list[Node]:
+    """The nodes in the controller's answer to `demand`."""
+    return [
+        Node(
+            node["id"], node["labels"], node["total"], node["free"], tuple(node["device_free"]), node["idle"]
+        )
+        for node in reply["nodes"]
+        if not node["draining"]
+    ]
+
+
+def read_demand(reply: Mapping[str, Any]) -> Demand:
+    waiting: Counter[Request] = Counter()
+    for entry in reply["waiting"]:
+        waiting[Request.of(entry["amounts"], entry["selector"])] += entry["count"]
+    standing: dict[bool, Counter[Request]] = {False: Counter(), True: Counter()}
+    for request in reply["requests"]:
+        standing[request["additive"]].update(_read_bundles(request))
+    groups = tuple(sorted(Group(group["strategy"], _read_bundles(group)) for group in reply["groups"]))
+    return Demand(tally(waiting), groups, tally(standing[False]), tally(standing[True]))
+
+
+def _read_bundles(entry: Mapping[str, Any]) -> tuple[Request, ...]:
+    selectors = entry.get("selectors") or [None] * len(entry["bundles"])
+    return tuple(sorted(map(Request.of, entry["bundles"], selectors)))
+
+
+def tally(counts: Mapping[Request, int]) -> tuple[tuple[Request, int], ...]:
+    return tuple(sorted((request, count) for request, count in counts.items() if count))
+
+
+def units_of(resources: object, what: str) -> dict[str, int]:
+    """Convert a user's `{name: amount}`, leaving out zeros."""
+    if not isinstance(resources, Mapping) or not all(isinstance(name, str) for name in resources):
+        raise TypeError(f"{what} must be a dict such as {{'CPU': 1, 'GPU': 0.5}}, not {resources!r}.")
+    units = {
+        name: (to_gpu_units if name == "GPU" else to_units)(amount, f"{what}[{name!r}]")
+        for name, amount in resources.items()
+    }
+    return {name: amount for name, amount in units.items() if amount}

@@ -1,0 +1,114 @@
+"""The packer against a search of every assignment, and against the ledger."""
+
+import random
+from collections import Counter
+from functools import cache
+
+import pytest
+
+from aliquot._core import WHOLE, Ledger
+from aliquot.autoscaler._encoding import problem_of
+from aliquot.autoscaler._packing import best_packing, pack
+from aliquot.autoscaler._packing.coarsen import coarsen
+from aliquot.autoscaler._packing.greedy import best_fit_decreasing
+from aliquot.autoscaler._planner import offers_for
+from tests.autoscaler.world import node, node_type, plan, request
+
+SHARES = [0, 0.2, 0.25, 0.3, 0.45, 0.5, 0.6, 0.7, 1, 1, 2]
+
+
+def random_case(seed, size):
+    rng = random.Random(seed)
+    types = [
+        node_type(
+            f"g{gpus}", cost=gpus + rng.choice([0.1, 0.5, 1]), CPU=rng.choice([6, 8, 12]) * gpus, GPU=gpus
+        )
+        for gpus in (1, 2, 4)
+    ]
+    kinds = [request(CPU=rng.randint(1, 9), GPU=rng.choice(SHARES)) for _ in range(min(size, 20))]
+    return types, rng.choices(kinds, k=size)
+
+
+def ledger_holds(kind, requests):
+    ledger = Ledger()
+    ledger.add_node(kind.resources)
+    return bool(ledger.reserve([ledger.shape(dict(each.amounts)) for each in requests], "STRICT_PACK"))
+
+
+def least_cost(types, requests):
+    @cache
+    def one_node(subset):
+        held = [each for bit, each in enumerate(requests) if subset >> bit & 1]
+        return min((kind.cost for kind in types if ledger_holds(kind, held)), default=float("inf"))
+
+    @cache
+    def best(left):
+        subsets = (
+            subset for subset in range(1, left + 1) if subset & left == subset and subset & left & -left
+        )
+        return min((one_node(subset) + best(left ^ subset) for subset in subsets), default=0)
+
+    return best(2 ** len(requests) - 1)
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_a_small_plan_costs_the_least_possible(seed):
+    types, requests = random_case(seed, 8)
+
+    assert plan(types, waiting=requests).cost == pytest.approx(least_cost(types, requests))
+
+
+@pytest.mark.parametrize("packer", [best_fit_decreasing, best_packing])
+@pytest.mark.parametrize("size", [15, 600, 5000])
+def test_the_ledger_holds_every_planned_load(packer, size):
+    types, requests = random_case(size, size)
+    missing = Counter(requests)
+    kinds, problem = list(missing), problem_of(offers_for(types, {}), missing)
+
+    for load, copies in packer(problem).items():
+        held = [kinds[index] for index, count in load.contents for _ in range(count)]
+        assert ledger_holds(types[load.bin], held)
+        missing -= Counter(held * copies)
+
+    assert not missing
+
+
+@pytest.mark.parametrize("devices", [3, 300])
+def test_the_solver_finds_the_packing_that_best_fit_misses(devices):
+    requests = [request(GPU=share) for share in (0.4, 0.3, 0.3)] * devices
+
+    assert plan([node_type("one", GPU=1)], waiting=requests).launch == {"one": devices}
+
+
+def test_nodes_that_hold_the_demand_only_when_packed_well_are_enough():
+    requests = [request(GPU=share) for share in (0.4, 0.3, 0.3)] * 4
+
+    assert plan([node_type("one", GPU=1)], [node(GPU=4)], floor=requests).launch == {}
+
+
+def test_the_order_of_requests_and_types_leaves_no_trace():
+    types, requests = random_case(1, 700)
+
+    first = plan(types, waiting=requests)
+    pack.cache_clear()
+
+    assert plan(types[::-1], waiting=requests[::-1]) == first
+
+
+def test_thousands_of_different_requests_are_rounded_up_never_down():
+    rng = random.Random(0)
+    requests = Counter(request(CPU=rng.uniform(1, 4), GPU=rng.uniform(0.05, 0.95)) for _ in range(2000))
+    problem = problem_of(offers_for([node_type("eight", CPU=64, GPU=8)], {}), requests)
+
+    coarse, members = coarsen(problem)
+
+    assert len(coarse.items) <= 150 and sum(coarse.counts) == 2000
+    for large, indices in zip(coarse.items, members, strict=True):
+        assert all(problem.items[at].amounts <= large.amounts for at in indices)
+        assert all(problem.items[at].gpu <= large.gpu < WHOLE for at in indices)
+
+
+def test_the_leftovers_of_many_different_nodes_are_used_first():
+    nodes = [node(CPU=8, GPU=1, devices=[0.3 + index / 1000]) for index in range(100)]
+
+    assert plan([node_type("one", GPU=1)], nodes, waiting=[request(GPU=0.3)] * 106).launch == {"one": 2}
