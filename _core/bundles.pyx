@@ -31,21 +31,29 @@ cdef class _GroupTerms:
         cdef Shape shape
         cdef NodeSet allowed
         if not 1 <= len(shapes) <= MAX_BUNDLES:
-            raise ValueError(f"A group has from 1 to {MAX_BUNDLES:,} bundles, but this one has {len(shapes):,}.")
+            raise ValueError(
+                f"A group has from 1 to {MAX_BUNDLES:,} bundles, but this one has {len(shapes):,}."
+            )
         self.shapes = list(shapes)
         self.nodes = [None] * len(self.shapes) if nodes is None else list(nodes)
         if len(self.nodes) != len(self.shapes):
-            raise ValueError(f"There are {len(self.shapes)} bundles but {len(self.nodes)} node sets. Give one each.")
+            raise ValueError(f"There are {len(shapes)} bundles but {len(self.nodes)} node sets. Match them.")
         kins = {}
         for shape, allowed in zip(self.shapes, self.nodes):
             vocabulary.demand_of(shape)
-            self.kins.push_back(kins.setdefault((shape.key, None if allowed is None else allowed.nodes), len(kins)))
+            identity = shape.key, None if allowed is None else allowed.nodes
+            self.kins.push_back(kins.setdefault(identity, len(kins)))
 
 
 cdef bint site_comes_first(const PackSite& one, const PackSite& other) noexcept:
     if one.node != other.node:
         return one.node < other.node
     return ranks_before(rank_key(one.account, BY_ROOM), rank_key(other.account, BY_ROOM))
+
+
+cdef inline void weigh_part(BundleKin* kin, double part) noexcept:
+    kin.weight = max(kin.weight, part)
+    kin.bulk += part
 
 
 cdef inline size_t nodes_open_to(const BundleKin& kin) noexcept:
@@ -127,7 +135,7 @@ cdef class _Reservation:
         return 0
 
     cdef bint search(self, GroupStrategy strategy, Pool* repaired) except -1:
-        """Find a place for each bundle, or for each lost bundle of `repaired`. Balances end as they began."""
+        """Find a place for each bundle, or for those that `repaired` lost. No balance ends changed."""
         cdef size_t i
         self.list_kins(repaired)
         self.list_items()
@@ -183,10 +191,11 @@ cdef class _Reservation:
                     supply[balance.stocks[j].resource] += balance.stocks[j].free
         for i in range(self.plan.packing.kins.size()):
             kin = &self.plan.packing.kins[i]
-            kin.weight = max(kin.demand.cpu / cpu, kin.demand.gpu / gpu)
+            weigh_part(kin, kin.demand.cpu / cpu)
+            weigh_part(kin, kin.demand.gpu / gpu)
             for j in range(kin.demand.others.size()):
                 amount = &kin.demand.others[j]
-                kin.weight = max(kin.weight, amount.units / (1 + supply[amount.resource]))
+                weigh_part(kin, amount.units / (1 + supply[amount.resource]))
         return 0
 
     cdef int list_hosts(self, Pool* repaired) except -1:
@@ -232,13 +241,14 @@ cdef class _Reservation:
         cdef vector[PackItemPointer] items
         cdef vector[int64_pair] devices  # (site, position)
         cdef PackItem* item
+        cdef DeviceShare share
         cdef size_t i, dealt = 0
         for i in range(self.plan.packing.items.size()):
             if self.plan.packing.items[i].kin.demand.gpu >= WHOLE_UNITS:
                 items.push_back(&self.plan.packing.items[i])
         for item in items:
-            for i in range(item.charge.shares.size()):
-                devices.push_back(int64_pair(item.site - self.plan.sites.data(), item.charge.shares[i].position))
+            for share in item.charge.shares:
+                devices.push_back(int64_pair(item.site - self.plan.sites.data(), share.position))
         sort(items.begin(), items.end(), item_is_served_first)
         sort(devices.begin(), devices.end())
         for item in items:
@@ -260,11 +270,11 @@ cdef class _Reservation:
         return 0
 
 
-cdef int carve_bundle(Account* bundle, Account* parent, const Charge* charge) except -1:
-    cdef size_t i
+cdef int carve_bundle(Account* bundle, Account* parent, Charge* charge) except -1:
+    cdef DeviceShare share
     stock_balance(&bundle.balance, charge.cpu, &charge.others)
-    for i in range(charge.shares.size()):
-        add_slice(&bundle.balance, parent.balance.slices[charge.shares[i].position].device, charge.shares[i].units)
+    for share in charge.shares:
+        add_slice(&bundle.balance, parent.balance.slices[share.position].device, share.units)
     bundle.balance.waives_default_cpu = charge.cpu == 0
     bundle.carved = charge[0]
     bundle.parent, bundle.host = parent, parent.host

@@ -65,7 +65,7 @@ cdef class Ledger:
     def grant(self, Shape shape, int64_t group=0, int64_t bundle=-1, NodeSet nodes=None, int64_t prefer=-1):
         cdef FitQuery query = fit_query(self.vocabulary.demand_of(shape), nodes)
         cdef Account* named = self.named_member(group, bundle)
-        cdef Account* account = self.place(self.pool(group), named, &query, prefer)
+        cdef Account* account = self.placer.place(self.pool(group), named, &query, prefer)
         if account == NULL:
             return 0
         cdef GrantRecord* grant = vacant_grant(&self.grants)
@@ -214,10 +214,10 @@ cdef class Ledger:
         cdef Pool* pool = self.pool(group)
         if is_cluster(pool):
             if not pool.accounts.count(member):
-                raise LedgerError(f"Node {member} is not in the ledger: it never was, or it has been removed.")
+                raise LedgerError(f"Node {member} is not in the ledger: it never was, or it was removed.")
             return &pool.accounts[member]
         if not 0 <= member < <int64_t>pool.members.size():
-            raise LedgerError(f"Group {group} has bundles 0 to {pool.members.size() - 1}, but no bundle {member}.")
+            raise LedgerError(f"Group {group} has no bundle {member}. Its last is {pool.members.size() - 1}.")
         return pool.members[member]
 
     cdef inline Account* named_member(self, int64_t group, int64_t bundle) except? NULL:
@@ -230,7 +230,7 @@ cdef class Ledger:
         return record
 
     cdef vector[GrantPointer] records(self, grants):
-        cdef vector[int64_t] numbers = list(dict.fromkeys(grants))  # No Python code runs once pointers are out.
+        cdef vector[int64_t] numbers = list(dict.fromkeys(grants))  # Python code runs here, before pointers.
         cdef vector[GrantPointer] records
         cdef int64_t number
         for number in numbers:
@@ -251,16 +251,13 @@ cdef class Ledger:
 
     # Steps that the methods above share.
 
-    cdef inline Account* place(self, Pool* pool, Account* named, FitQuery* query, int64_t prefer) except? NULL:
-        return self.placer.anywhere(pool, query, prefer) if named == NULL else self.placer.at_index(named, query)
-
     cdef bint foresee(
         self, Shape shape, int64_t group, int64_t bundle, NodeSet nodes, ending, Outlook* outlook
     ) except -1:
         cdef vector[GrantPointer] records = self.records(ending)
         cdef FitQuery query = fit_query(self.vocabulary.demand_of(shape), nodes)
         cdef Account* named = self.named_member(group, bundle)
-        outlook.account = self.place(self.pool(group), named, &query, -1)
+        outlook.account = self.placer.place(self.pool(group), named, &query, -1)
         if outlook.account == NULL:
             return find_outlook(self.pool(group), named, &query, &records, outlook)
         outlook.balance = outlook.account.balance
@@ -270,7 +267,7 @@ cdef class Ledger:
         """A group of one bundle goes where a grant of that shape would."""
         cdef Shape shape = reservation.terms.shapes[0]
         cdef FitQuery query = fit_query(&shape.demand, reservation.terms.nodes[0])
-        cdef Account* account = self.placer.anywhere(outer, &query, -1)
+        cdef Account* account = self.placer.place(outer, NULL, &query, -1)
         return 0 if account == NULL else reservation.offer(account)
 
     cdef Pool* open_group(self, _GroupTerms terms, GroupStrategy strategy, Pool* outer) except NULL:

@@ -1,14 +1,15 @@
-# Packs bundles into balances: first fit in decreasing order, then bounded backtracking.
+# Packs bundles into balances: first fit in decreasing order, and bounded backtracking.
 
 cdef enum:
-    BACKTRACK_STEPS = 200_000  # Sites tried after the first dead end, in one search.
-    KINS_COMPARED = 64  # The test for hopeless groups compares each of this many kins with every other.
+    SEARCH_STEPS = 300_000  # Tries of a bundle on a site that one search may make once first fit has failed.
+    KINS_COMPARED = 64  # Bounds the passes whose cost is kins times sites.
 
 cdef struct BundleKin:  # Identical bundles of one group.
     const Demand* demand
     const vector[int64_t]* allowed
     vector[int64_t] indices  # Those that want a place, ascending.
     double weight  # Of its scarcest resource, the part that one bundle takes.
+    double bulk  # Those parts, summed over its resources.
 
 cdef struct PackSite:  # An account that bundles may be carved from.
     Account* account
@@ -39,19 +40,27 @@ cdef inline bint site_fits(const PackSite* site, const BundleKin* kin) noexcept:
     return balance_fits(site.balance, kin.demand) and allows_node(kin.allowed, site.node)
 
 
-cdef int seat_item(PackItem* item, PackSite* site) except -1:
+cdef int seat_item(PackItem* item, PackSite* site, int position=-1) except -1:
+    """A fraction goes to the device at `position`, if one is given."""
     draft_charge(site.balance, item.kin.demand, &item.charge)
+    if position >= 0:
+        item.charge.shares[0].position = position
+        item.device_free = site.balance.slices[position].free
     debit_balance(site.balance, &item.charge)
     item.site = site
     return 0
+
+
+cdef void unseat_item(PackItem* item) noexcept:
+    credit_balance(item.site.balance, &item.charge)
+    item.site = NULL
 
 
 cdef void unseat_items(Packing* packing) noexcept:
     cdef size_t i
     for i in range(packing.items.size()):
         if packing.items[i].site != NULL:
-            credit_balance(packing.items[i].site.balance, &packing.items[i].charge)
-            packing.items[i].site = NULL
+            unseat_item(&packing.items[i])
 
 
 cdef int add_up_needs(Packing* packing) except -1:
@@ -67,12 +76,11 @@ cdef int add_up_needs(Packing* packing) except -1:
     return 0
 
 
-cdef units_sum_t stock_supply(const PackSite* site, const PackSite* end, int resource, units_sum_t enough) noexcept:
-    cdef units_sum_t supply = 0
-    while site != end and supply < enough:
-        supply += stock_free(site.balance, resource)
+cdef bint stock_suffices(const PackSite* site, const PackSite* end, int resource, units_sum_t need) noexcept:
+    while site != end and need > 0:
+        need -= stock_free(site.balance, resource)
         site += 1
-    return supply
+    return need <= 0
 
 
 cdef bint sums_suffice(Packing* packing, const PackSite* begin, const PackSite* end) noexcept:
@@ -85,7 +93,7 @@ cdef bint sums_suffice(Packing* packing, const PackSite* begin, const PackSite* 
     if cpu < packing.needed.cpu or gpu < packing.needed.gpu:
         return False
     for need in packing.needed.others:
-        if stock_supply(begin, end, need.first, need.second) < need.second:
+        if not stock_suffices(begin, end, need.first, need.second):
             return False
     return True
 
@@ -99,7 +107,9 @@ cdef bint asks_at_least(const Demand* larger, const Demand* smaller) noexcept:
             return False
         if larger.others[j].units < smaller.others[i].units:
             return False
-    return larger.gpu >= smaller.gpu and larger.cpu >= smaller.cpu and larger.default_cpu <= smaller.default_cpu
+    if larger.default_cpu and not smaller.default_cpu and smaller.cpu:
+        return False
+    return larger.gpu >= smaller.gpu and larger.cpu >= smaller.cpu
 
 
 cdef bint counts_suffice(Packing* packing, const PackSite* begin, const PackSite* end) noexcept:
@@ -113,8 +123,8 @@ cdef bint counts_suffice(Packing* packing, const PackSite* begin, const PackSite
         kin, wanted = &packing.kins[k], 0
         for j in range(packing.kins.size()):
             other = &packing.kins[j]
-            if (kin.allowed == NULL or kin.allowed == other.allowed) and asks_at_least(other.demand, kin.demand):
-                wanted += other.indices.size()
+            if kin.allowed == NULL or kin.allowed == other.allowed:
+                wanted += other.indices.size() if asks_at_least(other.demand, kin.demand) else 0
         for i in range(end - begin):
             if wanted and allows_node(kin.allowed, begin[i].node):
                 wanted -= balance_capacity(begin[i].balance, kin.demand, wanted)
@@ -153,19 +163,15 @@ cdef bint seat_on_device(PackItem* item, PackSite* site, const PackItem* twin, i
     """Seat a fraction on the fullest device with `at_least` free. Devices equally full are one choice."""
     cdef const vector[DeviceSlice]* slices = &site.balance.slices
     cdef int position = -1
-    if twin != NULL and twin.site == site:  # Identical bundles never go back to a device that one passed over.
+    if twin != NULL and twin.site == site:  # Twins never go back to a device that one of them passed over.
         position = twin.charge.shares[0].position
         if slices[0][position].free < at_least:
             position, at_least = -1, max(at_least, <int64_t>twin.device_free)
     if position < 0:
         position = fullest_slice(slices, at_least)
-    if position < 0:
-        return False
-    draft_charge(site.balance, item.kin.demand, &item.charge)
-    item.charge.shares[0].position = position
-    item.site, item.device_free = site, slices[0][position].free
-    debit_balance(site.balance, &item.charge)
-    return True
+    if position >= 0:
+        seat_item(item, site, position)
+    return position >= 0
 
 
 cdef bint seat_next(Packing* packing, size_t i, PackSite* begin, PackSite* end) except -1:
@@ -173,10 +179,9 @@ cdef bint seat_next(Packing* packing, size_t i, PackSite* begin, PackSite* end) 
     cdef PackItem* item = &packing.items[i]
     cdef PackItem* twin = item - 1 if i and (item - 1).kin == item.kin else NULL
     cdef PackSite* tried = item.site
-    cdef PackSite* site = begin if twin == NULL else twin.site  # Their order among sites makes no difference.
+    cdef PackSite* site = begin if twin == NULL else twin.site  # Identical bundles need only one order.
     if tried != NULL:
-        credit_balance(tried.balance, &item.charge)
-        item.site = NULL
+        unseat_item(item)
         site = tried + 1
         if wants_fraction(item) and seat_on_device(item, tried, twin, item.device_free + 1):
             return True
@@ -207,16 +212,3 @@ cdef bint pack_backtracking(Packing* packing, PackSite* begin, PackSite* end) ex
         packing.steps_left -= 1
         i += 1 if seat_next(packing, i, begin, end) else -1
     return i == count
-
-
-cdef bint pack_items(Packing* packing, PackSite* begin, PackSite* end) except -1:
-    """Seat every item on these sites, the earlier ones first, or seat none."""
-    if not sums_suffice(packing, begin, end):
-        return False
-    if pack_first_fit(packing, begin, end):
-        return True
-    unseat_items(packing)
-    if packing.steps_left > 0 and counts_suffice(packing, begin, end) and pack_backtracking(packing, begin, end):
-        return True
-    unseat_items(packing)
-    return False

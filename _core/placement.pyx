@@ -76,8 +76,11 @@ cdef class _Placer:
             learn_request(&self.mix, demand)
         return 0
 
-    cdef Account* anywhere(self, Pool* pool, const FitQuery* query, int64_t prefer) except? NULL:
+    cdef Account* place(self, Pool* pool, Account* named, const FitQuery* query, int64_t prefer) except? NULL:
+        """The account to charge, for the bundle `named` or, if that is NULL, for any of the pool."""
         cdef Account* account
+        if named != NULL:
+            return self.at_index(named, query)
         if pool.members.size() == 1:
             return pool.members[0] if query_fits(query, pool.members[0]) else NULL
         if prefer >= 0 and query.demand.gpu == 0:

@@ -98,7 +98,7 @@ cdef Account* treap_join(Account* low, Account* high, RankOrder order) noexcept:
     return gather_misfits(high, order)
 
 
-cdef void treap_split(Account* root, const RankKey* key, RankOrder order, Account** low, Account** high) noexcept:
+cdef void treap_split(Account* root, RankKey* key, RankOrder order, Account** low, Account** high) noexcept:
     if root == NULL:
         low[0] = high[0] = NULL
         return

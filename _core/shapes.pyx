@@ -132,12 +132,12 @@ cdef checked_units(name, units):
     if not isinstance(name, str):
         raise TypeError(f"A resource is named {name!r}, but a name must be a string.")
     if isinstance(units, bool) or not hasattr(units, "__index__"):
-        raise TypeError(f"{name} is {units!r}, but the ledger counts in whole units. Convert it with to_units.")
+        raise TypeError(f"{name} is {units!r}, but the ledger counts in units. Convert it with to_units.")
     units = operator.index(units)
     if not 0 <= units <= MAX_AMOUNT * WHOLE:
         raise ValueError(f"{name} is {units} units, but an amount must be from 0 to {MAX_AMOUNT * WHOLE:,}.")
     if name == "GPU" and not is_gpu_amount(units):
         raise ValueError(
-            f"GPU is {units / WHOLE}, but a GPU amount is a fraction of one device or a whole number of devices."
+            f"GPU is {units / WHOLE}, but it must be a fraction of one device or a whole number of devices."
         )
     return units

@@ -86,8 +86,8 @@ cdef int tabulate_mix(RequestMix* mix) except -1:
     mix.gpu_per_cpu = gpu / cpu if cpu else INFINITY
     mix.chance.assign((mix.cpu_levels.size() + 1) * mix.row_length, 0)
     for entry in mix.weights:
-        cell = cpu_level(mix, entry.first.first) * mix.row_length + mix.gpu_level[piece_slot(entry.first.second)]
-        mix.chance[cell] += entry.second / total
+        cell = cpu_level(mix, entry.first.first) * mix.row_length
+        mix.chance[cell + mix.gpu_level[piece_slot(entry.first.second)]] += entry.second / total
     for cell in range(mix.chance.size()):
         if cell % mix.row_length:
             mix.chance[cell] += mix.chance[cell - 1]

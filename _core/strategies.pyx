@@ -48,7 +48,7 @@ cdef PackSite* site_on_host(const PackHost* host, const BundleKin* kin) noexcept
 cdef bint place_on_one_node(GroupPlan* plan) except -1:
     cdef size_t i
     order_hosts(plan, False)
-    plan.packing.steps_left = BACKTRACK_STEPS
+    plan.packing.steps_left = SEARCH_STEPS
     for i in range(plan.hosts.size()):
         if pack_items(&plan.packing, plan.hosts[i].begin, plan.hosts[i].end):
             return True
@@ -65,7 +65,7 @@ cdef bint place_on_few_nodes(GroupPlan* plan) except -1:
             sites.push_back(plan.hosts[i].begin[j])
     plan.sites.swap(sites)
     plan.hosts.clear()  # They point into the former order.
-    plan.packing.steps_left = BACKTRACK_STEPS
+    plan.packing.steps_left = SEARCH_STEPS
     return pack_items(&plan.packing, plan.sites.data(), plan.sites.data() + plan.sites.size())
 
 

@@ -71,6 +71,10 @@ def grant_and_release(ledger: Ledger, group: int = 0, count: int = 20_000) -> fl
     return median_seconds(batch, count)
 
 
+def on_one_node() -> float:
+    return grant_and_release(cluster(1))
+
+
 def model_grant_and_release(count: int = 2_000) -> float:
     nodes, request = model_cluster(1), model.Request(TASK)
 
@@ -131,6 +135,14 @@ def model_reservation() -> float:
     return median_seconds(lambda: len(model.place(nodes, requests, "PACK")))
 
 
+def refusal(counts: dict[float, int]) -> float:
+    """A group of GPU shares whose sum fits 64 nodes, but which no placement does."""
+    ledger = cluster(64)
+    shapes = [ledger.shape({"GPU": round(share * WHOLE)}) for share, n in counts.items() for _ in range(n)]
+    assert not ledger.reserve(shapes, "PACK")
+    return median_seconds(lambda: ledger.reserve(shapes, "PACK"))
+
+
 def wildcard(bundles: int) -> float:
     """Every bundle but the last is full."""
     ledger = cluster(bundles // 8)
@@ -142,16 +154,18 @@ def wildcard(bundles: int) -> float:
 
 
 ROWS = [
-    Row("grant and release, one 8-GPU node", lambda: grant_and_release(cluster(1)), model_grant_and_release, 300e-9),
+    Row("grant and release, one 8-GPU node", on_one_node, model_grant_and_release, 300e-9),
     Row("best fit, 10,000 busy nodes", partial(placement, "best_fit"), model_placement, 20e-6),
     Row("least stranding, 10,000 busy nodes", partial(placement, "least_stranding"), goal=200e-6),
     Row("1,024 bundles, PACK, 128 nodes", partial(reservation, 128, "PACK"), model_reservation, 5e-3),
     Row("1,024 bundles, PACK, 10,000 nodes", partial(reservation, NODES, "PACK"), goal=5e-3),
     Row("1,024 bundles, SPREAD, 128 nodes", partial(reservation, 128, "SPREAD"), goal=5e-3),
-    Row("1,024 bundles, STRICT_SPREAD, 10,000 nodes", partial(reservation, NODES, "STRICT_SPREAD"), goal=5e-3),
+    Row("1,024 bundles, SPREAD, 10,000 nodes", partial(reservation, NODES, "SPREAD"), goal=5e-3),
+    Row("513 bundles refused by counting", partial(refusal, {0.6: 300, 0.7: 213})),
+    Row("626 bundles refused at the search's bound", partial(refusal, {0.65: 400, 0.37: 113, 0.36: 113})),
     Row("wildcard grant and release, 1,024 bundles", partial(wildcard, 1_024)),
     Row("wildcard grant and release, 10,000 bundles", partial(wildcard, 10_000)),
-]  # fmt: skip
+]
 
 
 def readable(seconds: float | None) -> str:

@@ -126,7 +126,7 @@ class LedgerMachine(RuleBasedStateMachine):
 
 TestTheLedgerAgreesWithTheModel = LedgerMachine.TestCase
 TestTheLedgerAgreesWithTheModel.settings = settings(
-    max_examples=60, derandomize=True, deadline=None, suppress_health_check=list(HealthCheck)
+    max_examples=100, derandomize=True, deadline=None, suppress_health_check=list(HealthCheck)
 )
 
 
