@@ -13,7 +13,7 @@ def main(payload, fds):
 
 def grow_tree():
     """Start a child, a daemon that left the session, and a fork that ignores SIGTERM. Print their pids."""
-    child = subprocess.Popen(["sleep", "600"])
+    child = subprocess.Popen(["sleep", "600"], env={"PATH": os.environ["PATH"]})
     daemon = subprocess.check_output(["sh", "-c", "sleep 600 >/dev/null & echo $!"], start_new_session=True)
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     fork = os.fork()

@@ -212,7 +212,7 @@ async def test_a_prestarted_server_is_the_one_that_serves(node):
 
 
 async def test_close_ends_running_waiting_and_booting_workers_but_no_other_child(node):
-    with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as bystander:
+    with subprocess.Popen(["cat"], stdin=subprocess.PIPE, start_new_session=True) as bystander:
         running, _ = await node.tree()
         booting = node.spawn("pass", launch(["sh", "-c", "sleep 600"]))
         await node.supervisor.close()

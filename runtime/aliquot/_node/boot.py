@@ -6,7 +6,7 @@ import sys
 
 
 def main() -> None:
-    entry, sys_path, preload = marshal.loads(os.read(0, 1 << 20))
+    entry, sys_path, preload, agent_pid = marshal.loads(os.read(0, 1 << 20))
     here = os.path.dirname(os.path.abspath(__file__))
     own = [path for path in sys.path if path not in (here, os.path.realpath(here))]
     last_resort = os.path.dirname(os.path.dirname(here))  # For an interpreter that lacks aliquot.
@@ -14,7 +14,7 @@ def main() -> None:
 
     from aliquot._node.fork_server import serve
 
-    serve(entry, preload)
+    serve(entry, preload, agent_pid)
 
 
 if __name__ == "__main__":

@@ -20,10 +20,11 @@ from aliquot._node.preload import PreloadError, import_preloads
 _ENDING_SIGNALS = (signal.SIGHUP, signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
 
 
-def serve(entry: str, preload: tuple[str, ...]) -> NoReturn:
+def serve(entry: str, preload: tuple[str, ...], agent_pid: int) -> NoReturn:
     control = _take_standard_streams()
     linux.set_name(b"aliquot-forks")
     linux.adopt_orphans()
+    linux.bear_mark(agent_pid)
     try:
         program = _load(entry, preload)
     except PreloadError as error:

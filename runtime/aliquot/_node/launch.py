@@ -78,7 +78,7 @@ def start_fork_server(entry: str, launch: Launch) -> Booting:
         try:
             pipe = os.pipe()
             ours.setblocking(False)
-            ours.send(channel.encode((entry, launch.sys_path, launch.preload)))
+            ours.send(channel.encode((entry, launch.sys_path, launch.preload, os.getpid())))
             _kill_owner_on_hangup(theirs)
             process = subprocess.Popen(
                 [*launch.python, _BOOT_SCRIPT],

@@ -5,12 +5,14 @@ from __future__ import annotations
 import ctypes
 import errno
 import os
+import resource
 import signal
 from contextlib import suppress
 
 _PR_SET_PDEATHSIG = 1
 _PR_SET_NAME = 15
 _PR_SET_CHILD_SUBREAPER = 36
+_RLIMIT_LOCKS = 10
 _SYS_PIDFD_OPEN = 434  # The same on every architecture. Conda's Python has no os.pidfd_open.
 
 _libc = ctypes.CDLL(None)
@@ -28,6 +30,27 @@ def adopt_orphans(enabled: bool = True) -> None:
 
 def die_with_parent() -> None:
     _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0)
+
+
+def bear_mark(mark: int) -> None:
+    """Mark this process and all its descendants, in a way that survives exec, setsid and a new environment.
+
+    The mark is the soft limit on file locks, which Linux has not enforced since 2.4.25.
+    """
+    _, hard = resource.getrlimit(_RLIMIT_LOCKS)
+    resource.setrlimit(_RLIMIT_LOCKS, (_within(mark, hard), hard))
+
+
+def may_bear_mark(pid: int, mark: int) -> bool:
+    try:
+        soft, hard = resource.prlimit(pid, _RLIMIT_LOCKS)
+    except PermissionError:  # It has changed its user.
+        return True
+    return soft == _within(mark, hard)
+
+
+def _within(mark: int, limit: int) -> int:
+    return mark if limit == resource.RLIM_INFINITY else min(mark, limit)
 
 
 def set_name(name: bytes) -> None:

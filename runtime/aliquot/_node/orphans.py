@@ -1,7 +1,8 @@
 """The agent's last line of defence: it ends the tree of a keeper that was itself killed.
 
 Such a tree passes to the keeper's fork server or, if that is dead too, to the agent. Sessions tell it from
-their rightful children: keepers stay in their server's session, and no process can return to one it left.
+servers and keepers, which share one that every worker leaves and none can rejoin. An inherited mark tells
+it from whatever else the agent's process has started.
 """
 
 from __future__ import annotations
@@ -16,9 +17,9 @@ from aliquot._node import linux
 
 class Orphans:
     def __init__(self) -> None:
-        self.servers: set[int] = set()  # The pids of running fork servers.
+        self.servers: set[int] = set()  # The pids of fork servers.
         self.sessions: set[int] = set()  # Those of fork servers that run or still have keepers.
-        self._older_children = set(linux.children(os.getpid()))
+        self._ended_sessions: set[int] = set()
         self._lost_workers: set[int] = set()  # One that was only just forked has yet to leave the session.
         self._next_sweep: asyncio.Future[None] | None = None
         linux.adopt_orphans()
@@ -26,44 +27,60 @@ class Orphans:
     async def outlive(self, keeper: int, worker: int) -> None:
         """Return once a dying keeper has gone, with its worker (0 if it had none) and that one's tree."""
         await until(lambda: not linux.is_running(keeper))
-        with suppress(ChildProcessError):
-            os.waitpid(keeper, os.WNOHANG)
+        _reap(keeper)
         self._lost_workers.add(worker)
-        await self.sweep()
+        await self._sweep_soon()
         self._lost_workers.discard(worker)
 
-    async def sweep(self) -> None:
-        if self._next_sweep is None:  # Many keepers lost at once share one.
-            self._next_sweep = asyncio.ensure_future(self._sweep())
-        await asyncio.shield(self._next_sweep)
+    async def end_server(self, pid: int, sessions: set[int]) -> None:
+        """End what a server with no more keepers has left, such as the children of its wrapper."""
+        self.servers.discard(pid)
+        self.sessions -= sessions
+        self._ended_sessions |= sessions
+        await self._sweep_soon()
+        self._ended_sessions -= sessions
 
     def close(self) -> None:
         linux.adopt_orphans(False)
 
+    async def _sweep_soon(self) -> None:
+        if self._next_sweep is None:  # Many keepers lost at once share one.
+            self._next_sweep = asyncio.ensure_future(self._sweep())
+        await asyncio.shield(self._next_sweep)
+
     async def _sweep(self) -> None:
         self._next_sweep = None
-        self._older_children = {pid for pid in self._older_children if _session(pid) is not None}
         # Twice, since a list of children can skip one while another exits.
         await until(lambda: not self._kill_strays() and not self._kill_strays())
 
     def _kill_strays(self) -> bool:
         """Kill the adopted processes, and say whether there may have been any."""
-        rightful = self.sessions | {os.getsid(0)}
         found = False
         # A dead server's pid may be a stranger's by now, but never in our sessions.
         servers = [pid for pid in self.servers if _session(pid) in self.sessions]
         for parent in (*servers, os.getpid()):  # Ourselves last: a dying server's children come to us.
-            for pid in set(linux.children(parent)) - self._older_children:
-                try:
-                    if os.getsid(pid) in rightful and pid not in self._lost_workers:
-                        continue
+            for pid in linux.children(parent):
+                session = _session(pid)
+                if session is None:  # Just reaped, so its children have moved since we listed them.
+                    found = True
+                elif self._is_stray(pid, session, under_server=parent != os.getpid()):
                     linux.kill(pid)
                     linux.kill(-pid)
-                    os.waitpid(pid, os.WNOHANG)
-                except (ProcessLookupError, ChildProcessError):
-                    pass  # Its fork server reaps it.
-                found = True
+                    _reap(pid)
+                    found = True
         return found
+
+    def _is_stray(self, pid: int, session: int, under_server: bool) -> bool:
+        if session in self.sessions:
+            return pid in self._lost_workers
+        if under_server or session in self._ended_sessions:
+            return True
+        return session != os.getsid(0) and linux.may_bear_mark(pid, os.getpid())
+
+
+def _reap(pid: int) -> None:
+    with suppress(ChildProcessError):  # Then its fork server does it.
+        os.waitpid(pid, os.WNOHANG)
 
 
 def _session(pid: int) -> int | None:

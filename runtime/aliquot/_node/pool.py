@@ -84,6 +84,8 @@ class Pool:
         self._forking.discard(keeper)
         self._spares.append(keeper)
         self._advance()
+        if len(self._spares) > 1:
+            self._trim_later()
 
     def spare_lost(self, keeper: KeeperLink, failure: str | None) -> None:
         self._forking.discard(keeper)
@@ -102,7 +104,6 @@ class Pool:
         if keeper.usable and keeper.server.serving and surplus < (0 if self.retiring else _MOST_SPARES):
             self._forking.add(keeper)
             keeper.fork_again()
-            self._trim_later()
         else:
             keeper.dismiss()
         self._advance()

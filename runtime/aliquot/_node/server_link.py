@@ -90,14 +90,13 @@ class ServerLink:
         """A wrapper, or a child of a preload, may hold the socket open after the server's death."""
         if (pidfd := linux.open_pidfd(pid)) is not None:
             self._pidfds.append(pidfd)
-            self._loop.add_reader(pidfd, self._exited)
+            self._loop.add_reader(pidfd, self._exited, pidfd)
 
-    def _exited(self) -> None:
+    def _exited(self, pidfd: int) -> None:
+        self._loop.remove_reader(pidfd)
         self.poll()  # For its last words.
-        if not self._hung_up.is_set() and not (self._pid and linux.is_running(self._pid)):
+        if pidfd == self._pidfds[-1]:  # Otherwise only the wrapper has gone.
             self.hang_up()
-        elif not self._hung_up.is_set():  # Only the wrapper has gone.
-            self._loop.remove_reader(self._pidfds[0])
 
     def _read(self) -> None:
         try:
@@ -131,9 +130,7 @@ class ServerLink:
                 await self._wait_for_process(_GRACE)
             await self._no_keepers.wait()
             await self._end_process()
-        self._orphans.servers.discard(self._pid)
-        self._orphans.sessions -= self._sessions
-        await self._orphans.sweep()
+        await self._orphans.end_server(self._pid, self._sessions)
 
     async def _wait_for_process(self, seconds: float) -> None:
         deadline = self._loop.time() + seconds

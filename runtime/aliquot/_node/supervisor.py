@@ -20,8 +20,7 @@ __all__ = ["Exit", "Launch", "Supervisor", "needs_fresh_interpreter"]
 class Supervisor:
     """Runs `entry(payload, fds)`, given as "module:function", in worker processes.
 
-    Create it, one to a process, on the running loop. The process then adopts orphans, and takes any new
-    child outside its own session for one: start other children without `start_new_session`.
+    Create it, one to a process, on the running loop. Until `close`, the process then adopts orphans.
 
     `on_output(worker_id, pid, 1 or 2, lines)` gets whole lines without their ends. `on_exit(worker_id, exit)`
     comes once for each spawn, after its last output, and never from within `spawn` or `kill`.
