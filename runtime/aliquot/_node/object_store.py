@@ -121,6 +121,9 @@ class ObjectStore:
         for blob in [blob for blob, entry in self._unsealed.items() if entry.writer == client]:
             self._drop(blob)
 
+    def holds(self, blob: int) -> bool:
+        return blob in self._blobs
+
     def view(self, offset: int, size: int) -> memoryview:
         """The bytes of a blob that the agent itself has allocated or pinned."""
         return self._arena.view(offset, size)

@@ -12,6 +12,7 @@ from aliquot._store.layout import Pickled, unpack
 
 # Linux allows a process 65,530 mappings by default, and malloc needs its share. Later reads are copies.
 _MAX_MAPPINGS = 30_000
+_GRANULE = 1 << 18
 
 
 class ArenaMapping:
@@ -21,13 +22,18 @@ class ArenaMapping:
         self._fd = fd
         self._size = size
         self._shared: Region | None = None
+        self._touched: set[int] = set()  # Populating these again would add a third to the cost of a write.
         self._mapped: set[object] = set()
 
     def write(self, offset: int, pickled: Pickled) -> None:
         region, end = self._shared, offset + pickled.size
         if region is None or region.size < end:  # A fragmented arena grows past its capacity, sparsely.
             region = self._shared = Region.map(self._fd, 0, max(self._size, end), shared=True)
-        region.populate(offset, pickled.size)
+            self._touched.clear()
+        granules = range(offset // _GRANULE, end // _GRANULE + 1)
+        if not self._touched.issuperset(granules):
+            region.populate(offset, pickled.size)
+            self._touched.update(granules)
         for start, chunk in pickled.parts:
             region.write(offset + start, chunk)
 

@@ -1,0 +1,18 @@
+"""HOST:PORT, as users write it."""
+
+DEFAULT_PORT = 7379
+
+
+def split_address(address: str) -> tuple[str, int]:
+    host, _, port = address.strip().rpartition(":")
+    host = host.removeprefix("[").removesuffix("]")
+    if not host or "/" in host or not (port.isdecimal() and 0 < int(port) < 65536):
+        raise ValueError(
+            f"{address!r} is not an address. Write HOST:PORT, such as 127.0.0.1:{DEFAULT_PORT}, "
+            "as `aliquot start --head` prints it."
+        )
+    return host, int(port)
+
+
+def join_address(host: str, port: int) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
