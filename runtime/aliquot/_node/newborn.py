@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+import _signal  # The wrappers in `signal` build enums, and a fresh fork pays for each page that it touches.
 import marshal
 import os
-import signal
 import socket
 import sys
 from collections.abc import Callable
@@ -55,8 +55,8 @@ def _leave_keeper(keeper: int) -> None:
     if os.getppid() != keeper:
         os._exit(1)
     os.setsid()  # The agent tells a worker's descendants from servers and keepers by their session.
-    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-    signal.pthread_sigmask(signal.SIG_SETMASK, ())
+    _signal.signal(_signal.SIGCHLD, _signal.SIG_DFL)
+    _signal.pthread_sigmask(_signal.SIG_SETMASK, ())
     linux.set_name(b"aliquot-worker")
     linux.offer_to_oom_killer()
 
@@ -71,13 +71,20 @@ def _await_request(requests: socket.socket) -> tuple[bytes, list[int]]:
         os._exit(0)
     requests.close()
     request, stdout, stderr = fds[:3]
-    with open(request, "rb", buffering=0, closefd=False) as file:
-        env, cwd, payload = marshal.loads(file.read())
+    env, cwd, payload = marshal.loads(_read_whole(request))
     os.dup2(stdout, 1)
     os.dup2(stderr, 2)
     channel.close_all(fds[:3])
     _enter(env, cwd)
     return payload, fds[3:]
+
+
+def _read_whole(fd: int) -> bytes:
+    size = os.lseek(fd, 0, os.SEEK_END)
+    data = b""
+    while len(data) < size:  # One read gives at most 2 GiB.
+        data += os.pread(fd, size - len(data), len(data))
+    return data
 
 
 def _enter(env: dict[str, str | None], cwd: str | None) -> None:
