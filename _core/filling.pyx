@@ -90,8 +90,6 @@ cdef bint pack_site_by_site(Packing* packing, PackSite* site, PackSite* end) exc
 
 cdef bint pack_items(Packing* packing, PackSite* begin, PackSite* end) except -1:
     """Seat every item on these sites, the earlier ones first, or seat none."""
-    if not sums_suffice(packing, begin, end):
-        return False
     if pack_first_fit(packing, begin, end):
         return True
     unseat_items(packing)

@@ -8,6 +8,7 @@ class LedgerError(RuntimeError):
 
 
 @cython.final
+@cython.binding(False)  # The interpreter has a quicker way to call built-in methods.
 @cython.auto_pickle(False)
 cdef class Ledger:
     """Nodes, groups and grants, each known by a number that is never reused. Grants are never 0."""

@@ -2,7 +2,7 @@
 
 cdef enum:
     SHORTLIST_LENGTH = 16  # Up to this many accounts are quicker to look at than to rank.
-    NODES_WEIGHED = 512  # Of the nodes that fit, and differ, the fullest this many are compared.
+    NODES_WEIGHED = 256  # Of the nodes that fit, and differ, the fullest this many are compared.
 
 cdef tuple PLACEMENT_POLICIES = ("least_stranding", "best_fit")
 

@@ -75,27 +75,25 @@ cdef inline bint ranks_before(const RankKey& one, const RankKey& other) noexcept
     return one.member < other.member
 
 
-cdef inline Account* gather_misfits(Account* root, RankOrder order) noexcept:
-    cdef RankLink* link = &root.links[<int>order]
+cdef inline void keep_shared_misfits(Misfits* misfits, const Misfits* newcomers) noexcept:
+    """For a subtree that gains accounts. What is known of one that only loses some stays true."""
     cdef int word
-    link.misfits = root.misfits
-    if link.left != NULL:
-        for word in range(MISFIT_WORDS):
-            link.misfits.words[word] &= link.left.links[<int>order].misfits.words[word]
-    if link.right != NULL:
-        for word in range(MISFIT_WORDS):
-            link.misfits.words[word] &= link.right.links[<int>order].misfits.words[word]
-    return root
+    for word in range(MISFIT_WORDS):
+        misfits.words[word] &= newcomers.words[word]
 
 
 cdef Account* treap_join(Account* low, Account* high, RankOrder order) noexcept:
     if low == NULL or high == NULL:
         return high if low == NULL else low
+    cdef RankLink* below = &low.links[<int>order]
+    cdef RankLink* above = &high.links[<int>order]
     if low.priority > high.priority:
-        low.links[<int>order].right = treap_join(low.links[<int>order].right, high, order)
-        return gather_misfits(low, order)
-    high.links[<int>order].left = treap_join(low, high.links[<int>order].left, order)
-    return gather_misfits(high, order)
+        keep_shared_misfits(&below.misfits, &above.misfits)
+        below.right = treap_join(below.right, high, order)
+        return low
+    keep_shared_misfits(&above.misfits, &below.misfits)
+    above.left = treap_join(low, above.left, order)
+    return high
 
 
 cdef void treap_split(Account* root, RankKey* key, RankOrder order, Account** low, Account** high) noexcept:
@@ -104,35 +102,34 @@ cdef void treap_split(Account* root, RankKey* key, RankOrder order, Account** lo
         return
     cdef RankLink* link = &root.links[<int>order]
     if ranks_before(link.key, key[0]):
+        low[0] = root
         treap_split(link.right, key, order, &link.right, high)
-        low[0] = gather_misfits(root, order)
     else:
+        high[0] = root
         treap_split(link.left, key, order, low, &link.left)
-        high[0] = gather_misfits(root, order)
 
 
-cdef Account* treap_insert(Account* root, Account* account, RankOrder order) noexcept:
+cdef void treap_insert(Account** root, Account* account, RankOrder order) noexcept:
     cdef RankLink* added = &account.links[<int>order]
-    if root == NULL or account.priority > root.priority:
-        treap_split(root, &added.key, order, &added.left, &added.right)
-        return gather_misfits(account, order)
-    cdef RankLink* link = &root.links[<int>order]
-    if ranks_before(added.key, link.key):
-        link.left = treap_insert(link.left, account, order)
-    else:
-        link.right = treap_insert(link.right, account, order)
-    return gather_misfits(root, order)
+    cdef RankLink* link
+    while root[0] != NULL and root[0].priority > account.priority:
+        link = &root[0].links[<int>order]
+        keep_shared_misfits(&link.misfits, &account.misfits)
+        root = &link.left if ranks_before(added.key, link.key) else &link.right
+    added.misfits = account.misfits
+    if root[0] != NULL:
+        keep_shared_misfits(&added.misfits, &root[0].links[<int>order].misfits)
+    treap_split(root[0], &added.key, order, &added.left, &added.right)
+    root[0] = account
 
 
-cdef Account* treap_remove(Account* root, Account* account, RankOrder order) noexcept:
-    cdef RankLink* link = &root.links[<int>order]
-    if root == account:
-        return treap_join(link.left, link.right, order)
-    if ranks_before(account.links[<int>order].key, link.key):
-        link.left = treap_remove(link.left, account, order)
-    else:
-        link.right = treap_remove(link.right, account, order)
-    return gather_misfits(root, order)
+cdef void treap_remove(Account** root, Account* account, RankOrder order) noexcept:
+    cdef RankLink* removed = &account.links[<int>order]
+    cdef RankLink* link
+    while root[0] != account:
+        link = &root[0].links[<int>order]
+        root = &link.left if ranks_before(removed.key, link.key) else &link.right
+    root[0] = treap_join(removed.left, removed.right, order)
 
 
 cdef void refresh_ranking(Pool* pool, RankOrder order) noexcept:
@@ -140,12 +137,12 @@ cdef void refresh_ranking(Pool* pool, RankOrder order) noexcept:
     cdef Account* account
     for account in pool.stale[<int>order]:  # All leave first: after a swap, one's new key is another's old.
         if account.links[<int>order].is_linked:
-            root[0] = treap_remove(root[0], account, order)
+            treap_remove(root, account, order)
     for account in pool.stale[<int>order]:
         account.links[<int>order].key = rank_key(account, order)
         account.links[<int>order].is_linked = True
         account.links[<int>order].is_stale = False
-        root[0] = treap_insert(root[0], account, order)
+        treap_insert(root, account, order)
     pool.stale[<int>order].clear()
 
 
@@ -154,7 +151,7 @@ cdef void unrank_account(Account* account) noexcept:
     cdef int order
     for order in range(<int>RANK_ORDERS):
         refresh_ranking(pool, <RankOrder>order)
-        pool.roots[order] = treap_remove(pool.roots[order], account, <RankOrder>order)
+        treap_remove(&pool.roots[order], account, <RankOrder>order)
 
 
 cdef void forget_misfits(Pool* pool) noexcept:

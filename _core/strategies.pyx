@@ -21,13 +21,13 @@ cdef bint host_comes_first(const PackHost& one, const PackHost& other) noexcept:
     return one.held > other.held if one.held != other.held else ranks_before(one.key, other.key)
 
 
-cdef void order_hosts(GroupPlan* plan, bint roomiest_first) noexcept:
+cdef void order_hosts(vector[PackHost]* hosts, const Packing* packing, bint roomiest_first) noexcept:
     """Nodes that have part of the group come first. Then as for one request, or else by most room."""
-    cdef bint wants_gpus = plan.packing.needed.gpu > 0
+    cdef bint wants_gpus = packing.needed.gpu > 0
     cdef PackHost* host
     cdef size_t i
-    for i in range(plan.hosts.size()):
-        host = &plan.hosts[i]
+    for i in range(hosts.size()):
+        host = &hosts[0][i]
         if roomiest_first:
             host.key.major = -host.gpu_free if wants_gpus else host.has_gpus
             host.key.minor = -host.cpu_free
@@ -35,7 +35,7 @@ cdef void order_hosts(GroupPlan* plan, bint roomiest_first) noexcept:
             host.key.major, host.key.minor = host.gpu_free * CPUS_WORTH_A_GPU + host.cpu_free, 0
         else:
             host.key.major, host.key.minor = load_rank(host.cpu_free, host.cpu_total, host.has_gpus), 0
-    sort(plan.hosts.begin(), plan.hosts.end(), host_comes_first)
+    sort(hosts.begin(), hosts.end(), host_comes_first)
 
 
 cdef PackSite* site_on_host(const PackHost* host, const BundleKin* kin) noexcept:
@@ -46,11 +46,15 @@ cdef PackSite* site_on_host(const PackHost* host, const BundleKin* kin) noexcept
 
 
 cdef bint place_on_one_node(GroupPlan* plan) except -1:
-    cdef size_t i
-    order_hosts(plan, False)
+    cdef vector[PackHost] large_enough
+    cdef PackHost host
+    for host in plan.hosts:
+        if sums_suffice(&plan.packing, host.begin, host.end):
+            large_enough.push_back(host)
+    order_hosts(&large_enough, &plan.packing, False)
     plan.packing.steps_left = SEARCH_STEPS
-    for i in range(plan.hosts.size()):
-        if pack_items(&plan.packing, plan.hosts[i].begin, plan.hosts[i].end):
+    for host in large_enough:
+        if pack_items(&plan.packing, host.begin, host.end):
             return True
     return False
 
@@ -59,7 +63,7 @@ cdef bint place_on_few_nodes(GroupPlan* plan) except -1:
     cdef vector[PackSite] sites
     cdef size_t i
     cdef Py_ssize_t j
-    order_hosts(plan, True)
+    order_hosts(&plan.hosts, &plan.packing, True)
     for i in range(plan.hosts.size()):
         for j in range(plan.hosts[i].end - plan.hosts[i].begin):
             sites.push_back(plan.hosts[i].begin[j])
@@ -76,7 +80,7 @@ cdef bint place_evenly(GroupPlan* plan) except -1:
     cdef vector[PackHost] hosts
     cdef PackItem* item
     cdef size_t i, h
-    order_hosts(plan, False)
+    order_hosts(&plan.hosts, &plan.packing, False)
     for h in range(plan.hosts.size()):
         held.push_back(plan.hosts[h].held)
     for i in range(plan.packing.items.size()):
@@ -157,7 +161,7 @@ cdef bint place_on_distinct_nodes(GroupPlan* plan) except -1:
     cdef int kin
     if packing.items.size() > plan.hosts.size():
         return False
-    order_hosts(plan, False)
+    order_hosts(&plan.hosts, &plan.packing, False)
     for h in range(plan.hosts.size()):
         matching.kin_on.push_back(NODE_IS_BARRED if plan.hosts[h].held else NODE_IS_VACANT)
     matching.next_host.resize(packing.kins.size())

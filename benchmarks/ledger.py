@@ -42,11 +42,12 @@ class Row(NamedTuple):
 
 
 def median_seconds(batch: Callable[[], object], operations: int = 1) -> float:
+    """In CPU time: nothing here waits, and a busy machine then disturbs the figure less."""
     times = []
     for _ in range(ROUNDS):
-        start = time.perf_counter()
+        start = time.thread_time()
         batch()
-        times.append((time.perf_counter() - start) / operations)
+        times.append((time.thread_time() - start) / operations)
     return statistics.median(times)
 
 
