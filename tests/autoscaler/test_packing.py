@@ -12,7 +12,7 @@ from aliquot.autoscaler._packing import best_packing, pack
 from aliquot.autoscaler._packing.coarsen import coarsen
 from aliquot.autoscaler._packing.greedy import best_fit_decreasing
 from aliquot.autoscaler._planner import offers_for
-from tests.autoscaler.world import node, node_type, plan, request
+from tests.autoscaler.world import group, node, node_type, plan, request
 
 SHARES = [0, 0.2, 0.25, 0.3, 0.45, 0.5, 0.6, 0.7, 1, 1, 2]
 
@@ -84,6 +84,20 @@ def test_nodes_that_hold_the_demand_only_when_packed_well_are_enough():
     requests = [request(GPU=share) for share in (0.4, 0.3, 0.3)] * 4
 
     assert plan([node_type("one", GPU=1)], [node(GPU=4)], floor=requests).launch == {}
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_the_ledger_places_a_group_on_the_nodes_planned_for_it(seed):
+    types, requests = random_case(seed, 60)
+    bundles = sorted(requests[:3] * 20)
+    ledger = Ledger()
+
+    launch = plan(types, groups=[group("PACK", *bundles)]).launch
+
+    for kind in types:
+        for _ in range(launch.get(kind.name, 0)):
+            ledger.add_node(kind.resources)
+    assert ledger.reserve([ledger.shape(dict(each.amounts)) for each in bundles], "PACK")
 
 
 def test_the_order_of_requests_and_types_leaves_no_trace():

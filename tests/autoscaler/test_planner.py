@@ -98,6 +98,13 @@ def test_strict_spread_needs_a_node_per_bundle_and_groups_share_those_nodes():
     assert plan([ONE_GPU], [node(CPU=64)], groups=[spread]).launch == {"one": 2}
 
 
+def test_a_group_is_tried_on_the_devices_as_they_are():
+    shared = [node(GPU=3, devices=[0.7, 0.7, 0])]
+
+    assert plan([ONE_GPU], shared, groups=[group("PACK", request(GPU=0.7), request(GPU=0.7))]).launch == {}
+    assert plan([ONE_GPU], shared, groups=[group("PACK", request(GPU=0.8))]).launch == {"one": 1}
+
+
 def test_no_node_is_launched_for_part_of_a_group():
     too_large, small = group("PACK", *[request(GPU=1)] * 4), group("PACK", *[request(GPU=1)] * 2)
 

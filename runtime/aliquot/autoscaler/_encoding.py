@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
+from functools import cache
 from typing import NamedTuple
 
 from aliquot._core import WHOLE
@@ -11,6 +12,8 @@ from aliquot.autoscaler._packing.problem import Bin, Item, Problem, Room, take
 from aliquot.autoscaler._state import Group, Node, NodeType, Request
 
 Selector = tuple[tuple[str, str], ...]
+
+_MOST_CHECKS = 200_000  # Pairs of a request and a node. Beyond, the packer finds out what fits where.
 
 
 class Offer(NamedTuple):
@@ -80,7 +83,7 @@ class _Encoder:
     def problem(self, nodes: Iterable[Node], offers: Sequence[Offer]) -> Problem:
         """The bins are the offers, in order, then the kinds of node that have room for something."""
         items = [self._item(piece) for piece in self._pieces]
-        needs = [{request.selector for request in piece.requests} for piece in self._pieces]
+        needs = [frozenset(request.selector for request in piece.requests) for piece in self._pieces]
         total = sum(self._pieces.values())
         owned = Counter(map(self._describe, nodes))
         candidates = [
@@ -89,16 +92,23 @@ class _Encoder:
         ]
         bins: list[Bin] = []
         hosts: list[list[int]] = [[] for _ in items]
+        unchecked: dict[frozenset[Selector], list[int]] = {need: [] for need in needs}
         for room, met, cost, limit in candidates:
-            selectors = set(met)
-            guests = [
-                at for at, item in enumerate(items) if needs[at] <= selectors and take(room, item, 1)[0]
-            ]
-            if guests or cost:
-                for at in guests:
-                    hosts[at].append(len(bins))
+            allowed = {need for need in unchecked if need.issubset(met)}
+            if cost or len(items) * len(candidates) <= _MOST_CHECKS:
+                lists = [
+                    hosts[at]
+                    for at, item in enumerate(items)
+                    if needs[at] in allowed and take(room, item, 1)[0]
+                ]
+            else:
+                lists = [unchecked[need] for need in allowed]
+            for found in lists:
+                found.append(len(bins))
+            if lists or cost:
                 bins.append(Bin(room, cost, limit))
-        hosted = (item._replace(hosts=frozenset(found)) for item, found in zip(items, hosts, strict=True))
+        join = cache(lambda need, found: frozenset([*found, *unchecked[need]]))
+        hosted = (item._replace(hosts=join(needs[at], tuple(hosts[at]))) for at, item in enumerate(items))
         return Problem(tuple(hosted), tuple(self._pieces.values()), tuple(bins))
 
     def _item(self, piece: _Piece) -> Item:

@@ -5,7 +5,8 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
-from aliquot.autoscaler._encoding import Offer, fit
+from aliquot.autoscaler._encoding import Fit, Offer, fit
+from aliquot.autoscaler._rehearsal import top_up
 from aliquot.autoscaler._state import TYPE_LABEL, Demand, Group, Node, NodeType, Request
 
 _UNLIMITED = 1 << 40
@@ -43,8 +44,10 @@ def make_plan(nodes: Sequence[Node], demand: Demand, offers: Sequence[Offer]) ->
         found = fit(emptied, offers, dict(demand.floor), ())
         return found.launch, Counter(found.left_out)
 
-    plan = _meet_in_turn(nodes, offers, [_minimums, work, floor])
-    if plan.launch and demand.floor and (demand.waiting or demand.groups or demand.on_top):
+    needs: list[_Need] = [work] if demand.waiting or demand.groups or demand.on_top else []
+    needs += [floor] if demand.floor else []
+    plan = _meet_in_turn(nodes, offers, [_minimums, *needs])
+    if plan.launch and len(needs) == 2:
         return min(plan, _meet_in_turn(nodes, offers, [_minimums, floor, work]), key=lambda plan: plan.score)
     return plan
 
@@ -97,19 +100,30 @@ def _fit_work(
 ) -> tuple[Counter[str], Unmet]:
     """No node is added for a part of a group that cannot be placed whole."""
     admitted = list(groups)
-    found = fit(nodes, offers, requests, admitted)
+    found = _fit_rehearsed(nodes, offers, requests, admitted)
     if not found.groups_fit:
         admitted = _groups_that_fit(nodes, offers, groups)
-        found = fit(nodes, offers, requests, admitted)
+        found = _fit_rehearsed(nodes, offers, requests, admitted)
     unmet: Unmet = Counter(found.left_out)
     unmet.update(Counter(groups) - Counter(admitted))
     return found.launch, unmet
 
 
+def _fit_rehearsed(
+    nodes: list[Node], offers: list[Offer], requests: Counter[Request], groups: list[Group]
+) -> Fit:
+    found = fit(nodes, offers, requests, groups)
+    launch = top_up(nodes, offers, found.launch, groups) if found.groups_fit else None
+    return found._replace(groups_fit=False) if launch is None else found._replace(launch=launch)
+
+
 def _groups_that_fit(nodes: list[Node], offers: list[Offer], groups: Sequence[Group]) -> list[Group]:
-    possible = {group for group in set(groups) if fit(nodes, offers, {}, [group]).groups_fit}
+    def fit_together(some: list[Group]) -> bool:
+        return _fit_rehearsed(nodes, offers, Counter(), some).groups_fit
+
+    possible = {group for group in set(groups) if fit_together([group])}
     queue = sorted((group for group in groups if group in possible), key=lambda group: len(group.bundles))
-    return longest_prefix(queue, lambda first: fit(nodes, offers, {}, first).groups_fit)
+    return longest_prefix(queue, fit_together)
 
 
 def longest_prefix(items: list[T], is_good: Callable[[list[T]], bool]) -> list[T]:

@@ -15,7 +15,7 @@ def coarsen(problem: Problem) -> tuple[Problem, list[list[int]]]:
     Items that no bin can take are dropped.
     """
     hosts_left = {at for at, kind in enumerate(problem.bins) if kind.limit}
-    placeable = [index for index, item in enumerate(problem.items) if item.hosts & hosts_left]
+    placeable = [index for index, item in enumerate(problem.items) if not item.hosts.isdisjoint(hosts_left)]
     members = [[index] for index in placeable]
     for step in _STEPS:
         if len(members) <= _MAX_KINDS:

@@ -14,7 +14,7 @@ class Item(NamedTuple):
     amounts: tuple[int, ...]  # One per resource, GPUs aside.
     whole: int  # Untouched devices.
     shares: tuple[int, ...]  # Fractions of a device, descending. Only a STRICT_PACK group has several.
-    hosts: frozenset[int]  # The bins that may hold it, and do when they are empty.
+    hosts: frozenset[int]  # The bins that may hold it. Each one that has a price does, when empty.
 
     @property
     def gpu(self) -> int:
