@@ -105,6 +105,8 @@ class KubernetesProvider(Provider):
             raise ProviderError(_refusal(error)) from None
         except HTTPError as error:
             raise ProviderError(f"the Kubernetes API server does not answer: {error}") from None
+        except ValueError as error:  # Newer clients check a pod before they send it.
+            raise ProviderError(" ".join(str(error).split())) from None
         return self._api.api_client.sanitize_for_serialization(answer)
 
 

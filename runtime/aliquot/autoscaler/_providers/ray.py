@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from typing import Any
 
+from aliquot._wire.security import Security
 from aliquot.autoscaler._document import Entry
 from aliquot.autoscaler._providers import Provider, ProviderError
 from aliquot.autoscaler._state import Instance, NodeType
@@ -24,6 +25,7 @@ class RayProvider(Provider):
                 "Ray is not installed here. Install the version that its cluster runs."
             ) from None
         self._ray: Any = ray
+        self._token = Security.from_environment().token
         with _as_provider_error():
             self._ray.init(address=options["address"], namespace=self.cluster)
         self._holder = self._ray.remote(_holder_class())
@@ -52,7 +54,7 @@ class RayProvider(Provider):
                 num_gpus=node_type.whole("GPU"),
                 memory=node_type.memory_bytes or None,
                 **node_type.options["actor"],
-            ).remote(self.options["command"], self.agent_arguments(instance_id, node_type), _token())
+            ).remote(self.options["command"], self.agent_arguments(instance_id, node_type), self._token)
 
     def instances(self) -> list[Instance]:
         with _as_provider_error():
@@ -61,10 +63,6 @@ class RayProvider(Provider):
     def terminate(self, instance_id: str) -> None:
         with _as_provider_error(), suppress(ValueError):  # No such actor.
             self._ray.kill(self._ray.get_actor(instance_id))
-
-
-def _token() -> str:
-    return os.environ["ALIQUOT_TOKEN"]
 
 
 @contextmanager

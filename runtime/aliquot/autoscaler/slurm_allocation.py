@@ -1,0 +1,135 @@
+"""Make one runtime of a Slurm allocation's nodes, for `aliquot run`."""
+
+import ctypes
+import os
+import signal
+import socket
+import subprocess
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
+
+import aliquot
+from aliquot.autoscaler._providers import THIS_ALIQUOT, ProviderError, inheritable
+from aliquot.autoscaler._providers.slurm import slurm
+
+_PR_SET_PDEATHSIG = 1
+_START_SECONDS = 300.0
+_STOP_SECONDS = 10.0
+# The step covers every node, since Slurm cannot split a job's --gpus among some of them.
+_UNLESS_HEAD = 'test "$SLURMD_NODENAME" = "$0" || exec "$@"'
+
+
+@contextmanager
+def span_allocation() -> Iterator[dict[str, str]]:
+    """Start a head here and an agent on each other node, and yield the variables that lead a driver to them.
+
+    Yield nothing where there is nothing to span. Each agent takes the CPUs and GPUs that Slurm gives it.
+    """
+    if not _has_other_nodes(os.environ):
+        yield {}
+        return
+    here = os.environ.get("SLURMD_NODENAME", "")  # Unset on a login node, where salloc's shell may run.
+    others = {name: host for name, host in _allocated_nodes().items() if name != here}
+    host, port = _address_towards(next(iter(others.values())))
+    address = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+    head = [*THIS_ALIQUOT, "start", "--block", "--head", f"--host={host}", f"--port={port}"]
+    with ExitStack() as stack:
+        started = [_start(head + _head_limits(here), _whole_node(os.environ))]
+        stack.callback(_stop, started)
+        _wait_for_nodes(address, 1, started)
+        started.append(_start(_srun(address, here, len(others)), _step_environment()))
+        _wait_for_nodes(address, 1 + len(others), started)
+        yield {"ALIQUOT_ADDRESS": address}
+
+
+def _has_other_nodes(environ: Mapping[str, str]) -> bool:
+    if "SLURM_JOB_ID" not in environ or environ.get("ALIQUOT_ADDRESS") or environ.get("RAY_ADDRESS"):
+        return False
+    if "SLURM_STEP_NUM_TASKS" in environ and "SLURM_PTY_PORT" not in environ:
+        return False  # One task of `srun aliquot run`, which has only its own share.
+    return int(environ.get("SLURM_JOB_NUM_NODES", 1)) > 1 or "SLURMD_NODENAME" not in environ
+
+
+def _allocated_nodes() -> dict[str, str]:
+    """Each node's name and network address."""
+    try:
+        table = slurm("sinfo", "-ahN", f"--nodes={os.environ['SLURM_JOB_NODELIST']}", "--format=%N %o")
+    except ProviderError as error:
+        raise SystemExit(f"Error: Slurm did not list this job's nodes: {error}") from None
+    return dict(line.split() for line in table.splitlines())
+
+
+def _address_towards(host: str) -> tuple[str, int]:
+    """Our address on the network that leads to `host`, and a free port. Our host name may mean loopback."""
+    family, *_, target = socket.getaddrinfo(host, 9, type=socket.SOCK_DGRAM)[0]
+    with socket.socket(family, socket.SOCK_DGRAM) as route, socket.socket(family) as listener:
+        route.connect(target)  # This only looks the route up; nothing is sent.
+        listener.bind((route.getsockname()[0], 0))
+        return listener.getsockname()[:2]
+
+
+def _head_limits(here: str) -> list[str]:
+    return [] if here else ["--num-cpus=0", "--num-gpus=0"]
+
+
+def _whole_node(environ: Mapping[str, str]) -> dict[str, str]:
+    return {name: value for name, value in environ.items() if name != "SLURM_CPUS_PER_TASK"}
+
+
+def _step_environment() -> dict[str, str]:
+    """Without the job's per-task settings, which srun would apply to each agent."""
+    kept = {k: v for k, v in os.environ.items() if k == "SLURM_JOB_ID" or k.startswith("SLURM_MEM_PER_")}
+    return {k: v for k, v in inheritable(os.environ).items() if not k.startswith("SRUN_")} | kept
+
+
+def _srun(address: str, here: str, others: int) -> list[str]:
+    nodes = others + bool(here)
+    step = [f"--nodes={nodes}", f"--ntasks={nodes}", "--ntasks-per-node=1", "--whole", "--overlap"]
+    step += ["--job-name=aliquot", "--export=ALL", "--mpi=none", "--output=all", "--quiet"]
+    step += ["--no-kill", "--kill-on-bad-exit=0", "--wait=0"]  # The others outlive a lost node.
+    agent = [*THIS_ALIQUOT, "start", "--block", f"--address={address}"]
+    return ["srun", *step, "sh", "-c", _UNLESS_HEAD, here, *agent]
+
+
+def _start(command: list[str], environ: Mapping[str, str]) -> subprocess.Popen[bytes]:
+    prctl = ctypes.CDLL(None).prctl
+    return subprocess.Popen(
+        command,
+        env=environ,
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.DEVNULL,
+        start_new_session=True,  # Ctrl-C is for the program.
+        preexec_fn=lambda: prctl(_PR_SET_PDEATHSIG, signal.SIGTERM),
+    )
+
+
+def _stop(started: list[subprocess.Popen[bytes]]) -> None:
+    """The agents end with the head, and srun with them."""
+    started[0].terminate()
+    for process in started:
+        with suppress(subprocess.TimeoutExpired):
+            process.wait(_STOP_SECONDS)
+        process.terminate()
+
+
+def _wait_for_nodes(address: str, count: int, started: list[subprocess.Popen[bytes]]) -> None:
+    deadline = time.monotonic() + _START_SECONDS
+    while (joined := _count_nodes(address)) < count:
+        if any(process.poll() is not None for process in started) or time.monotonic() > deadline:
+            raise SystemExit(
+                f"Error: only {joined} of this job's {count} nodes joined the runtime at {address}. An agent's "
+                f"own error, if it had one, is above. Each node needs this Python and the token file."
+            )
+        time.sleep(0.1)
+
+
+def _count_nodes(address: str) -> int:
+    try:
+        aliquot.init(address=address)
+    except ConnectionError:
+        return 0
+    try:
+        return sum(node["Alive"] for node in aliquot.nodes())
+    finally:
+        aliquot.shutdown()
