@@ -9,9 +9,9 @@ where to get it. The ledger checks that each of our plans holds its requests.
 import argparse
 import csv
 import json
+import math
 import random
 import subprocess
-import sys
 import time
 from collections import Counter, defaultdict
 from dataclasses import dataclass
@@ -30,7 +30,7 @@ from aliquot.autoscaler._planner import offers_for
 from aliquot.autoscaler._state import Request, tally, units_of
 
 GIB = 2**30
-BOUND_SECONDS = 10
+BOUND_SECONDS = 5
 
 
 def node(cpus, gpus, cost, gib=0):
@@ -63,6 +63,8 @@ class Result:
     bound: float
     ray: float | None = None
     ray_seconds: float = 0.0
+    ray_too_small: bool = False
+    ray_may_win: bool = False
 
 
 def read_requests(folder):
@@ -89,18 +91,34 @@ def cost_of(counts, node_types):
     return sum(node_types[name]["cost"] * count for name, count in counts.items())
 
 
-def measure(bundles, node_types):
+def measure(bundles, node_types, ray_plan):
     started = time.perf_counter()
     counts = sdk.plan(bundles, node_types)
     seconds = time.perf_counter() - started
 
     requests = dict(tally(Counter(Request.of(units_of(bundle, "bundle")) for bundle in bundles)))
     offers = offers_for(node_types_from(node_types), {})
-    problem = problem_of(offers, requests)
-    check_on_ledger(best_packing(problem), requests, [offer.node_type for offer in offers], counts)
-    cost = cost_of(counts, node_types)
-    bound = lower_bound(requests, [offer.node_type for offer in offers])
-    return Result(cost, seconds, problem.score(best_fit_decreasing(problem))[1], bound)
+    kinds, problem = [offer.node_type for offer in offers], problem_of(offers, requests)
+    check_on_ledger(best_packing(problem), requests, kinds, counts)
+    bound = lower_bound(requests, [(kind, len(bundles)) for kind in kinds])
+    result = Result(
+        cost_of(counts, node_types), seconds, problem.score(best_fit_decreasing(problem))[1], bound
+    )
+    if ray_plan:
+        theirs, result.ray_seconds = ray_plan
+        result.ray = cost_of(theirs, node_types)
+        if result.ray < result.cost * (1 - 1e-6):
+            result.ray_too_small = result.ray < bound * (1 - 1e-6) or cannot_hold(requests, kinds, theirs)
+            result.ray_may_win = not result.ray_too_small
+    return result
+
+
+def cannot_hold(requests, kinds, counts):
+    """With each node as a pool of its own, the relaxation is exact."""
+    pools = [(kind, counts.get(kind.name, 0)) for kind in kinds]
+    if sum(counts.values()) <= 40:
+        pools = [(kind, 1) for kind, count in pools for _ in range(count)]
+    return lower_bound(requests, pools) == math.inf
 
 
 def check_on_ledger(packing, requests, node_types, counts):
@@ -115,8 +133,8 @@ def check_on_ledger(packing, requests, node_types, counts):
     assert not missing and used == counts, (missing, used, counts)
 
 
-def lower_bound(requests, node_types):
-    """A relaxation, written apart from the planner: each type's nodes pool their room, but not their devices.
+def lower_bound(requests, pools):
+    """A relaxation, written apart from the planner: a pool's nodes share their room, but not their devices.
 
     A device is a path through the amounts that it has left, with one step per share. The figure is HiGHS's
     dual bound, which holds whether or not its search ends.
@@ -126,8 +144,8 @@ def lower_bound(requests, node_types):
     highs.setOptionValue("time_limit", float(BOUND_SECONDS))
     highs.setOptionValue("mip_rel_gap", 1e-4)
     placed = defaultdict(list)
-    for kind in node_types:
-        nodes = highs.addIntegral(obj=kind.cost)
+    for kind, most_nodes in pools:
+        nodes = highs.addIntegral(ub=most_nodes, obj=kind.cost)
         held = {}
         for request in requests:
             if most := most_on_a_node(dict(request.amounts), kind.resources):
@@ -143,7 +161,8 @@ def lower_bound(requests, node_types):
     for request, count in requests.items():
         highs.addConstr(highs.qsum(placed[request]) >= count)
     highs.run()
-    return highs.getInfo().mip_dual_bound
+    infeasible = highs.getModelStatus() == highspy.HighsModelStatus.kInfeasible
+    return math.inf if infeasible else highs.getInfo().mip_dual_bound
 
 
 def most_on_a_node(need, have):
@@ -189,14 +208,8 @@ def row(catalogue, size, results):
     cells += [f"{mean(r.seconds for r in results):.2f} / {max(r.seconds for r in results):.2f}"]
     cells += [above_bound(r.greedy for r in results)]
     if results[0].ray is not None:
-        too_small = sum(r.ray < r.bound * (1 - 1e-6) for r in results)
-        cheaper = sum(r.bound * (1 - 1e-6) <= r.ray < r.cost * (1 - 1e-6) for r in results)
-        cells += [
-            above_bound(r.ray for r in results),
-            too_small,
-            cheaper,
-            f"{mean(r.ray_seconds for r in results):.2f}",
-        ]
+        cells += [above_bound(r.ray for r in results), sum(r.ray_too_small for r in results)]
+        cells += [sum(r.ray_may_win for r in results), f"{mean(r.ray_seconds for r in results):.2f}"]
     return cells
 
 
@@ -210,27 +223,21 @@ def main():
     options = parser.parse_args()
 
     requests = read_requests(options.trace)
-    header = [
-        "node types",
-        "requests",
-        "above bound",
-        "proven optimal",
-        "seconds, mean / max",
-        "without HiGHS",
-    ]
-    header += ["Ray", "Ray too small", "Ray cheaper, may fit", "Ray seconds"] if options.ray_python else []
-    print("|", " | ".join(header), "|\n" + "|---" * len(header) + "|")
+    header = "| types | requests | above bound | proven optimal | seconds, mean / max | no HiGHS |"
+    if options.ray_python:
+        header += " Ray | Ray cheaper, cannot fit | Ray cheaper, may fit | Ray seconds |"
+    print(header, "|---" * (header.count("|") - 1) + "|", sep="\n")
     for catalogue in options.catalogues:
         node_types = CATALOGUES[catalogue]
         for size in options.sizes:
             demands = [draw(requests, size, seed, node_types) for seed in range(options.seeds)]
-            results = [measure(bundles, node_types) for bundles in demands]
+            plans = [None] * len(demands)
             if options.ray_python:
                 plans = ray_plans(options.ray_python, {"node_types": node_types, "demands": demands})
-                for result, (counts, seconds) in zip(results, plans, strict=True):
-                    result.ray, result.ray_seconds = cost_of(counts, node_types), seconds
-            print("|", " | ".join(map(str, row(catalogue, size, results))), "|")
-            sys.stdout.flush()
+            results = [
+                measure(bundles, node_types, plan) for bundles, plan in zip(demands, plans, strict=True)
+            ]
+            print("|", " | ".join(map(str, row(catalogue, size, results))), "|", flush=True)
 
 
 if __name__ == "__main__":

@@ -118,8 +118,8 @@ def _wait_for_nodes(address: str, count: int, started: list[subprocess.Popen[byt
     while (joined := _count_nodes(address)) < count:
         if any(process.poll() is not None for process in started) or time.monotonic() > deadline:
             raise SystemExit(
-                f"Error: only {joined} of this job's {count} nodes joined the runtime at {address}. An agent's "
-                f"own error, if it had one, is above. Each node needs this Python and the token file."
+                f"Error: only {joined} of this job's {count} nodes joined the runtime at {address}. "
+                f"An agent's own error, if any, is above. Each node needs this Python and the token file."
             )
         time.sleep(0.1)
 

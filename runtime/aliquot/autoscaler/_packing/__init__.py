@@ -52,11 +52,11 @@ def _improve(problem: Problem, greedy: Packing) -> Packing:
 
     best = min(greedy, downsize(problem, pack_by_columns(problem, greedy)), key=problem.score)
     requests = sum(problem.counts)
-    if requests <= _EXACT_REQUESTS:
-        best = pack_exactly(problem, best, thorough=True)
-    elif requests <= _TAIL_MATTERS_UP_TO and not problem.score(best)[0]:
+    if _TAIL_REQUESTS < requests <= _TAIL_MATTERS_UP_TO and not problem.score(best)[0]:
         tail = _last_loads(best)
         best = (best - tail) + pack_exactly(problem.after(best - tail), tail, thorough=False)
+    if requests <= _EXACT_REQUESTS:
+        best = pack_exactly(problem, best, thorough=True)
     return downsize(problem, best)
 
 
