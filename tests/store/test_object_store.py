@@ -113,6 +113,16 @@ async def test_a_store_full_of_pins_refuses_until_one_goes(store):
     assert await is_intact(store, 1)
 
 
+async def test_more_than_the_capacity_can_be_read_at_once(store):
+    for blob in range(10):
+        await put(store, blob, MB)
+    store.view(await store.allocate_anywhere(10, 5 * MB, "peer"), MB)[:] = bytes([10]) * MB
+    store.seal(10)
+    views = [store.view(*await store.pin(blob, "reader")) for blob in range(11)]
+    assert [view[MB - 1] for view in views] == list(range(11))
+    assert resident(store) <= store.capacity
+
+
 async def test_a_full_disk_is_an_error_that_loses_nothing(store, monkeypatch, tmp_path):
     def full(*_):
         raise OSError(errno.ENOSPC, "No space left on device")

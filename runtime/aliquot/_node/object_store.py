@@ -16,6 +16,7 @@ from aliquot.exceptions import ObjectLostError, ObjectStoreFullError, OutOfDiskE
 PATIENCE = 2.0  # Seconds that a full store waits with nothing released, for releases that are on their way.
 WRITER_PATIENCE = 30.0  # The same while an object is being written, since it can be spilled once sealed.
 COOL_AFTER = 10.0  # Seconds of quiet before freed pages go back to the system.
+ON_DISK = 1 << 62  # Added to a position in the spill file, to tell it from an offset in the arena.
 _COOL_STEP = 32 << 20  # Bytes per turn of the loop.
 _SPILL_BATCH = 32 << 20
 
@@ -77,17 +78,33 @@ class ObjectStore:
         entry.offset = offset
         return offset
 
+    async def allocate_anywhere(self, blob: int, size: int, client: Hashable) -> int:
+        """As `allocate`, for a copy that must be had: with the arena full of pins, it goes to disk."""
+        if self._could_fit(size):
+            with contextlib.suppress(ObjectStoreFullError):
+                return await self.allocate(blob, size, client)
+        try:
+            position = await asyncio.to_thread(self._spill.set_aside, size)
+        except OSError as error:
+            raise self._out_of_disk(error) from None
+        self._blobs[blob] = self._unsealed[blob] = _Blob(size, client, asyncio.Event(), position=position)
+        return ON_DISK + position
+
     def seal(self, blob: int) -> None:
         if entry := self._unsealed.pop(blob, None):
             entry.sealed.set()
             self._settle(blob)
 
     async def pin(self, blob: int, client: Hashable) -> tuple[int, int]:
-        """Return the blob's offset and size, which hold until it is unpinned."""
+        """Return the blob's offset and size, which hold until it is unpinned.
+
+        With the arena full of pins, a spilled blob is read where it lies: see `ON_DISK`.
+        """
         pins = self._pins_of.setdefault(client, Counter())
         pins[blob] += 1
         self._pins[blob] += 1
         self._spillable.pop(blob, None)
+        loaded = False
         try:
             while self._pins_of.get(client) is pins:
                 entry = self._blobs.get(blob)
@@ -95,8 +112,11 @@ class ObjectStore:
                     await entry.sealed.wait()
                 elif entry is not None and entry.offset is not None:
                     return entry.offset, entry.size
+                elif entry is not None and entry.position is not None and loaded:
+                    return ON_DISK + entry.position, entry.size
                 else:
                     await self._load(blob)
+                    loaded = True
         except BaseException:
             if self._pins_of.get(client) is pins:
                 self.unpin(blob, client)
@@ -126,7 +146,14 @@ class ObjectStore:
 
     def view(self, offset: int, size: int) -> memoryview:
         """The bytes of a blob that the agent itself has allocated or pinned."""
+        if offset >= ON_DISK:
+            return self._spill.view(offset - ON_DISK, size)
         return self._arena.view(offset, size)
+
+    @property
+    def spill_fd(self) -> int:
+        """Exists once a blob has been on disk."""
+        return self._spill.fileno()
 
     def stats(self) -> dict[str, int]:
         """Sizes are bytes."""
@@ -147,7 +174,12 @@ class ObjectStore:
 
     def _pinned_bytes(self) -> int:
         entries = (self._blobs.get(blob) for blob in self._pins)
-        return sum(entry.size for entry in entries if entry is not None and entry.offset is not None)
+        return sum(
+            whole_pages(entry.size) for entry in entries if entry is not None and entry.offset is not None
+        )
+
+    def _could_fit(self, size: int) -> bool:
+        return self._arena.shortfall(size) <= 0 or self._pinned_bytes() + size <= self.capacity
 
     def _settle(self, blob: int) -> None:
         """Drop the blob or make it spillable, if nothing is using it."""
@@ -238,12 +270,7 @@ class ObjectStore:
             if unwritten:
                 await asyncio.to_thread(self._write_out, unwritten)
         except OSError as error:
-            raise OutOfDiskError(
-                f"The object store's {_amount(self.capacity)} is full, and spilling to "
-                f"{self._spill.directory} failed: {error.strerror}. Drop references that are no longer "
-                "needed, free that disk, choose another with object_spilling_directory, or raise "
-                "object_store_memory."
-            ) from None
+            raise self._out_of_disk(error) from None
         finally:
             self._totals["spilled_total"] += sum(e.size for e in unwritten if e.position is not None)
             for blob, entry in victims.items():
@@ -252,6 +279,13 @@ class ObjectStore:
                     self._give_back(entry.offset, entry.size)
                     entry.offset = None
                 self._settle(blob)
+
+    def _out_of_disk(self, error: OSError) -> OutOfDiskError:
+        return OutOfDiskError(
+            f"The object store's {_amount(self.capacity)} is full, and spilling to {self._spill.directory} "
+            f"failed: {error.strerror}. Drop references that are no longer needed, free that disk, choose "
+            "another with object_spilling_directory, or raise object_store_memory."
+        )
 
     def _write_out(self, entries: list[_Blob]) -> None:
         for entry in entries:
@@ -271,8 +305,9 @@ class ObjectStore:
                 await self._fetch(blob)
                 if blob not in self._blobs:
                     raise ObjectLostError("The object is no longer in any node's store.")
-            elif self._blobs[blob].position is not None:
-                await self._restore(self._blobs[blob])
+            elif (entry := self._blobs[blob]).position is not None and self._could_fit(entry.size):
+                with contextlib.suppress(ObjectStoreFullError, OutOfDiskError):
+                    await self._restore(entry)
         finally:
             del self._loading[blob]
             self._settle(blob)
