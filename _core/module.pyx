@@ -19,6 +19,12 @@ include "reports.pyx"
 include "ledger.pyx"
 
 # The per-call paths.
+include "frames.pyx"
+include "guard.pyx"
+include "hub.pyx"
+include "references.pyx"
+include "calls.pyx"
+include "board.pyx"
 
 # Shared memory.
 include "region.pyx"

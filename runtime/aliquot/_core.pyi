@@ -1,5 +1,7 @@
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Final
+from collections import deque
+from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
+from concurrent.futures import Future
+from typing import Any, Final, Generic, TypeVar
 
 # The accounting. Amounts are integers in units of 1/WHOLE; a device is its position on its node.
 
@@ -129,6 +131,220 @@ class Ledger:
         """(device, share owned, share free) for each of its devices, ascending."""
 
 # The per-call paths.
+
+MAX_FRAME: Final[int]
+FIRST_FAILURE: Final[int]  # Payload kinds from this one up are errors.
+BOARD_SIZE: Final[int]
+CALL: Final[int]
+RESULT: Final[int]
+DEFINE: Final[int]
+FORGET: Final[int]
+
+class FrameError(ValueError): ...
+
+def encode_message(message: object) -> bytes: ...
+def decode_message(body: bytes) -> Any:
+    """Arrays come back as tuples."""
+
+class FrameDecoder:
+    def feed(self, data: bytes) -> list[Any]: ...
+
+class Channel:
+    """One end of a connection. It never blocks, and owns its descriptor."""
+
+    ended: Final[bool]
+    fault: Final[str]  # Why it ended, if the peer did not simply go.
+    fd: Final[int]
+    unsent: Final[int]
+
+    def __init__(self, fd: int = -1) -> None: ...
+    def send(self, message: object) -> None: ...
+    def post(self, message: object, descriptor: int = -1) -> None:
+        """Leave the write to the next flush; in a hub, that is a millisecond away at most.
+
+        The channel closes `descriptor` once the peer has its copy.
+        """
+
+    def flush(self) -> bool:
+        """Write what the socket takes, and say whether that was everything."""
+
+    def receive(self) -> list[Any]: ...
+    def take_descriptor(self) -> int:
+        """The next descriptor that the peer sent, or -1 if this process had no room for it."""
+
+    def break_off(self, fault: str) -> None: ...
+    def close(self) -> None: ...
+
+class Guard:
+    def __enter__(self) -> None: ...
+    def __exit__(self, kind: object, error: object, traceback: object) -> None: ...
+
+class Waiter:
+    missing: int
+    def wake(self) -> None: ...
+
+class Hub:
+    """All of a process's channels. Their handlers run under `guard`, and must not block."""
+
+    guard: Final[Guard]
+    fd: Final[int]  # Readable when `poll` has work.
+    closed: Final[bool]
+
+    def add(
+        self, channel: Channel, fd: int, on_messages: Callable[[list[Any]], None], on_end: Callable[[], None]
+    ) -> None: ...
+    def remove(self, channel: Channel) -> None: ...
+    def flush(self) -> bool: ...
+    def close(self) -> None: ...
+    def abandon(self) -> None: ...
+    def wait(self, waiter: Waiter, timeout: float = -1) -> bool:
+        """Handle messages until the waiter is satisfied. False on a timeout, or once closed."""
+
+    def poll(self) -> None: ...
+    def wait_in_background(self, timeout: float) -> None: ...
+    def wake_background(self) -> None: ...
+
+_T_co = TypeVar("_T_co", covariant=True)
+
+class ObjectRef(Generic[_T_co]):
+    """A value that exists, or will: pass it to `get`, await it, or give it to another call."""
+
+    _id: Final[int]
+    _objects: Final[Any]
+    _payload: Final[Any]
+    _done: Final[bool]
+    _failed: Final[bool]
+    _unfetched: bool
+    _call: Call | None
+    _contained: Sequence[ObjectRef[Any]] | None
+    _hold: Any
+    _unseen: Any
+
+    def __init__(self, objects: object, id: int) -> None: ...
+    def _resolve(self, payload: object) -> None: ...
+    def _listen(self, listener: Callable[[ObjectRef[Any]], object]) -> None: ...
+    def _unlisten(self, listener: Callable[[ObjectRef[Any]], object]) -> None: ...
+    def hex(self) -> str: ...
+    def binary(self) -> bytes: ...
+    def is_nil(self) -> bool: ...
+    def future(self) -> Future[_T_co]: ...
+    def __await__(self) -> Generator[Any, None, _T_co]: ...
+
+def is_scalar(value: object) -> bool:
+    """Whether the value is small, and msgpack gives it back exactly."""
+
+def count_ready(refs: list[Any], objects: object, distinct: bool) -> int:
+    """How many are done, or -1 unless all are references of `objects` (and, if asked, distinct)."""
+
+def block_on(hub: Hub, refs: list[ObjectRef[Any]], needed: int, timeout: float, ends_on_failure: bool) -> bool: ...
+def split_ready(refs: list[Any], most: int) -> tuple[list[Any], list[Any]]: ...
+def load_all(refs: list[ObjectRef[Any]], load: Callable[[ObjectRef[Any]], Any]) -> list[Any]: ...
+
+class Ids:
+    def __init__(self, block: int, new_block: Callable[[], int]) -> None: ...
+    def take(self, count: int = 1) -> int: ...
+    def take_spare(self) -> int: ...
+
+class Template:
+    number: Final[int]
+    spec: Final[Any]
+    retries: Final[int]
+    pins: Final[object]
+
+    def __init__(self, number: int, spec: Any, retries: int, pins: object) -> None: ...
+
+class Call:
+    id: Final[int]
+    template: Final[Template]
+    lane: Any
+    link: Any
+    arguments: tuple[Any, ...] | None
+    packed: Any
+    inputs: Any
+    returns: Any
+    pins: object
+    parent: Any
+    retries: int
+    unresolved: int
+    cancelled: bool
+    forced: bool
+    lease: Final[int]
+    turn: Final[int]  # Its position among the calls of its lease.
+
+    def __init__(self, id: int, template: Template, lane: Lane) -> None: ...
+
+class Link:
+    """A subclass adds `on_other_frame(frame)`."""
+
+    channel: Final[Channel]
+    in_flight: Final[dict[int, Call]]
+    lane: Any
+    lease: int
+    turns: int
+
+    def on_frames(self, frames: list[Any]) -> None: ...
+
+class Lane:
+    """A subclass adds `on_backlog()` and `on_progress(link)`."""
+
+    guard: Final[Guard]
+    queue: Final[deque[Call]]
+    roomy: Final[deque[Any]]
+    window: int
+    widest_window: int  # 0 keeps the window as it is.
+    turn_limit: int
+    patience: int
+    has_backlog: bool
+    direct: bool  # Whether compiled code may submit without the subclass's checks.
+
+    def __init__(self, guard: Guard, window: int, widest_window: int) -> None: ...
+    def submit(self, call: Call) -> None: ...
+    def refill(self, link: Link) -> None:
+        """Send what is queued and fits, and offer the link to later calls."""
+
+    def withdraw(self, link: Link) -> None: ...
+    def narrow(self) -> None:
+        """Stop pipelining until calls prove short again."""
+
+class Invoker:
+    template: Final[Template]
+    lane: Final[Any]
+    pins: Final[object]
+
+    def __init__(
+        self,
+        template: Template,
+        lane: Lane,
+        pins: object,
+        ids: Ids,
+        objects: object,
+        submit_any: Callable[[Invoker, tuple[Any, ...], dict[str, Any]], Any],
+        running: Callable[[], object] | None,
+    ) -> None: ...
+    def invoke(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any: ...
+
+class Board:
+    """Memory that a worker shares with its agent: the lease's claims, recent calls, unsent replies."""
+
+    def __init__(self, fd: int) -> None: ...
+    def open_lease(self, lease: int) -> None: ...
+    def claim(self, lease: int) -> bool:
+        """Take the lease's next call, unless the lease was closed."""
+
+    def close_lease(self, lease: int) -> int:
+        """Let no more calls start. Return how many did, or -1 if a later lease has replaced it."""
+
+    def begin(self, call: int, caller: int, name: bytes) -> int: ...
+    def end(self, slot: int, failed: bool) -> int:
+        """Return the call's duration in microseconds."""
+
+    def history(self) -> list[tuple[int, int, str, float, float | None, bool]]:
+        """(call, caller, name, start, end, failed) for the most recent calls, oldest first."""
+
+    def reply(self, channel: Channel, frame: object, more_follow: bool) -> None:
+        """Send a reply. One held back for coalescing is journalled, so that a crash cannot lose it."""
+
+    def last_replies(self) -> bytes: ...
 
 # Shared memory.
 

@@ -1,0 +1,253 @@
+# The caller's side of a call: from `.remote()` to a worker's socket, and from its reply to the
+# reference. Whatever is not the common case goes to the Python subclasses of Lane.
+
+cdef enum:
+    # The frames between a caller and a worker that this file handles; _wire/calls.py lists them all.
+    CALL_FRAME = 0
+    RESULT_FRAME = 1
+    DEFINE_FRAME = 2
+    FORGET_FRAME = 3
+
+    TEMPLATES_PER_LINK = 1024
+    SCALAR_ARGUMENTS_LIMIT = 32
+    ID_BLOCK_BITS = 32
+    # A lease is sent about this much work ahead, which covers the caller's time to send more.
+    PIPELINE_MICROSECONDS = 2000
+
+CALL, RESULT, DEFINE, FORGET = CALL_FRAME, RESULT_FRAME, DEFINE_FRAME, FORGET_FRAME
+
+
+@cython.final
+cdef class Ids:
+    """Hands out ids from blocks that the controller gives to this process alone."""
+
+    cdef int64_t next, end
+    cdef object new_block
+
+    def __init__(self, int64_t block, new_block):
+        self.new_block = new_block
+        self.start(block)
+
+    cdef void start(self, int64_t block) noexcept:
+        self.next = block << ID_BLOCK_BITS
+        self.end = (block + 1) << ID_BLOCK_BITS
+
+    cpdef int64_t take(self, int64_t count=1) except -1:
+        if self.next + count > self.end:
+            self.start(self.new_block())
+        self.next += count
+        return self.next - count
+
+    cpdef int64_t take_spare(self):
+        """For code that cannot wait for a block. Spares come from the block's far end."""
+        self.end -= 1
+        return self.end
+
+
+@cython.final
+cdef class Template:
+    """What calls to one function or method with one set of options have in common."""
+
+    cdef readonly int64_t number
+    cdef readonly object spec
+    cdef readonly int retries
+    cdef readonly object pins
+
+    def __init__(self, int64_t number, spec, int retries, pins):
+        self.number, self.spec, self.retries, self.pins = number, spec, retries, pins
+
+
+@cython.no_gc
+@cython.final
+cdef class Call:
+    cdef readonly object id
+    cdef readonly Template template
+    cdef public Lane lane
+    cdef public Link link
+    cdef public object arguments  # A tuple of scalars, or None when `packed` has them.
+    cdef public object packed
+    cdef public object inputs  # (position or keyword, payload) for each reference argument.
+    cdef public object returns  # One reference, a list of them, or a stream.
+    cdef public object pins
+    cdef public object parent
+    cdef public int retries, unresolved
+    cdef public bint cancelled, forced
+    cdef readonly int64_t lease, turn
+
+    def __init__(self, id, Template template, Lane lane):
+        self.id, self.template, self.lane = id, template, lane
+        self.retries = template.retries
+
+
+cdef class Link:
+    """A caller's connection to one worker."""
+
+    cdef readonly Channel channel
+    cdef readonly dict in_flight
+    cdef public Lane lane
+    cdef public int64_t lease, turns
+    cdef bint offered  # It is in its lane's `roomy`.
+    cdef set defined
+
+    def __init__(self):
+        self.channel = Channel()
+        self.in_flight = {}
+        self.defined = set()
+
+    cdef send(self, Call call):
+        cdef Template template = call.template
+        if template.number not in self.defined:
+            self.define(template)
+        cdef bytes body = encode_message(
+            (CALL_FRAME, call.id, template.number, call.arguments, call.packed, call.inputs)
+        )
+        self.channel.write(body, not self.in_flight or not self.channel.in_burst())
+        self.in_flight[call.id] = call
+        call.link, call.lease, call.turn = self, self.lease, self.turns
+        self.turns += 1
+
+    cdef define(self, Template template):
+        if len(self.defined) >= TEMPLATES_PER_LINK:
+            self.defined.clear()
+            self.channel.write(encode_message((FORGET_FRAME,)), False)
+        self.channel.write(encode_message((DEFINE_FRAME, template.number, template.spec)), False)
+        self.defined.add(template.number)
+
+    def on_frames(self, list frames):
+        cdef tuple frame
+        cdef Call call
+        for frame in frames:
+            if frame[0] == RESULT_FRAME and (call := self.in_flight.get(frame[1])) is not None:
+                call.lane.note_duration(frame[3])
+                payload = frame[2]
+                if type(call.returns) is ObjectRef and (type(payload) is not tuple or not payload[2]):
+                    del self.in_flight[call.id]
+                    (<ObjectRef>call.returns)._resolve(payload)
+                    continue
+            self.on_other_frame(frame)
+        if self.lane is not None:
+            self.lane.refill(self)
+
+
+cdef class Lane:
+    """Calls that go the same way, to one actor or to leases of one shape, and the links for them."""
+
+    cdef readonly Guard guard
+    cdef readonly object queue
+    cdef readonly object roomy  # Links that can take a call, idle ones first.
+    cdef public Py_ssize_t window, widest_window
+    cdef public int64_t turn_limit  # Calls that one lease may carry; 0 for any number.
+    cdef public Py_ssize_t patience  # Calls that may still wait before `on_backlog` hears of it.
+    cdef public bint has_backlog, direct
+    cdef double microseconds_per_call
+
+    def __init__(self, Guard guard, Py_ssize_t window, Py_ssize_t widest_window):
+        self.guard = guard
+        self.queue = deque()
+        self.roomy = deque()
+        self.window, self.widest_window = window, widest_window
+        self.microseconds_per_call = PIPELINE_MICROSECONDS
+        self.direct = True
+
+    cpdef submit(self, Call call):
+        cdef Link link
+        if self.queue or not self.roomy:
+            self.queue.append(call)
+        else:
+            link = self.roomy.popleft()
+            link.offered = False
+            link.send(call)
+            self.offer(link)
+            if len(link.in_flight) == 1:
+                return
+        self.patience -= 1
+        if self.patience < 0:
+            with self.guard:
+                self.on_backlog()
+
+    cpdef refill(self, Link link):
+        cdef Call call
+        while self.queue and self.has_room(link):
+            call = self.queue[0]
+            if call.unresolved and not call.cancelled:
+                break
+            self.queue.popleft()
+            if not call.cancelled:
+                link.send(call)
+        if link.offered and not link.in_flight and self.roomy[0] is not link:
+            self.withdraw(link)
+        self.offer(link)
+        if self.has_backlog:
+            self.on_progress(link)
+
+    cpdef withdraw(self, Link link):
+        if link.offered:
+            link.offered = False
+            self.roomy.remove(link)
+
+    def narrow(self):
+        self.window = 1
+        self.microseconds_per_call = PIPELINE_MICROSECONDS
+        for link in list(self.roomy):
+            if not self.has_room(link):
+                self.withdraw(link)
+
+    cdef inline bint has_room(self, Link link) noexcept:
+        return len(link.in_flight) < self.window and not 0 < self.turn_limit <= link.turns
+
+    cdef offer(self, Link link):
+        if not self.has_room(link):
+            self.withdraw(link)
+        elif not link.offered:
+            link.offered = True
+            if link.in_flight:
+                self.roomy.append(link)
+            else:
+                self.roomy.appendleft(link)
+
+    cdef void note_duration(self, double microseconds) noexcept:
+        if self.widest_window:
+            self.microseconds_per_call += (microseconds + 1 - self.microseconds_per_call) / 4
+            self.window = max(1, min(<Py_ssize_t>(PIPELINE_MICROSECONDS / self.microseconds_per_call),
+                                     self.widest_window))
+
+
+@cython.final
+cdef class Invoker:
+    """Submits calls of one template to one lane."""
+
+    cdef readonly Template template
+    cdef readonly Lane lane
+    cdef readonly object pins
+    cdef Ids ids
+    cdef object objects, submit_any, running
+    cdef bint returns_one
+
+    def __init__(self, Template template, Lane lane, pins, Ids ids, objects, submit_any, running):
+        self.template, self.lane, self.pins = template, lane, pins
+        self.ids, self.objects, self.submit_any, self.running = ids, objects, submit_any, running
+        self.returns_one = template.spec.num_returns == 1
+
+    def invoke(self, tuple args, dict kwargs):
+        if kwargs or not self.returns_one or len(args) > SCALAR_ARGUMENTS_LIMIT:
+            return self.submit_any(self, args, kwargs)
+        for argument in args:
+            if not is_scalar(argument):
+                return self.submit_any(self, args, kwargs)
+        cdef Lane lane = self.lane
+        cdef ObjectRef ref = new_reference(self.objects, self.ids.take())
+        cdef Call call = Call.__new__(Call)
+        call.id, call.template, call.lane = ref._id, self.template, lane
+        call.arguments, call.returns, call.pins = args, ref, self.pins
+        call.retries = self.template.retries
+        if self.running is not None:
+            call.parent = self.running()
+        lane.guard.acquire()
+        try:
+            if lane.direct:
+                ref._call = call
+                lane.submit(call)
+                return ref
+        finally:
+            lane.guard.release()
+        return self.submit_any(self, args, kwargs)

@@ -1,0 +1,104 @@
+# The lock around a process's calling state.
+
+from cpython.exc cimport PyErr_CheckSignals
+from cpython.pythread cimport (
+    NOWAIT_LOCK,
+    WAIT_LOCK,
+    PyThread_acquire_lock,
+    PyThread_allocate_lock,
+    PyThread_free_lock,
+    PyThread_get_thread_ident,
+    PyThread_release_lock,
+    PyThread_type_lock,
+)
+
+import threading
+
+cdef extern from *:
+    """
+    #include <signal.h>
+    static struct sigaction usual_sigint;
+    static volatile sig_atomic_t sigint_was_deferred;
+    static void note_sigint(int) { sigint_was_deferred = 1; }
+    static void defer_sigint() {
+        struct sigaction noting = {};
+        noting.sa_handler = note_sigint;
+        sigaction(SIGINT, &noting, &usual_sigint);
+    }
+    static void resume_sigint() {
+        sigaction(SIGINT, &usual_sigint, nullptr);
+        if (sigint_was_deferred) { sigint_was_deferred = 0; raise(SIGINT); }
+    }
+    """
+    void defer_sigint()
+    void resume_sigint()
+
+
+@cython.final
+cdef class Guard:
+    """A re-entrant lock that also holds Ctrl-C back, so that no update is left half done.
+
+    The GIL protects the counters; the real lock is touched only when threads meet.
+    """
+
+    cdef PyThread_type_lock lock
+    cdef long owner, main_thread
+    cdef int depth, waiting, deferred_at
+    cdef bint lock_is_held
+
+    def __cinit__(self):
+        self.lock = PyThread_allocate_lock()
+        if not self.lock:
+            raise MemoryError()
+        self.main_thread = <long><unsigned long>threading.main_thread().ident
+
+    def __dealloc__(self):
+        if self.lock:
+            PyThread_free_lock(self.lock)
+
+    def __enter__(self):
+        self.enter()
+
+    def __exit__(self, kind, error, traceback):
+        self.release()
+
+    cdef int enter(self) except -1:
+        self.acquire()
+        if self.owner == self.main_thread and not self.deferred_at:
+            self.deferred_at = self.depth
+            defer_sigint()
+            try:
+                PyErr_CheckSignals()  # One that arrived a moment ago is raised before any change.
+            except BaseException:
+                self.release()
+                raise
+        return 0
+
+    cdef void acquire(self) noexcept:
+        """Take the lock alone, for compiled code, which no signal handler can interrupt."""
+        cdef long me = PyThread_get_thread_ident()
+        if self.depth and self.owner == me:
+            self.depth += 1
+            return
+        if self.depth or self.waiting:
+            if not self.lock_is_held and not self.waiting:
+                self.lock_is_held = PyThread_acquire_lock(self.lock, NOWAIT_LOCK)  # For the owner.
+            self.waiting += 1
+            with nogil:
+                PyThread_acquire_lock(self.lock, WAIT_LOCK)
+            self.waiting -= 1
+            self.lock_is_held = True
+        self.owner = me
+        self.depth = 1
+
+    cdef void release(self) noexcept:
+        if self.deferred_at == self.depth:
+            self.deferred_at = 0
+            resume_sigint()
+        self.depth -= 1
+        if not self.depth and self.lock_is_held:
+            self.lock_is_held = False
+            PyThread_release_lock(self.lock)
+
+    cdef bint held_here(self) noexcept:
+        return self.depth and self.owner == PyThread_get_thread_ident()

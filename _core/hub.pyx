@@ -1,0 +1,242 @@
+# All of a process's channels, read by whichever thread is waiting for them.
+#
+# A thread that blocks becomes the reader, so a lone call crosses no other thread. Threads that
+# block meanwhile sleep until their own answer is in. When no thread has read for a millisecond or
+# two, the pacer hands the job to the background thread.
+
+from cpython.exc cimport PyErr_SetFromErrno
+from libc.math cimport ceil as c_ceil
+
+cdef extern from "<sys/epoll.h>" nogil:
+    enum: EPOLLIN, EPOLL_CLOEXEC, EPOLL_CTL_ADD, EPOLL_CTL_DEL
+    struct epoll_event:
+        uint32_t events
+        int fd "data.fd"
+    int epoll_create1(int flags)
+    int epoll_ctl(int epoll, int operation, int fd, epoll_event* event)
+    int epoll_wait(int epoll, epoll_event* events, int count, int milliseconds)
+
+cdef extern from "<sys/eventfd.h>" nogil:
+    enum: EFD_CLOEXEC, EFD_NONBLOCK
+    ctypedef uint64_t eventfd_t
+    int eventfd(unsigned start, int flags)
+    int eventfd_read(int fd, eventfd_t* value)
+    int eventfd_write(int fd, eventfd_t value)
+
+cdef enum:
+    EVENTS_AT_ONCE = 64
+    LONGEST_SLEEP_MS = 3_600_000
+
+
+cdef int checked_syscall(int result) except -1:
+    if result < 0:
+        PyErr_SetFromErrno(OSError)
+    return result
+
+
+cdef int watch_readable(int epoll, int fd) except -1:
+    cdef epoll_event event
+    event.events = EPOLLIN
+    event.fd = fd
+    return checked_syscall(epoll_ctl(epoll, EPOLL_CTL_ADD, fd, &event))
+
+
+cdef int whole_milliseconds(double seconds) noexcept:
+    return <int>min(c_ceil(max(seconds, 0) * 1000), LONGEST_SLEEP_MS)
+
+
+@cython.final
+cdef class Waiter:
+    """What one blocked thread waits for: `missing` more wake-ups."""
+
+    cdef public Py_ssize_t missing
+    cdef bint ends_on_failure
+    cdef Hub reading  # Set while its thread sleeps on the sockets.
+    cdef object gate  # Set while its thread sleeps behind another reader.
+
+    cpdef wake(self):
+        self.missing -= 1
+        if self.missing > 0:
+            return
+        if self.reading is not None:
+            eventfd_write(self.reading.reader_bell, 1)
+            self.reading = None
+        elif self.gate is not None:
+            gate, self.gate = self.gate, None
+            gate.release()
+
+
+@cython.final
+cdef class Hub:
+    cdef readonly Guard guard
+    cdef readonly int fd
+    cdef int outer, reader_bell, background_bell, pacer_bell
+    cdef Pacer* pacer
+    cdef dict channels
+    cdef bint has_reader
+    cdef set sleepers
+    cdef readonly bint closed
+
+    def __init__(self):
+        self.guard = Guard()
+        self.channels = {}
+        self.sleepers = set()
+        self.fd = self.outer = self.reader_bell = self.background_bell = self.pacer_bell = -1
+        self.fd = checked_syscall(epoll_create1(EPOLL_CLOEXEC))
+        self.outer = checked_syscall(epoll_create1(EPOLL_CLOEXEC))
+        self.reader_bell = checked_syscall(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK))
+        self.background_bell = checked_syscall(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK))
+        self.pacer_bell = checked_syscall(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK))
+        watch_readable(self.fd, self.reader_bell)
+        watch_readable(self.outer, self.background_bell)
+        watch_readable(self.outer, self.fd)
+        self.pacer = new Pacer(self.outer, self.fd, self.pacer_bell)
+
+    def __dealloc__(self):
+        if self.pacer and not self.closed:
+            return  # The pacer's thread, or its ghost after a fork, still owns these.
+        del self.pacer
+        for fd in (self.fd, self.outer, self.reader_bell, self.background_bell, self.pacer_bell):
+            if fd > 0:
+                unistd.close(fd)
+
+    def add(self, Channel channel, int fd, on_messages, on_end):
+        watch_readable(self.fd, fd)
+        self.channels[fd] = channel
+        channel.on_messages, channel.on_end = on_messages, on_end
+        channel.outbox.fd = fd
+        channel.pacer = self.pacer
+        self.pacer.lock()
+        if not channel.outbox.flush():
+            self.pacer.watch(&channel.outbox)
+        self.pacer.unlock()
+
+    cpdef remove(self, Channel channel):
+        if self.channels.pop(channel.outbox.fd, None) is not None:
+            epoll_ctl(self.fd, EPOLL_CTL_DEL, channel.outbox.fd, NULL)
+        channel.close()
+
+    def flush(self):
+        self.pacer.lock()
+        self.pacer.flush_all()
+        cdef bint sent = self.pacer.all_sent()
+        self.pacer.unlock()
+        return sent
+
+    def close(self):
+        if self.closed:
+            return
+        self.closed = True
+        for channel in list(self.channels.values()):
+            self.remove(channel)
+        self.pacer.stop()
+        for waiter in list(self.sleepers):
+            (<Waiter>waiter).missing = 1
+            (<Waiter>waiter).wake()
+        eventfd_write(self.reader_bell, 1)
+        self.wake_background()
+
+    def abandon(self):
+        """In a forked child: let go of the sockets without touching what the parent shares."""
+        for channel in self.channels.values():
+            (<Channel>channel).pacer = NULL
+            channel.close()
+        self.channels.clear()
+
+    cpdef bint wait(self, Waiter waiter, double timeout=-1) except -1:
+        cdef int64_t deadline = monotonic_ns() + <int64_t>(min(timeout, 1e9) * 1e9)
+        cdef double left = timeout if timeout >= 0 else LONGEST_SLEEP_MS
+        while waiter.missing > 0 and not self.closed:
+            if self.has_reader and not self.guard.held_here():
+                self.sleep_behind_reader(waiter, left)
+            else:
+                self.read_once(waiter, left)
+            if timeout >= 0:
+                left = (deadline - monotonic_ns()) / 1e9
+                if left <= 0:
+                    break
+        return waiter.missing <= 0
+
+    def poll(self):
+        if not self.closed:
+            self.read_once(Waiter(), 0)
+
+    cdef sleep_behind_reader(self, Waiter waiter, double seconds):
+        gate = threading.Lock()
+        gate.acquire()
+        if waiter.missing <= 0 or not self.has_reader:
+            return
+        waiter.gate = gate
+        self.sleepers.add(waiter)
+        try:
+            gate.acquire(True, min(seconds, LONGEST_SLEEP_MS))
+        finally:
+            waiter.gate = None
+            self.sleepers.discard(waiter)
+
+    cdef read_once(self, Waiter waiter, double seconds):
+        cdef epoll_event[EVENTS_AT_ONCE] events
+        cdef int count, milliseconds = whole_milliseconds(seconds)
+        cdef bint leads = not self.has_reader
+        self.has_reader = True
+        self.pacer.enter_foreground()
+        try:
+            if milliseconds:
+                waiter.reading = self
+                with nogil:
+                    count = epoll_wait(self.fd, events, EVENTS_AT_ONCE, milliseconds)
+                waiter.reading = None
+            else:
+                count = epoll_wait(self.fd, events, EVENTS_AT_ONCE, 0)
+            if count > 0:
+                self.dispatch(events, count, leads or milliseconds)
+            PyErr_CheckSignals()
+        finally:
+            if leads:
+                self.has_reader = False
+            self.pacer.leave_foreground(leads and len(self.sleepers) > 0)
+
+    cdef dispatch(self, epoll_event* events, int count, bint answers_bell):
+        cdef Channel channel
+        cdef eventfd_t rings
+        self.guard.enter()
+        try:
+            for i in range(count):
+                if events[i].fd == self.reader_bell:
+                    if answers_bell and not self.closed:  # Otherwise it rings for the reader.
+                        eventfd_read(self.reader_bell, &rings)
+                elif (channel := self.channels.get(events[i].fd)) is not None:
+                    self.deliver(channel)
+        finally:
+            self.guard.release()
+
+    cdef deliver(self, Channel channel):
+        cdef list messages = channel.receive()
+        try:
+            if messages:
+                channel.on_messages(messages)
+        except Exception as error:  # A message of the wrong form costs its connection, no more.
+            import traceback
+            channel.break_off("".join(traceback.format_exception(error)))
+        if channel.ended and channel.on_end is not None:
+            on_end = channel.on_end
+            self.remove(channel)
+            on_end()
+
+    def wait_in_background(self, double timeout):
+        cdef epoll_event[EVENTS_AT_ONCE] events
+        cdef int count, milliseconds = whole_milliseconds(timeout) if timeout >= 0 else -1
+        cdef eventfd_t rings
+        with nogil:
+            epoll_wait(self.outer, events, 2, milliseconds)
+            eventfd_read(self.background_bell, &rings)
+        if self.has_reader or self.closed:
+            return
+        count = epoll_wait(self.fd, events, EVENTS_AT_ONCE, 0)
+        if count > 0:
+            if events[0].fd == self.reader_bell or count > 1:
+                eventfd_read(self.reader_bell, &rings)  # Left over: there is no reader to hear it.
+            self.dispatch(events, count, False)
+
+    def wake_background(self):
+        eventfd_write(self.background_bell, 1)

@@ -1,0 +1,209 @@
+# Object references, and blocking on many of them.
+#
+# A payload is a scalar that msgpack returns exactly, or a tuple (kind, data, ids of the
+# references inside). A process has one ObjectRef per id, so Python's own count is the local count.
+
+from cpython.long cimport PyLong_AsLongLongAndOverflow
+
+from types import GenericAlias
+
+cdef enum:
+    SCALAR_LIMIT = 16 * 1024
+    FIRST_FAILURE_KIND = 8
+
+FIRST_FAILURE = FIRST_FAILURE_KIND
+
+cdef uint64_t last_survey = 0
+
+
+cpdef bint is_scalar(value) noexcept:
+    cdef int overflow
+    kind = type(value)
+    if kind is int:
+        PyLong_AsLongLongAndOverflow(value, &overflow)
+        return not overflow
+    if kind is str:
+        return len(<str>value) <= SCALAR_LIMIT
+    if kind is bytes:
+        return len(<bytes>value) <= SCALAR_LIMIT
+    return value is None or kind is float or kind is bool
+
+
+@cython.no_gc
+@cython.final
+cdef class ObjectRef:
+    """A value that exists, or will: pass it to `get`, await it, or give it to another call."""
+
+    cdef readonly int64_t _id
+    cdef readonly object _objects
+    cdef readonly object _payload
+    cdef readonly bint _done, _failed
+    cdef public bint _unfetched  # Another process makes the value, and nobody here has asked for it.
+    cdef public object _call  # The call that will resolve it, if this process made that call.
+    cdef public object _contained  # Keeps the references inside the payload alive.
+    cdef public object _hold  # Present once the controller knows of it.
+    cdef public object _unseen  # Reports an error that nobody looked at.
+    cdef Waiter waiter
+    cdef list listeners  # More waiters, and callbacks.
+    cdef uint64_t survey
+    cdef object __weakref__
+
+    def __init__(self, objects, int64_t id):
+        self._objects = objects
+        self._id = id
+
+    cpdef _resolve(self, payload):
+        if self._done:
+            return
+        self._payload = payload
+        self._done = True
+        self._failed = type(payload) is tuple and (<tuple>payload)[0] >= FIRST_FAILURE_KIND
+        self._call = None
+        if self.waiter is not None:
+            self.tell(self.waiter)
+            self.waiter = None
+        if self.listeners is not None:
+            listeners, self.listeners = self.listeners, None
+            for listener in listeners:
+                if type(listener) is Waiter:
+                    self.tell(listener)
+                else:
+                    listener(self)
+
+    cdef tell(self, Waiter waiter):
+        if self._failed and waiter.ends_on_failure:
+            waiter.missing = 1
+        waiter.wake()
+
+    cpdef _listen(self, listener):
+        if self.waiter is None and type(listener) is Waiter:
+            self.waiter = listener
+        elif self.listeners is None:
+            self.listeners = [listener]
+        else:
+            self.listeners.append(listener)
+
+    cpdef _unlisten(self, listener):
+        if self.waiter is listener:
+            self.waiter = None
+        elif self.listeners is not None and listener in self.listeners:
+            self.listeners.remove(listener)
+
+    def hex(self):
+        return f"{self._id:016x}"
+
+    def binary(self):
+        return bytes.fromhex(self.hex())
+
+    def is_nil(self):
+        return self._id == 0
+
+    def future(self):
+        """A `concurrent.futures.Future` for the value."""
+        return self._objects.future(self)
+
+    def __await__(self):
+        return self._objects.awaited(self)
+
+    def __reduce__(self):
+        return self._objects.export(self)
+
+    def __copy__(self):
+        return self
+
+    def __deepcopy__(self, memo):
+        return self
+
+    def __hash__(self):
+        return self._id
+
+    def __eq__(self, other):
+        return self is other or (
+            type(other) is ObjectRef
+            and self._id == (<ObjectRef>other)._id
+            and self._objects is (<ObjectRef>other)._objects
+        )
+
+    def __repr__(self):
+        return f"ObjectRef({self.hex()})"
+
+    @classmethod
+    def __class_getitem__(cls, item):
+        return GenericAlias(cls, item)
+
+
+cdef inline ObjectRef new_reference(objects, int64_t id):
+    cdef ObjectRef ref = ObjectRef.__new__(ObjectRef)
+    ref._objects = objects
+    ref._id = id
+    return ref
+
+
+def count_ready(list refs, objects, bint distinct):
+    global last_survey
+    cdef Py_ssize_t ready = 0
+    cdef ObjectRef ref
+    last_survey += 1
+    for item in refs:
+        if type(item) is not ObjectRef:
+            return -1
+        ref = <ObjectRef>item
+        if ref._objects is not objects or (distinct and ref.survey == last_survey):
+            return -1
+        ref.survey = last_survey
+        ready += ref._done
+    return ready
+
+
+def block_on(Hub hub, list refs, Py_ssize_t needed, double timeout, bint ends_on_failure):
+    cdef Waiter waiter = Waiter.__new__(Waiter)
+    cdef ObjectRef ref
+    cdef list unfetched = None
+    waiter.missing = needed
+    waiter.ends_on_failure = ends_on_failure
+    try:
+        hub.guard.acquire()
+        try:
+            for ref in refs:
+                if ref._done:
+                    ref.tell(waiter)
+                    continue
+                ref._listen(waiter)
+                if ref._unfetched:
+                    unfetched = unfetched or []
+                    unfetched.append(ref)
+        finally:
+            hub.guard.release()
+        if unfetched is not None:
+            (<ObjectRef>unfetched[0])._objects.fetch(unfetched)
+        return hub.wait(waiter, timeout)
+    finally:
+        for ref in refs:
+            if not ref._done:
+                ref._unlisten(waiter)
+
+
+def split_ready(list refs, Py_ssize_t most):
+    cdef list ready = [], rest = []
+    cdef Py_ssize_t position = 0
+    cdef ObjectRef ref
+    for ref in refs:
+        position += 1
+        if not ref._done:
+            rest.append(ref)
+            continue
+        ready.append(ref)
+        if len(ready) == most:
+            break
+    if not rest:
+        return ready, refs[position:]
+    rest += refs[position:]
+    return ready, rest
+
+
+def load_all(list refs, load):
+    cdef ObjectRef ref
+    for ref in refs:
+        if ref._failed:
+            load(ref)  # Raises, perhaps before the others are done.
+    return [ref._payload if type(ref._payload) is not tuple else load(ref) for ref in refs]
