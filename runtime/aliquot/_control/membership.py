@@ -1,0 +1,53 @@
+"""Nodes and drivers as they come and go."""
+
+from aliquot._control import endings, groups, objects, workers
+from aliquot._control.records import Client, Job, Node, Worker
+from aliquot._control.state import State
+from aliquot._wire import messages
+from aliquot._wire.specs import Identity
+
+
+def add_node(state: State, message: messages.NodeJoined) -> None:
+    node = Node(message.spec, state.ledger.add_node(message.spec.amounts))
+    state.nodes[node.spec.id] = state.nodes_by_number[node.number] = node
+    state.node_sets.clear()
+    state.unsettled[state.cluster] = None
+
+
+def on_node_lost(state: State, node: Node, message: messages.NodeLost) -> None:
+    node.death = message.reason
+    for client in list(node.clients.values()):
+        if isinstance(client, Worker):
+            endings.bury(state, client, f"was lost with its node {node.spec.host}: {message.reason}")
+        else:
+            endings.on_driver_left(state, node, messages.DriverLeft(client.id))
+    objects.forget_node(state, node)
+    del state.nodes[node.spec.id], state.nodes_by_number[node.number]
+    state.lost_nodes.append(node)
+    state.node_sets.clear()
+    damaged = set(state.ledger.remove_node(node.number))
+    for group in state.groups.values():
+        if group.inside.number in damaged:
+            groups.lose_bundles(state, group)
+    state.unsettled.update(dict.fromkeys(state.pools()))
+    state.review_soon()
+
+
+def add_driver(state: State, node: Node, client_id: int, message: messages.Join) -> None:
+    number = next(state.numbers)
+    job = state.jobs[number] = Job(number, number, message.job, state.cluster)
+    driver = job.driver = Client(client_id, node, job)
+    state.clients[client_id] = node.clients[client_id] = driver
+    workers.introduce(state, job, node)
+    spec = job.spec
+    identity = Identity(client_id, number, number, spec.namespace, spec.runtime_env, node.spec.id, node.spec.host)
+    state.tell(driver, messages.Welcome(identity))
+
+
+def on_printed(state: State, node: Node, message: messages.Printed) -> None:
+    worker = state.workers.get(message.worker)
+    if worker is None or worker.job.driver is None or not worker.job.spec.log_to_driver:
+        return
+    where = "" if worker.node is worker.job.driver.node else f", ip={node.spec.host}"
+    label = f"{worker.label} pid={message.pid}{where}"
+    state.tell(worker.job.driver, messages.Output(label, message.stream, message.lines))

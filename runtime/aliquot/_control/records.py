@@ -1,0 +1,205 @@
+"""What the controller knows of each node, job, process, request and object."""
+
+from __future__ import annotations
+
+from collections import OrderedDict
+from dataclasses import dataclass, field
+from enum import Enum
+from typing import Any, NamedTuple
+
+from aliquot._core import Shape
+from aliquot._wire.payloads import Payload
+from aliquot._wire.specs import ActorSpec, GroupSpec, JobSpec, Needs, NodeSpec, TaskSpec
+
+
+@dataclass(eq=False)
+class Node:
+    spec: NodeSpec
+    number: int  # In the ledger.
+    death: str = ""  # Why it is gone, once it is.
+    clients: dict[int, Client] = field(default_factory=dict)
+    idle_workers: dict[int, Worker] = field(default_factory=dict)  # Without a grant; longest idle first.
+    blobs: set[int] = field(default_factory=set)
+
+
+@dataclass(eq=False)
+class Job:
+    """What ends together. A driver has one; a detached actor gets a copy of its creator's."""
+
+    id: int
+    public_id: int
+    spec: JobSpec
+    pool: Pool  # The cluster's, or that of the reservation that it runs within.
+    driver: Client | None = None
+    ended: bool = False
+    nodes: dict[str, Node] = field(default_factory=dict)  # Those that were told of it.
+    workers: dict[int, Worker] = field(default_factory=dict)
+    actors: dict[int, Actor] = field(default_factory=dict)
+    groups: dict[int, Group] = field(default_factory=dict)
+    standing_request: dict[str, Any] | None = None
+    when_gone: list[Asker] = field(default_factory=list)
+
+
+@dataclass(eq=False)
+class Client:
+    """A driver or a worker, as a caller and a holder of references."""
+
+    id: int
+    node: Node
+    job: Job
+    gone: bool = False
+    lanes: dict[int, Lane] = field(default_factory=dict)
+    held: set[int] = field(default_factory=set)
+    promised: set[int] = field(default_factory=set)  # Shared objects whose values it has yet to give.
+    callees: dict[int, Worker] = field(default_factory=dict)
+    watched: dict[int, Actor] = field(default_factory=dict)
+
+
+@dataclass(eq=False)
+class Worker(Client):
+    key: tuple[Any, ...] = ()  # An idle worker serves requests with the same key.
+    pid: int = 0  # Known once it has started.
+    label: str = ""
+    pool: Pool | None = None
+    grants: list[int] = field(default_factory=list)
+    lease: Lease | None = None
+    actor: Actor | None = None
+    parent: Client | None = None  # Whose work it does.
+    callers: dict[int, Client] = field(default_factory=dict)
+    blocked: bool = False
+    idle_since: float | None = None
+    ending: bool = False
+    cause: Payload = None  # Why it is ending, if that is known ahead of its exit.
+    retriable: bool = True
+
+
+@dataclass(eq=False)
+class Lease:
+    id: int
+    lane: Lane
+    worker: Worker
+    name: str
+    asked_to_end: bool = False
+    closed: bool = False  # Its caller knows how many calls started.
+
+
+class Asker(NamedTuple):
+    client: Client
+    reply: int
+
+
+@dataclass(eq=False, kw_only=True)
+class Request:
+    """Something that can wait for resources."""
+
+    name: str
+    job: Job
+    client: Client
+    pool: Pool
+    queue: Queue | None = None
+    age: int = 0  # Smaller is older.
+    since: float = 0.0
+    warned: bool = False
+
+
+@dataclass(eq=False, kw_only=True)
+class Lane(Request):
+    """One caller's tasks of one shape. The tasks themselves stay with the caller."""
+
+    number: int
+    spec: TaskSpec
+    waiting: int = 0
+    leases_given: int = 0
+    starting: int = 0  # Leases whose workers have yet to start.
+    leases: dict[int, Lease] = field(default_factory=dict)
+
+
+class ActorState(Enum):
+    DEPENDENCIES_UNREADY = 1
+    PENDING_CREATION = 2
+    ALIVE = 3
+    RESTARTING = 4
+    DEAD = 5
+
+
+@dataclass(eq=False, kw_only=True)
+class Actor(Request):
+    spec: ActorSpec
+    state: ActorState = ActorState.DEPENDENCIES_UNREADY
+    worker: Worker | None = None
+    restarts: int = 0
+    pins: tuple[int, ...] = ()
+    death: Payload = None
+    watchers: dict[int, Client] = field(default_factory=dict)
+    when_dead: list[Asker] = field(default_factory=list)
+
+
+class GroupState(Enum):
+    PENDING = 1
+    CREATED = 2
+    RESCHEDULING = 3
+    REMOVED = 4
+
+
+@dataclass(eq=False, kw_only=True)
+class Group(Request):
+    """`pool` is where its bundles come from; `inside` is the pool that they form."""
+
+    spec: GroupSpec
+    shapes: list[Shape]
+    inside: Pool
+    state: GroupState = GroupState.PENDING
+    when_ready: list[Asker] = field(default_factory=list)
+
+
+@dataclass(eq=False)
+class Queue:
+    """Requests that fit or fail together, oldest first. A group waits alone, with no `needs`."""
+
+    key: object
+    needs: Needs | None
+    shape: Shape | None
+    requests: OrderedDict[Request, None] = field(default_factory=OrderedDict)
+
+    @property
+    def head(self) -> Request:
+        return next(iter(self.requests))
+
+
+@dataclass(eq=False)
+class Pool:
+    """The cluster's nodes, or a group's bundles, with all who hold or want a part of them."""
+
+    number: int | None  # In the ledger; None while nothing is reserved.
+    group: Group | None = None
+    queues: dict[object, Queue] = field(default_factory=dict)
+    users: dict[Request, None] = field(default_factory=dict)  # Its lanes, actors and inner groups.
+    holders: dict[int, Worker] = field(default_factory=dict)
+    transient: dict[int, Worker] = field(default_factory=dict)  # Holders other than running actors.
+    reservations: int = 0  # Inner groups that still hold a part.
+
+    @property
+    def removed(self) -> bool:
+        return self.group is not None and self.group.state is GroupState.REMOVED
+
+
+@dataclass(eq=False, slots=True)
+class SharedObject:
+    """An object whose reference has left its process. It lives while anything holds or pins it."""
+
+    holders: dict[int, int]
+    producer: Client | None = None  # Set until the value is known.
+    payload: Payload = None
+    pins: int = 0
+    fetchers: list[Client] = field(default_factory=list)
+    dependents: list[Actor] = field(default_factory=list)
+    size: int = 0  # Blobs only, like `locations`.
+    locations: list[Node] = field(default_factory=list)
+
+
+class Send(NamedTuple):
+    """The controller's only action: a message for a client, or for the node's agent if `client` is 0."""
+
+    node: str
+    client: int
+    message: Any

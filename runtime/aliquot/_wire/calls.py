@@ -1,0 +1,40 @@
+"""The frames between a caller and a worker. Each is a tuple that starts with its kind."""
+
+from typing import NamedTuple
+
+from aliquot._core import CALL, DEFINE, FORGET, RESULT
+from aliquot._wire.payloads import Payload
+
+__all__ = ["CALL", "DEFINE", "FORGET", "RESULT"]
+
+# To the worker:
+#   CALL     call, template, scalar arguments or None, payload of (args, kwargs), inputs
+#   DEFINE   template, CallSpec
+#   FORGET   (every template)
+LEASE = 4  # lease: the calls that follow belong to it
+CANCEL = 5  # call, recursive
+CONSUMED = 6  # call, number of its stream's items that were read
+
+# To the caller:
+#   RESULT   call, payload (or one for each return value), microseconds
+FAILED = 7  # call, payload, whether it may be retried
+ITEM = 8  # call, position in its stream, payload
+
+STREAMING = -1  # As `num_returns`.
+EVERYTHING = 1 << 62  # As a number of items, or of calls.
+
+
+class CallSpec(NamedTuple):
+    """What a worker needs to know, once, about calls of one function or method."""
+
+    name: str
+    method: str = ""
+    function: Payload = None
+    function_id: int = 0
+    num_returns: int = 1
+    retry_on: Payload = False  # True, or the payload of a tuple of exception classes.
+    max_calls: int = 0
+    stream_ahead: int = EVERYTHING
+    concurrency_group: str = ""
+    captures_children: bool = False
+    recorded: bool = True

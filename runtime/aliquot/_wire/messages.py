@@ -1,0 +1,391 @@
+"""The messages among clients (drivers and workers), agents and the controller.
+
+A client has one connection, to its node's agent. The agent answers what concerns its own machine and
+passes the rest to the controller, in order. On the wire a message is (number of its type, fields).
+"""
+
+from typing import Any, NamedTuple
+
+from aliquot._core import FrameError
+from aliquot._wire.payloads import Payload
+from aliquot._wire.specs import ActorSpec, Grant, GroupSpec, Identity, JobSpec, NodeSpec, TaskSpec
+
+Message = tuple[Any, ...]
+
+
+# From a client to the controller. A `reply` is the id that an Answer will carry, or 0 for none.
+
+
+class Join(NamedTuple):
+    job: JobSpec
+    version: str
+
+
+class Ask(NamedTuple):
+    reply: int
+    name: str
+    arguments: dict[str, Any]
+
+
+class OpenLane(NamedTuple):
+    lane: int
+    spec: TaskSpec
+
+
+class Want(NamedTuple):
+    """`tasks` wait for a lease, as counted when the caller had heard of `leases_seen` leases."""
+
+    lane: int
+    tasks: int
+    leases_seen: int
+    name: str
+
+
+class TakeBack(NamedTuple):
+    """Start no more of the lease's calls."""
+
+    lease: int
+
+
+class ReturnLease(NamedTuple):
+    """The caller has nothing in flight on it, and will send nothing more."""
+
+    lease: int
+
+
+class KillLease(NamedTuple):
+    lease: int
+
+
+class CreateActor(NamedTuple):
+    reply: int
+    spec: ActorSpec
+
+
+class WatchActor(NamedTuple):
+    actor: int
+
+
+class KillActor(NamedTuple):
+    actor: int
+    no_restart: bool
+
+
+class CreateGroup(NamedTuple):
+    reply: int
+    spec: GroupSpec
+
+
+class RemoveGroup(NamedTuple):
+    group: int
+
+
+class Share(NamedTuple):
+    """A reference is about to leave the process that made it."""
+
+    object: int
+    done: bool
+    payload: Payload
+
+
+class Resolve(NamedTuple):
+    object: int
+    payload: Payload
+
+
+class Hold(NamedTuple):
+    objects: tuple[int, ...]
+    holder: int
+
+
+class Drop(NamedTuple):
+    holds: tuple[tuple[int, int], ...]  # An object, and how many times it was held.
+
+
+class Fetch(NamedTuple):
+    objects: tuple[int, ...]
+
+
+class Cancel(NamedTuple):
+    """Passed on to the process that made the call."""
+
+    object: int
+    force: bool
+    recursive: bool
+
+
+# From a worker to the controller.
+
+
+class Started(NamedTuple):
+    pid: int
+
+
+class Constructed(NamedTuple):
+    pass
+
+
+class Ending(NamedTuple):
+    """The worker is about to exit, and another would do no better."""
+
+    failure: Payload
+
+
+class LeaseDone(NamedTuple):
+    lease: int
+    started: int
+    spent: bool  # It reached max_calls, and exits.
+
+
+class Blocked(NamedTuple):
+    lease: int
+    blocked: bool
+
+
+# From the controller to a client.
+
+
+class Welcome(NamedTuple):
+    """The agent adds what it knows, and the arena's descriptor."""
+
+    identity: Identity
+
+
+class Answer(NamedTuple):
+    """The reply to a request, or the value of a fetched object."""
+
+    id: int
+    payload: Payload
+
+
+class Leased(NamedTuple):
+    lane: int
+    lease: int
+    worker: int
+    node: str
+    address: str
+
+
+class LeaseClosed(NamedTuple):
+    """The calls from turn `started` on will never run there. The agent tells the controller the same way."""
+
+    worker: int
+    lease: int
+    started: int
+
+
+class LaneFailed(NamedTuple):
+    lane: int
+    failure: Payload
+
+
+class ActorAt(NamedTuple):
+    actor: int
+    worker: int
+    node: str
+    address: str
+
+
+class ActorDead(NamedTuple):
+    actor: int
+    failure: Payload
+
+
+class WorkerGone(NamedTuple):
+    worker: int
+    lease: int
+    started: int  # Calls of `lease` from this turn on never began.
+    failure: Payload
+    retriable: bool
+    last_replies: bytes
+    unreachable: bool  # Its node was lost, so its connections may never close.
+
+
+class Output(NamedTuple):
+    label: str  # Empty for the runtime's own warnings.
+    stream: int
+    lines: tuple[str, ...]
+
+
+class BeginLease(NamedTuple):
+    """To a worker. Its agent opens the lease on the board first."""
+
+    lease: int
+    grant: Grant
+
+
+class EndLease(NamedTuple):
+    """To a worker. If `now`, its agent closes the lease on the board first; if not, others are waiting."""
+
+    lease: int
+    now: bool
+
+
+class Retire(NamedTuple):
+    """To a worker: exit once nothing depends on this process."""
+
+
+class BecomeActor(NamedTuple):
+    spec: ActorSpec
+    inputs: tuple[tuple[int | str, Payload], ...]
+    grant: Grant
+    restarts: int
+
+
+# Between a client and its agent.
+
+
+class Connect(NamedTuple):
+    worker: int
+    node: str
+    address: str
+
+
+class Connected(NamedTuple):
+    """Comes with a socket, unless the worker is gone or there is an `error`."""
+
+    worker: int
+    has_socket: bool
+    error: str
+
+
+class Caller(NamedTuple):
+    """To a worker, with a socket."""
+
+    client: int
+
+
+class Allocate(NamedTuple):
+    reply: int
+    blob: int
+    size: int
+
+
+class Seal(NamedTuple):
+    """The agent passes it on, and the controller answers."""
+
+    reply: int
+    blob: int
+    size: int
+
+
+class Pin(NamedTuple):
+    reply: int
+    blob: int
+
+
+class Unpin(NamedTuple):
+    blob: int
+
+
+# From an agent to the controller.
+
+
+class NodeJoined(NamedTuple):
+    spec: NodeSpec
+
+
+class NodeLost(NamedTuple):
+    reason: str
+
+
+class DriverLeft(NamedTuple):
+    client: int
+
+
+class WorkerExited(NamedTuple):
+    """The worker's whole process tree is gone."""
+
+    worker: int
+    pid: int
+    code: int | None
+    signal: int | None
+    stderr_tail: str
+    start_error: str | None
+    started: int  # How many calls of its last lease began.
+    last_replies: bytes
+    history: tuple[tuple[Any, ...], ...]
+
+
+class Printed(NamedTuple):
+    worker: int
+    pid: int
+    stream: int
+    lines: tuple[str, ...]
+
+
+class MemoryShort(NamedTuple):
+    used: int
+    limit: int
+
+
+class BlobCopied(NamedTuple):
+    blob: int
+
+
+# From the controller to an agent.
+
+
+class AddJob(NamedTuple):
+    job: int
+    spec: JobSpec
+    public_id: int
+
+
+class DropJob(NamedTuple):
+    job: int
+
+
+class StartWorker(NamedTuple):
+    worker: int  # Also the number of its first block of ids.
+    job: int
+    runtime_env: bytes
+    visible_gpus: tuple[int, ...]
+    threads: int
+
+
+class KillWorker(NamedTuple):
+    worker: int
+    grace: float
+
+
+class FreeBlob(NamedTuple):
+    blob: int
+
+
+class Dismiss(NamedTuple):
+    """The node was drained: its agent exits."""
+
+
+def _is_record(kind: object) -> bool:
+    return isinstance(kind, type) and hasattr(kind, "_fields")
+
+
+def _nested_records(kind: Any) -> list[tuple[int, Any]]:
+    fields = [kind.__annotations__[name] for name in kind._fields]
+    return [(position, field) for position, field in enumerate(fields) if _is_record(field)]
+
+
+_RECORDS = [kind for kind in list(globals().values()) if _is_record(kind)]
+_NESTED = {kind: _nested_records(kind) for kind in _RECORDS}
+_NUMBERS = {kind: number for number, kind in enumerate(_RECORDS)}
+
+
+def to_frame(message: Message) -> tuple[int, Message]:
+    return _NUMBERS[type(message)], message
+
+
+def from_frame(frame: Any) -> Any:
+    try:
+        number, fields = frame
+        return _rebuild(_RECORDS[number], fields)
+    except (TypeError, ValueError, LookupError) as error:
+        raise FrameError(f"A frame is not a message of this protocol: {error}") from None
+
+
+def _rebuild(kind: Any, fields: Any) -> Any:
+    if nested := _NESTED[kind]:
+        fields = list(fields)
+        for position, field in nested:
+            fields[position] = _rebuild(field, fields[position])
+    return kind._make(fields)

@@ -1,0 +1,107 @@
+"""Descriptions of nodes, jobs and work, as they travel inside messages. Amounts are in ledger units."""
+
+from typing import Any, NamedTuple
+
+from aliquot._wire.payloads import Payload
+
+Amounts = tuple[tuple[str, int], ...]  # Sorted by name, without zeros.
+Selector = tuple[tuple[str, str], ...]
+
+
+class NodeSpec(NamedTuple):
+    id: str
+    host: str  # The address by which other nodes and ranks reach it.
+    address: str  # Where its agent listens for other agents; empty when embedded.
+    hostname: str
+    amounts: dict[str, int]
+    labels: dict[str, str]
+    devices: tuple[tuple[str, str | None, str | None], ...]  # Id, UUID and model.
+    head: bool
+
+
+class JobSpec(NamedTuple):
+    """A driver, as its workers must imitate it."""
+
+    namespace: str
+    python: str
+    environ: dict[str, str]
+    sys_path: tuple[str, ...]
+    cwd: str
+    preload: tuple[str, ...]
+    runtime_env: bytes  # Encoded, here and elsewhere, so that it can be part of a key.
+    log_to_driver: bool
+    hostname: str
+
+
+class Needs(NamedTuple):
+    """What a task or an actor asks for, and where. Requests with equal needs share a queue."""
+
+    amounts: Amounts
+    default_cpu: bool = False
+    group: int = 0
+    bundles: tuple[int, ...] = ()  # Empty for any bundle; several for an actor that spans them.
+    selector: Selector = ()
+    node: str = ""
+    soft: bool = False
+    spread: bool = False
+    on_cpu_node: bool = False  # An actor that names no resource holds none, but its node has a CPU.
+    show_group_gpus: bool = False
+
+
+class TaskSpec(NamedTuple):
+    needs: Needs
+    runtime_env: bytes
+    max_calls: int
+    retriable: bool
+
+
+class ActorSpec(NamedTuple):
+    id: int
+    class_name: str
+    needs: Needs
+    runtime_env: bytes
+    cls: Payload
+    arguments: Payload
+    inputs: tuple[tuple[int | str, int], ...]  # Position or keyword, and the object that goes there.
+    name: str
+    namespace: str
+    detached: bool
+    max_restarts: int
+    is_async: bool
+    max_concurrency: int
+    concurrency_groups: dict[str, int]
+    captures_children: bool
+    interface: Payload  # What a handle needs; `get_actor` builds one from it.
+
+
+class GroupSpec(NamedTuple):
+    id: int
+    bundles: tuple[Amounts, ...]
+    strategy: str
+    selectors: tuple[Selector, ...]  # One for each bundle, or none at all.
+    name: str
+    detached: bool
+
+
+class Grant(NamedTuple):
+    """What a worker holds, as its user code may ask."""
+
+    amounts: dict[str, int]
+    gpus: tuple[tuple[int, int], ...]  # Position on the node, and share.
+    group: int
+    bundles: tuple[int, ...]
+
+
+class Identity(NamedTuple):
+    """What a process learns as it joins."""
+
+    client: int
+    id_block: int
+    job: int
+    namespace: str
+    runtime_env: bytes
+    node: str
+    host: str
+    address: str = ""  # What a child process passes to `init`.
+    arena_size: int = 0
+    device_ids: tuple[Any, ...] = ()  # As `get_gpu_ids` gives them.
