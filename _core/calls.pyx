@@ -9,8 +9,8 @@ cdef enum:
     FORGET_FRAME = 3
 
     TEMPLATES_PER_LINK = 1024
-    SCALAR_ARGUMENTS_LIMIT = 32
     ID_BLOCK_BITS = 32
+    SPARE_IDS = 1 << 28
     # A lease is sent about this much work ahead, which covers the caller's time to send more.
     PIPELINE_MICROSECONDS = 2000
 
@@ -33,7 +33,7 @@ cdef class Ids:
         self.end = (block + 1) << ID_BLOCK_BITS
 
     cpdef int64_t take(self, int64_t count=1) except -1:
-        if self.next + count > self.end:
+        if self.next + count > self.end - SPARE_IDS:
             self.start(self.new_block())
         self.next += count
         return self.next - count
@@ -50,11 +50,10 @@ cdef class Template:
 
     cdef readonly int64_t number
     cdef readonly object spec
-    cdef readonly int retries
-    cdef readonly object pins
+    cdef readonly int64_t retries
 
-    def __init__(self, int64_t number, spec, int retries, pins):
-        self.number, self.spec, self.retries, self.pins = number, spec, retries, pins
+    def __init__(self, int64_t number, spec, int64_t retries):
+        self.number, self.spec, self.retries = number, spec, retries
 
 
 @cython.no_gc
@@ -70,7 +69,8 @@ cdef class Call:
     cdef public object returns  # One reference, a list of them, or a stream.
     cdef public object pins
     cdef public object parent
-    cdef public int retries, unresolved
+    cdef public int64_t retries
+    cdef public int unresolved
     cdef public bint cancelled, forced
     cdef readonly int64_t lease, turn
 
@@ -138,6 +138,7 @@ cdef class Lane:
     cdef public Py_ssize_t window, widest_window
     cdef public int64_t turn_limit  # Calls that one lease may carry; 0 for any number.
     cdef public Py_ssize_t patience  # Calls that may still wait before `on_backlog` hears of it.
+    cdef public Py_ssize_t cancelled_in_queue
     cdef public bint has_backlog, direct
     cdef double microseconds_per_call
 
@@ -172,7 +173,9 @@ cdef class Lane:
             if call.unresolved and not call.cancelled:
                 break
             self.queue.popleft()
-            if not call.cancelled:
+            if call.cancelled:
+                self.cancelled_in_queue -= 1
+            else:
                 link.send(call)
         if link.offered and not link.in_flight and self.roomy[0] is not link:
             self.withdraw(link)
@@ -218,18 +221,18 @@ cdef class Invoker:
 
     cdef readonly Template template
     cdef readonly Lane lane
-    cdef readonly object pins
+    cdef readonly object pins, signature
+    cdef public Py_ssize_t proven_count  # This many scalars passed every check, so need none again.
     cdef Ids ids
     cdef object objects, submit_any, running
-    cdef bint returns_one
 
-    def __init__(self, Template template, Lane lane, pins, Ids ids, objects, submit_any, running):
-        self.template, self.lane, self.pins = template, lane, pins
+    def __init__(self, Template template, Lane lane, pins, signature, Ids ids, objects, submit_any, running):
+        self.template, self.lane, self.pins, self.signature = template, lane, pins, signature
         self.ids, self.objects, self.submit_any, self.running = ids, objects, submit_any, running
-        self.returns_one = template.spec.num_returns == 1
+        self.proven_count = -1
 
     def invoke(self, tuple args, dict kwargs):
-        if kwargs or not self.returns_one or len(args) > SCALAR_ARGUMENTS_LIMIT:
+        if kwargs or len(args) != self.proven_count:
             return self.submit_any(self, args, kwargs)
         for argument in args:
             if not is_scalar(argument):

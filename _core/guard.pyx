@@ -101,4 +101,4 @@ cdef class Guard:
             PyThread_release_lock(self.lock)
 
     cdef bint held_here(self) noexcept:
-        return self.depth and self.owner == PyThread_get_thread_ident()
+        return self.depth and self.owner == <long>PyThread_get_thread_ident()

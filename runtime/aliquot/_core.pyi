@@ -249,9 +249,8 @@ class Template:
     number: Final[int]
     spec: Final[Any]
     retries: Final[int]
-    pins: Final[object]
 
-    def __init__(self, number: int, spec: Any, retries: int, pins: object) -> None: ...
+    def __init__(self, number: int, spec: Any, retries: int) -> None: ...
 
 class Call:
     id: Final[int]
@@ -262,7 +261,7 @@ class Call:
     packed: Any
     inputs: Any
     returns: Any
-    pins: object
+    pins: Any
     parent: Any
     retries: int
     unresolved: int
@@ -294,6 +293,7 @@ class Lane:
     widest_window: int  # 0 keeps the window as it is.
     turn_limit: int
     patience: int
+    cancelled_in_queue: int
     has_backlog: bool
     direct: bool  # Whether compiled code may submit without the subclass's checks.
 
@@ -309,13 +309,16 @@ class Lane:
 class Invoker:
     template: Final[Template]
     lane: Final[Any]
-    pins: Final[object]
+    pins: Final[Any]
+    signature: Final[Any]
+    proven_count: int
 
     def __init__(
         self,
         template: Template,
         lane: Lane,
         pins: object,
+        signature: object,
         ids: Ids,
         objects: object,
         submit_any: Callable[[Invoker, tuple[Any, ...], dict[str, Any]], Any],

@@ -34,7 +34,8 @@ def bury(state: State, worker: Worker, how: str, started: int = EVERYTHING, last
     workers.mark_ending(state, worker)
     if actor is not None:
         # Calls that never met a constructed actor lose none of their retries.
-        started = 0 if actor.state in (ActorState.PENDING_CREATION, ActorState.RESTARTING) else EVERYTHING
+        unborn = actor.state in (ActorState.PENDING_CREATION, ActorState.RESTARTING)
+        started = 0 if unborn and not worker.node.death else EVERYTHING
         cause = actors.after_exit(state, actor, worker, how)
     else:
         crash = f"The worker that ran {worker.label} {how}" + ("" if "\n" in how else ".")

@@ -16,9 +16,10 @@ CANCEL = 5  # call, recursive
 CONSUMED = 6  # call, number of its stream's items that were read
 
 # To the caller:
-#   RESULT   call, payload (or one for each return value), microseconds
+#   RESULT   call, payload, microseconds
 FAILED = 7  # call, payload, whether it may be retried
 ITEM = 8  # call, position in its stream, payload
+RESULTS = 9  # call, a payload for each return value
 
 STREAMING = -1  # As `num_returns`.
 EVERYTHING = 1 << 62  # As a number of items, or of calls.
