@@ -1,0 +1,1 @@
+"""What a calling process does: submit calls, hold leases, keep references."""

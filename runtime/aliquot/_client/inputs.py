@@ -1,0 +1,63 @@
+"""Holds calls until the references among their arguments have values."""
+
+from __future__ import annotations
+
+from collections import deque
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from aliquot._core import Call, ObjectRef
+
+if TYPE_CHECKING:
+    from aliquot._client.client import Client
+
+
+class Inputs:
+    def __init__(self, client: Client) -> None:
+        self._client = client
+        self._arrivals: deque[tuple[Call, ObjectRef[Any]]] = deque()
+        self._working = False
+
+    def submit(self, call: Call) -> None:
+        """`call.inputs` holds (place, reference) now, and (place, payload) once it can be sent."""
+        refs = [ref for _, ref in call.inputs]
+        self._client.objects.fetch(refs)
+        missing = [ref for ref in refs if not ref._done or ref._failed]
+        call.unresolved = len(missing)
+        if not missing:
+            _fill_in(call)
+        call.lane.accept(call)
+        for ref in missing:
+            if ref._done:
+                self._on_arrival(call, ref)
+            else:
+                ref._listen(partial(self._on_arrival, call))
+
+    def _on_arrival(self, call: Call, ref: ObjectRef[Any]) -> None:
+        self._arrivals.append((call, ref))
+        if self._working:
+            return  # An error runs down a chain of any length, so this is a loop and not a recursion.
+        self._working = True
+        try:
+            while self._arrivals:
+                _take(*self._arrivals.popleft())
+        finally:
+            self._working = False
+
+
+def _take(call: Call, ref: ObjectRef[Any]) -> None:
+    if call.cancelled:
+        return
+    if ref._failed:
+        if ref._unseen is not None:
+            ref._unseen.payload = None  # The error lives on as this call's.
+        call.lane.fail_unsent(call, ref._payload, [ref] if ref._payload[2] else None)
+        return
+    call.unresolved -= 1
+    if not call.unresolved:
+        _fill_in(call)
+        call.lane.on_inputs_ready(call)
+
+
+def _fill_in(call: Call) -> None:
+    call.inputs = [(place, ref._payload) for place, ref in call.inputs]

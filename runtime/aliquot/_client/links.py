@@ -1,0 +1,177 @@
+"""Connections to workers, and what becomes of their calls when one closes."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+from aliquot._core import Call, FrameDecoder, Link
+from aliquot._wire import calls, messages
+from aliquot._wire.payloads import Payload, failure
+
+if TYPE_CHECKING:
+    from aliquot._client.client import Client
+
+# A closed socket does not say why. The controller does, once the worker's tree or node is known to be gone.
+NOTICE_SECONDS = 20.0
+
+
+class WorkerLink(Link):
+    def __init__(self, client: Client, worker: int) -> None:
+        super().__init__()
+        self.client, self.worker = client, worker
+        self.owner: Any = None  # For an actor's worker, its lane, even while `lane` is None.
+        self.notice: messages.WorkerGone | None = None
+        self.closed_lease = self.last_turn = 0  # The latest lease known to be closed, and its last call.
+        self.silent = False  # Nothing more will come from the socket.
+
+    def detach(self) -> None:
+        """Send no more calls this way."""
+        lane, self.lane = self.lane, None
+        if lane is not None:
+            lane.withdraw(self)
+            lane.on_detached(self)
+
+    def on_other_frame(self, frame: tuple[Any, ...]) -> None:
+        kind, call, objects = frame[0], self.in_flight.get(frame[1]), self.client.objects
+        if kind == calls.ITEM:
+            contained = objects.receive(frame[3])
+            if call is not None:
+                call.returns.add(frame[2], frame[3], contained)
+            return
+        payloads = frame[2] if kind == calls.RESULTS else (frame[2],)
+        outcomes = [(payload, objects.receive(payload)) for payload in payloads]
+        if call is None:
+            return
+        del self.in_flight[call.id]
+        call.link = None
+        if kind != calls.FAILED:
+            call.lane.succeed(call, outcomes)
+        elif frame[3] and call.lane.spend_retry(call):
+            call.lane.requeue([call])
+        else:
+            call.lane.fail(call, *outcomes[0])
+
+    def take_back(self, lease: int, started: int) -> None:
+        """Requeue the calls that the worker will never start."""
+        unstarted = [call for call in self.in_flight.values() if call.lease == lease and call.turn >= started]
+        for call in unstarted:
+            del self.in_flight[call.id]
+        if unstarted:
+            unstarted[0].lane.requeue(unstarted)
+
+    def kill_if_forced(self) -> None:
+        last = self.closed_lease, self.last_turn
+        if any(call.forced and (call.lease, call.turn) == last for call in self.in_flight.values()):
+            self.client.send(messages.KillLease(self.closed_lease))
+
+
+class Links:
+    def __init__(self, client: Client) -> None:
+        self._client = client
+        self._links: dict[int, WorkerLink] = {}
+
+    def to(self, worker: int, node: str, address: str) -> WorkerLink:
+        """The link to a worker. Calls can go on it at once; they leave when its socket arrives."""
+        link = self._links.get(worker)
+        if link is None:
+            link = self._links[worker] = WorkerLink(self._client, worker)
+            self._client.post(messages.Connect(worker, node, address))
+        return link
+
+    def calls_in_flight(self) -> Iterator[Call]:
+        return (call for link in self._links.values() for call in link.in_flight.values())
+
+    def on_connected(self, message: messages.Connected) -> None:
+        fd = self._client.channel.take_descriptor() if message.has_socket else -1
+        link = self._links.get(message.worker)
+        if link is None or link.silent:
+            _close(fd)
+        elif fd >= 0:
+            self._client.hub.add(link.channel, fd, link.on_frames, lambda: self._on_silence(link))
+        elif message.has_socket or message.error:
+            reason = message.error or "this process has too many open files. Close some, or raise `ulimit -n`"
+            self._give_up(link, failure("RaySystemError", f"The call could not reach its worker: {reason}."), False)
+        else:
+            self._on_silence(link)
+
+    def on_lease_closed(self, message: messages.LeaseClosed) -> None:
+        link = self._links.get(message.worker)
+        if link is None:
+            return
+        if link.lease == message.lease:
+            link.detach()
+        link.closed_lease, link.last_turn = message.lease, message.started - 1
+        link.take_back(message.lease, message.started)
+        link.kill_if_forced()
+
+    def on_worker_gone(self, message: messages.WorkerGone) -> None:
+        """Replies may still be on their way, so the calls are judged only once the socket is silent too."""
+        if link := self._links.get(message.worker):
+            link.notice = message
+            link.detach()
+            if link.silent or message.unreachable:
+                self._finish(link, message)
+            else:
+                self._give_up_later(link)
+
+    def fail_all(self, cause: Payload) -> None:
+        for link in list(self._links.values()):
+            self._finish(link, _notice(link, cause, False))
+
+    def _on_silence(self, link: WorkerLink) -> None:
+        link.silent = True
+        link.detach()
+        if link.notice is not None:
+            self._finish(link, link.notice)
+        elif link.channel.fault:
+            self._give_up(link, self._connection_lost(link), True)
+        else:
+            self._give_up_later(link)
+
+    def _give_up_later(self, link: WorkerLink) -> None:
+        self._client.background.call_later(
+            NOTICE_SECONDS, lambda: self._give_up(link, self._connection_lost(link), True)
+        )
+
+    def _connection_lost(self, link: WorkerLink) -> Payload:
+        error = "WorkerCrashedError" if link.owner is None else "ActorUnavailableError"
+        return failure(error, f"The connection to the call's worker broke. {link.channel.fault}".strip())
+
+    def _give_up(self, link: WorkerLink, cause: Payload, retriable: bool) -> None:
+        if self._links.get(link.worker) is not link:
+            return
+        if link.notice is None and link.lease:
+            self._client.post(messages.KillLease(link.lease))
+        self._finish(link, link.notice or _notice(link, cause, retriable))
+
+    def _finish(self, link: WorkerLink, notice: messages.WorkerGone) -> None:
+        del self._links[link.worker]
+        link.silent = True
+        link.detach()
+        self._client.hub.remove(link.channel)
+        link.on_frames(FrameDecoder().feed(notice.last_replies))
+        lost = list(link.in_flight.values())
+        link.in_flight.clear()
+        again: dict[Any, list[Call]] = {}
+        for call in lost:
+            call.link = None
+            unstarted = call.lease == notice.lease and call.turn >= notice.started
+            if unstarted or call.cancelled or (notice.retriable and call.lane.spend_retry(call)):
+                again.setdefault(call.lane, []).append(call)
+            else:
+                call.lane.fail(call, notice.failure)
+        for lane, its_calls in again.items():
+            lane.requeue(its_calls)
+        if link.owner is not None:
+            link.owner.on_link_finished(link)
+
+
+def _notice(link: WorkerLink, cause: Payload, retriable: bool) -> messages.WorkerGone:
+    return messages.WorkerGone(link.worker, link.lease, calls.EVERYTHING, cause, retriable, b"", True)
+
+
+def _close(fd: int) -> None:
+    if fd >= 0:
+        os.close(fd)

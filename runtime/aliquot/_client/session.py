@@ -1,0 +1,141 @@
+"""How a driver starts or finds an agent, joins it, and leaves."""
+
+from __future__ import annotations
+
+import atexit
+import os
+import select
+import socket
+import sys
+import uuid
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from aliquot import _runtime_env, exceptions
+from aliquot._client import current
+from aliquot._client.client import Client
+from aliquot._client.embedded import EmbeddedAgent
+from aliquot._core import Channel, block_on, encode_message
+from aliquot._version import VERSION
+from aliquot._wire import local, messages
+from aliquot._wire.specs import JobSpec
+
+LEAVE_SECONDS = 10.0
+ADDRESS_VARIABLES = ("ALIQUOT_ADDRESS", "RAY_ADDRESS")
+
+_embedded: EmbeddedAgent | None = None
+
+
+class Settings(NamedTuple):
+    address: str | None = None
+    node: Mapping[str, Any] = {}  # For an agent of our own: what `NodeOptions` takes.
+    namespace: str | None = None
+    runtime_env: Mapping[str, Any] | None = None
+    preload: tuple[str, ...] = ()
+    log_to_driver: bool = True
+
+
+def begin(settings: Settings) -> Client:
+    """Call with `current.starting` held."""
+    global _embedded
+    if sys.platform != "linux":
+        raise OSError(f"aliquot runs on Linux, and this is {sys.platform}. Use a Linux container or machine.")
+    job = _describe_job(settings)
+    address = _choose_address(settings.address)
+    if address is None:
+        agent = EmbeddedAgent(settings.node, job)
+        sock = agent.socket
+    else:
+        _refuse_node_options(settings.node, address)
+        agent, sock = None, local.connect(address)
+    try:
+        client = _join(sock, job)
+    except BaseException:
+        sock.close()
+        if agent is not None:
+            agent.wait()
+        raise
+    _embedded, current.context = agent, current.Context(client)
+    atexit.unregister(end)
+    atexit.register(end)
+    return client
+
+
+def end() -> None:
+    global _embedded
+    with current.starting:
+        if current.context is None or current.worker is not None:
+            return
+        client, agent = current.context.client, _embedded
+        try:
+            with client.guard:
+                client.background.run_chores()
+                left = client.ask_later("leave")
+                client.fail_calls("The runtime was shut down before this value was ready.")
+            block_on(client.hub, [left], 1, LEAVE_SECONDS, False)  # Workers' last prints come first.
+        finally:
+            current.context = _embedded = None
+            client.close()
+            if agent is not None:
+                agent.wait()
+
+
+def _choose_address(asked: str | None) -> str | None:
+    """None stands for an agent of our own."""
+    if asked in (None, "auto"):
+        asked = next(filter(None, map(os.environ.get, ADDRESS_VARIABLES)), asked)
+    if asked in (None, "local"):
+        return None
+    return local.find_one() if asked == "auto" else asked
+
+
+def _refuse_node_options(options: Mapping[str, Any], address: str) -> None:
+    if options:
+        raise ValueError(
+            f"init() joins the runtime at {address}, whose nodes are already sized, so it cannot honour "
+            f"{', '.join(options)}. Leave that out, or pass address='local' to start a new runtime."
+        )
+
+
+def _describe_job(settings: Settings) -> JobSpec:
+    return JobSpec(
+        namespace=settings.namespace or str(uuid.uuid4()),
+        python=sys.executable,
+        environ=dict(os.environ),
+        sys_path=tuple(os.path.abspath(path) for path in sys.path if isinstance(path, str)),
+        cwd=os.getcwd(),
+        preload=settings.preload,
+        runtime_env=encode_message(_runtime_env.merge({}, settings.runtime_env)),
+        log_to_driver=settings.log_to_driver,
+        hostname=socket.gethostname(),
+    )
+
+
+def _join(sock: socket.socket, job: JobSpec) -> Client:
+    channel = Channel(os.dup(sock.fileno()))
+    try:
+        channel.send(messages.to_frame(messages.Join(job, VERSION)))
+        welcome, *later = _first_frames(channel)
+        first = messages.from_frame(welcome)
+        if isinstance(first, messages.Answer):
+            error, text = first.payload[1]
+            raise (ValueError if error == "ValueError" else ConnectionError)(text)
+        client = Client(first.identity, channel.take_descriptor())
+    except BaseException:
+        channel.close()
+        raise
+    sock.close()
+    client.start(channel, later)
+    return client
+
+
+def _first_frames(channel: Channel) -> list[Any]:
+    poller = select.poll()
+    while not (frames := channel.receive()):
+        if channel.ended:
+            raise exceptions.RaySystemError(
+                "aliquot's agent ended before it answered. Its error, if it had one, is on stderr."
+            )
+        poller.register(channel.fd, select.POLLIN | (0 if channel.flush() else select.POLLOUT))
+        poller.poll()
+    return frames

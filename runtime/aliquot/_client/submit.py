@@ -1,0 +1,81 @@
+"""Turns `.remote(...)` into a call, for whatever the compiled path does not take."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from aliquot._client.streams import ObjectRefGenerator, Stream
+from aliquot._core import Call, Invoker, ObjectRef, is_scalar
+from aliquot._wire.calls import STREAMING, CallSpec
+
+if TYPE_CHECKING:
+    from aliquot._client.client import Client
+    from aliquot._client.lanes import CallLane
+
+MOST_SCALAR_ARGUMENTS = 32
+Inputs = list[tuple[int | str, ObjectRef[Any]]]
+
+
+def invoker(
+    client: Client, lane: CallLane, spec: CallSpec, retries: int, pins: Sequence[object], signature: Any
+) -> Invoker:
+    """`pins` stay alive until each call ends; `signature.check` refuses wrong arguments."""
+    running = client.host.running if client.host is not None else None
+    template = client.template(spec, retries)
+    return Invoker(template, lane, pins, signature, client.ids, client.objects, partial(_submit, client), running)
+
+
+def split_inputs(client: Client, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Inputs]:
+    """(args, kwargs) with a gap for each reference, and the references with their places."""
+    inputs: Inputs = [(place, value) for place, value in enumerate(args) if type(value) is ObjectRef]
+    if inputs:
+        args = tuple(None if type(value) is ObjectRef else value for value in args)
+    for name, value in kwargs.items():
+        if type(value) is ObjectRef:
+            inputs.append((name, value))
+            kwargs[name] = None
+    for _, ref in inputs:
+        if ref._objects is not client.objects:
+            ref._objects.share(ref)  # Its runtime is gone, which this says.
+    return (args, kwargs), inputs
+
+
+def _submit(client: Client, invoker: Invoker, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    if client.failure is not None:
+        client.objects.unpack(client.failure)
+    count = invoker.template.spec.num_returns
+    invoker.signature.check(args, kwargs)
+    call = Call(client.ids.take(max(count, 1)), invoker.template, invoker.lane)
+    (args, kwargs), inputs = split_inputs(client, args, kwargs)
+    carried: Sequence[object] = ()
+    if kwargs or len(args) > MOST_SCALAR_ARGUMENTS or not all(map(is_scalar, args)):
+        call.packed, carried = client.objects.pack((args, kwargs))
+    else:
+        call.arguments = args
+        if count == 1:
+            invoker.proven_count = len(args)
+    call.pins = (invoker.pins, carried, inputs) if carried or inputs else invoker.pins
+    call.parent = client.host.running() if client.host is not None else None
+    result = attach_returns(client, call)
+    with client.guard:
+        if inputs:
+            call.inputs = inputs
+            client.inputs.submit(call)
+        else:
+            call.lane.accept(call)
+    return result
+
+
+def attach_returns(client: Client, call: Call) -> Any:
+    """Make the references that the call will resolve, and return what `.remote()` does."""
+    count = call.template.spec.num_returns
+    if count == STREAMING:
+        call.returns = Stream(client, call)
+        return ObjectRefGenerator(call.returns)
+    refs: list[ObjectRef[Any]] = [ObjectRef(client.objects, call.id + i) for i in range(count)]
+    for ref in refs:
+        ref._call = call
+    call.returns = refs[0] if count == 1 else refs
+    return refs[0] if count == 1 else list(refs) or None
