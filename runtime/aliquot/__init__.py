@@ -1,3 +1,72 @@
 """Remote functions and actors on an exact ledger of CPUs and GPU shares."""
 
 __version__ = "0.1.0"
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from aliquot import actor, exceptions, remote_function, runtime_context, runtime_env, util
+    from aliquot._api.cluster import available_resources, cluster_resources, nodes
+    from aliquot._api.decorator import remote
+    from aliquot._api.lifecycle import init, is_initialized, shutdown
+    from aliquot._api.objects import cancel, get, put, wait
+    from aliquot._client.streams import ObjectRefGenerator
+    from aliquot._core import ObjectRef
+    from aliquot.actor import get_actor, kill, method
+    from aliquot.runtime_context import get_gpu_ids, get_resource_ids, get_runtime_context
+
+__all__ = [
+    "ObjectRef",
+    "ObjectRefGenerator",
+    "actor",
+    "available_resources",
+    "cancel",
+    "cluster_resources",
+    "exceptions",
+    "get",
+    "get_actor",
+    "get_gpu_ids",
+    "get_resource_ids",
+    "get_runtime_context",
+    "init",
+    "is_initialized",
+    "kill",
+    "method",
+    "nodes",
+    "put",
+    "remote",
+    "remote_function",
+    "runtime_context",
+    "runtime_env",
+    "shutdown",
+    "util",
+    "wait",
+]
+
+# Names load on first use, because the agent imports this package too and has no use for them.
+_HOMES = {
+    "_api.cluster": ("available_resources", "cluster_resources", "nodes"),
+    "_api.decorator": ("remote",),
+    "_api.lifecycle": ("init", "is_initialized", "shutdown"),
+    "_api.objects": ("cancel", "get", "put", "wait"),
+    "_client.streams": ("ObjectRefGenerator",),
+    "_core": ("ObjectRef",),
+    "actor": ("get_actor", "kill", "method"),
+    "runtime_context": ("get_gpu_ids", "get_resource_ids", "get_runtime_context"),
+}
+_SUBMODULES = ("autoscaler", "cluster_utils", "tune")
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        from importlib import import_module
+
+        for home, names in _HOMES.items():
+            if name in names:
+                globals()[name] = getattr(import_module(f"{__name__}.{home}"), name)
+                return globals()[name]
+        if name in __all__ or name in _SUBMODULES:
+            return import_module(f"{__name__}.{name}")
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+    def __dir__() -> list[str]:
+        return sorted({*__all__, *_SUBMODULES, "__version__"})

@@ -141,6 +141,12 @@ class Client:
                     self.send(messages.WatchActor(actor))
             return self.actor_lanes[actor]
 
+    def leave_group(self, group: int) -> None:
+        """Needs the guard. No later task of this process slips onto a lease in a group that it has removed."""
+        for lane in self.task_lanes.values():
+            if lane.spec.needs.group == group:
+                lane.refuse(failure("TaskPlacementGroupRemoved", "The task's placement group was removed."))
+
     def unfinished_calls(self) -> list[Call]:
         """Call under the guard."""
         lanes = (*self.task_lanes.values(), *self.actor_lanes.values())

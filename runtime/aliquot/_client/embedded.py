@@ -8,6 +8,7 @@ import sys
 from collections.abc import Mapping
 from typing import Any
 
+from aliquot._core import decode_message
 from aliquot._wire.specs import JobSpec
 
 EXIT_SECONDS = 10.0
@@ -15,9 +16,9 @@ EXIT_SECONDS = 10.0
 # The driver's paths go last, and the working directory not at all, so that a program's own
 # modules cannot stand in for the standard library's.
 _BOOT = (
-    "import marshal, sys; options, job, paths = marshal.load(sys.stdin.buffer); "
+    "import marshal, sys; paths, *settings = marshal.load(sys.stdin.buffer); "
     "sys.path[:] = [path for path in sys.path if path] + paths; "
-    "from aliquot._node.embedded import main; main(int(sys.argv[1]), options, job)"
+    "from aliquot._node.embedded import main; main(int(sys.argv[1]), *settings)"
 )
 
 
@@ -35,7 +36,8 @@ class EmbeddedAgent:
         package_root = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
         assert self._process.stdin is not None
         with self._process.stdin as stdin:
-            stdin.write(marshal.dumps((dict(options), tuple(job), [package_root, *job.sys_path])))
+            paths = [package_root, *job.sys_path]
+            stdin.write(marshal.dumps((paths, dict(options), job._asdict(), decode_message(job.runtime_env))))
 
     def wait(self) -> None:
         """Call after closing the socket, which is the agent's cue."""

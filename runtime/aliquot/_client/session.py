@@ -11,12 +11,12 @@ import uuid
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from aliquot import _runtime_env, exceptions
+from aliquot import __version__, _runtime_env, exceptions
 from aliquot._client import current
 from aliquot._client.client import Client
 from aliquot._client.embedded import EmbeddedAgent
 from aliquot._core import Channel, block_on, encode_message
-from aliquot._version import VERSION
+
 from aliquot._wire import local, messages
 from aliquot._wire.specs import JobSpec
 
@@ -114,7 +114,7 @@ def _describe_job(settings: Settings) -> JobSpec:
 def _join(sock: socket.socket, job: JobSpec) -> Client:
     channel = Channel(os.dup(sock.fileno()))
     try:
-        channel.send(messages.to_frame(messages.Join(job, VERSION)))
+        channel.send(messages.to_frame(messages.Join(job, __version__)))
         welcome, *later = _first_frames(channel)
         first = messages.from_frame(welcome)
         if isinstance(first, messages.Answer):

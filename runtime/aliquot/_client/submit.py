@@ -74,8 +74,8 @@ def attach_returns(client: Client, call: Call) -> Any:
     if count == STREAMING:
         call.returns = Stream(client, call)
         return ObjectRefGenerator(call.returns)
-    refs: list[ObjectRef[Any]] = [ObjectRef(client.objects, call.id + i) for i in range(count)]
+    refs: list[ObjectRef[Any]] = [ObjectRef(client.objects, call.id + i) for i in range(max(count, 1))]
     for ref in refs:
         ref._call = call
-    call.returns = refs[0] if count == 1 else refs
-    return refs[0] if count == 1 else list(refs) or None
+    call.returns = refs if count > 1 else refs[0]
+    return list(refs) if count > 1 else refs[0] if count else None

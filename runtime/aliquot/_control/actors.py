@@ -23,7 +23,7 @@ def on_create_actor(state: State, client: Client, message: messages.CreateActor)
     if spec.name:
         state.actor_names[spec.namespace, spec.name] = actor
     objects.create(state, spec.id, client)
-    carried = [id for payload in (spec.cls, spec.arguments, spec.interface) for id in references_in(payload)]
+    carried = [id for payload in (spec.cls, spec.arguments) for id in references_in(payload)]
     actor.pins = (*carried, *(id for _, id in spec.inputs), *([spec.id] if spec.detached else []))
     objects.pin(state, actor.pins)
     state.answer(Asker(client, message.reply), True)
@@ -67,8 +67,7 @@ def on_constructed(state: State, worker: Client, message: messages.Constructed) 
         return
     actor.state = ActorState.ALIVE
     if not _may_restart(actor):
-        kept = (*references_in(actor.spec.interface), *([actor.spec.id] if actor.spec.detached else []))
-        _keep_only(state, actor, kept)
+        _keep_only(state, actor, (actor.spec.id,) if actor.spec.detached else ())
 
 
 def await_inputs(state: State, actor: Actor) -> None:
@@ -89,7 +88,7 @@ def begin(state: State, actor: Actor, grants: list[int]) -> None:
     spec, node = actor.spec, workers.node_of(state, grants[0])
     held = workers.describe_grant(state, spec.needs, grants)
     visible = _visible_gpus(state, actor, held, node.number)
-    worker = workers.start(state, actor.job, node, spec.runtime_env, visible, workers.threads_for(held))
+    worker = workers.start(state, actor, node, spec.runtime_env, visible, workers.threads_for(held))
     worker.actor, actor.worker = actor, worker
     workers.charge(worker, actor, grants)
     inputs = tuple((place, objects.value_of(state, id)) for place, id in spec.inputs)
@@ -137,7 +136,7 @@ def end(state: State, actor: Actor, cause: Payload, gently: bool = False) -> Non
         state.tell_agent(actor.worker.node, messages.KillWorker(actor.worker.id, SHUTDOWN_GRACE_SECONDS))
     elif actor.worker is not None:
         workers.kill(state, actor.worker)
-    actor.spec = spec._replace(cls=None, arguments=None, interface=None)
+    actor.spec = spec._replace(cls=None, arguments=None, interface=())
     state.dead_actors.append(actor)
     if spec.detached:
         state.orphaned_jobs.append(actor.job)

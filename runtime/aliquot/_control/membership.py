@@ -40,7 +40,7 @@ def add_driver(state: State, node: Node, client_id: int, message: messages.Join)
     state.clients[client_id] = node.clients[client_id] = driver
     workers.introduce(state, job, node)
     spec = job.spec
-    identity = Identity(client_id, number, number, spec.namespace, spec.runtime_env, node.spec.id, node.spec.host)
+    identity = Identity(client_id, number, number, spec.namespace, spec.runtime_env)
     state.tell(driver, messages.Welcome(identity))
 
 

@@ -342,6 +342,7 @@ class StartWorker(NamedTuple):
     runtime_env: bytes
     visible_gpus: tuple[int, ...]
     threads: int
+    is_actor: bool
 
 
 class KillWorker(NamedTuple):

@@ -71,7 +71,7 @@ class ActorSpec(NamedTuple):
     max_concurrency: int
     concurrency_groups: dict[str, int]
     captures_children: bool
-    interface: Payload  # What a handle needs; `get_actor` builds one from it.
+    interface: tuple[Any, ...]  # What a handle needs; `get_actor` builds one from it.
 
 
 class GroupSpec(NamedTuple):
@@ -100,8 +100,9 @@ class Identity(NamedTuple):
     job: int
     namespace: str
     runtime_env: bytes
-    node: str
-    host: str
+    node: str = ""  # The agent fills in the rest.
+    host: str = ""
     address: str = ""  # What a child process passes to `init`.
     arena_size: int = 0
     device_ids: tuple[Any, ...] = ()  # As `get_gpu_ids` gives them.
+    visible_gpus: tuple[int, ...] = ()  # The positions, on the node, of those that the process sees.

@@ -1,0 +1,1 @@
+"""The functions that `aliquot` exports, and what they share."""

@@ -1,0 +1,29 @@
+"""A function or a class on its way to workers."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from typing import Any
+
+from aliquot._client.client import Client
+from aliquot._wire.payloads import Payload
+
+
+class Code:
+    """Pickled at its first call on each runtime, and shared by every `.options()` of it."""
+
+    def __init__(self, target: Any) -> None:
+        self.target = target
+        self.id = int.from_bytes(os.urandom(7), "big")  # Survives pickling, so a worker loads it once.
+        self._packed: tuple[Client, Payload, Sequence[object]] | None = None
+
+    def packed(self, client: Client) -> tuple[Payload, Sequence[object]]:
+        """The payload, and the references that its closure and globals hold."""
+        packed = self._packed
+        if packed is None or packed[0] is not client:
+            packed = self._packed = (client, *client.objects.pack(self.target))
+        return packed[1:]
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_packed": None}

@@ -1,0 +1,168 @@
+"""The worker processes of one node."""
+
+from __future__ import annotations
+
+import asyncio
+import os
+import socket
+from collections.abc import Mapping
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+from aliquot._core import BOARD_SIZE, Board, decode_message, encode_message
+from aliquot._node.devices import device_environment
+from aliquot._node.environment import DEVICE_VARIABLES, WORKER_ENTRY, launch_for
+from aliquot._node.memory_watch import MemoryWatch
+from aliquot._node.peer import Peer
+from aliquot._node.supervisor import Exit, Launch, Supervisor
+from aliquot._wire import messages
+from aliquot._wire.specs import Identity, JobSpec
+
+if TYPE_CHECKING:
+    from aliquot._node.agent import Agent
+
+_KEEP_LIST = tuple(f"RAY_EXPERIMENTAL_NOSET_{name}" for name in DEVICE_VARIABLES[:3])
+
+
+@dataclass
+class LocalJob:
+    spec: JobSpec
+    public_id: int
+    launches: dict[bytes, tuple[Launch, Mapping[str, Any]]] = field(default_factory=dict)
+
+
+@dataclass
+class LocalWorker:
+    peer: Peer
+    board: Board
+    lease: int = 0
+    kill_timer: asyncio.TimerHandle | None = None
+
+
+class Workers:
+    def __init__(self, agent: Agent) -> None:
+        self._agent = agent
+        self.supervisor = Supervisor(WORKER_ENTRY, self._on_output, self._on_exit)
+        self.running: dict[int, LocalWorker] = {}
+        self.newest = 0  # Workers start in the order of their ids.
+        self._jobs: dict[int, LocalJob] = {}
+        self._memory = MemoryWatch(lambda used, limit: agent.report(messages.MemoryShort(used, limit)), os.environ)
+
+    def add_job(self, message: messages.AddJob) -> None:
+        job = self._jobs[message.job] = LocalJob(message.spec, message.public_id)
+        self.supervisor.warm(self._launch(job, job.spec.runtime_env)[0])
+
+    def drop_job(self, message: messages.DropJob) -> None:
+        dropped = {launch for launch, _ in self._jobs.pop(message.job).launches.values()}
+        in_use = {launch for job in self._jobs.values() for launch, _ in job.launches.values()}
+        for launch in dropped - in_use:
+            self.supervisor.retire(launch)
+
+    def start(self, message: messages.StartWorker) -> None:
+        id, job = message.worker, self._jobs[message.job]
+        self.newest = id
+        launch, runtime_env = self._launch(job, message.runtime_env)
+        try:
+            ours, board, theirs = self._connections()
+        except OSError as error:
+            reason = f"the agent could not open its connections: {error.strerror}. Raise `ulimit -n`."
+            self._agent.report(messages.WorkerExited(id, 0, None, None, "", reason, 0, b"", ()))
+            return
+        self.running[id] = LocalWorker(self._agent.add_client(id, ours), board)
+        asked = runtime_env.get("env_vars", {})
+        keeps_list = _keeps_device_list({**job.spec.environ, **asked}, asked, message.visible_gpus)
+        visible = tuple(range(len(self._agent.inventory.devices))) if keeps_list else message.visible_gpus
+        identity = self._agent.complete(
+            Identity(id, id, job.public_id, job.spec.namespace, message.runtime_env, visible_gpus=visible)
+        )
+        env = {**self._variables(job, message, keeps_list), **asked}
+        cwd = job.spec.cwd if os.path.isdir(job.spec.cwd) else None
+        self.supervisor.spawn(id, launch, env, cwd, encode_message((identity, message.is_actor)), theirs)
+        self._memory.start()
+
+    def kill(self, message: messages.KillWorker) -> None:
+        worker = self.running.get(message.worker)
+        if worker is not None and message.grace and worker.kill_timer is None:
+            worker.kill_timer = asyncio.get_running_loop().call_later(
+                message.grace, self.supervisor.kill, message.worker
+            )
+        elif not message.grace:
+            self.supervisor.kill(message.worker)
+
+    def open_lease(self, id: int, lease: int) -> None:
+        if worker := self.running.get(id):
+            worker.lease = lease
+            worker.board.open_lease(lease)
+
+    def close_lease(self, id: int, lease: int) -> None:
+        if (worker := self.running.get(id)) and (started := worker.board.close_lease(lease)) >= 0:
+            self._agent.report(messages.LeaseClosed(id, lease, started))
+
+    async def close(self) -> None:
+        self._memory.stop()
+        await self.supervisor.close()
+
+    def _connections(self) -> tuple[int, Board, list[int]]:
+        """Our end of the worker's socket, its board, and the descriptors that it gets."""
+        with ExitStack() as undo:
+            ours, theirs = map(undo.enter_context, socket.socketpair())
+            arena = os.dup(self._agent.store.fd)
+            undo.callback(os.close, arena)
+            memory = os.memfd_create("aliquot-board")
+            undo.callback(os.close, memory)
+            os.ftruncate(memory, BOARD_SIZE)
+            board = Board(memory)
+            undo.pop_all()
+        return ours.detach(), board, [theirs.detach(), arena, memory]
+
+    def _launch(self, job: LocalJob, encoded: bytes) -> tuple[Launch, Mapping[str, Any]]:
+        if encoded not in job.launches:
+            runtime_env = decode_message(encoded)
+            job.launches[encoded] = launch_for(job.spec, runtime_env), runtime_env
+        return job.launches[encoded]
+
+    def _variables(self, job: LocalJob, message: messages.StartWorker, keeps_list: bool) -> dict[str, str | None]:
+        inventory = self._agent.inventory
+        env: dict[str, str | None]
+        if keeps_list:  # The machine's own, even if the driver is the child of a worker that saw less.
+            env = {name: os.environ.get(name) for name in DEVICE_VARIABLES} | inventory.env
+        else:
+            env = device_environment(inventory, message.visible_gpus)
+        if "OMP_NUM_THREADS" not in job.spec.environ:
+            env["OMP_NUM_THREADS"] = str(message.threads)
+        return {**env, "RAY_ADDRESS": self._agent.address, "ALIQUOT_ADDRESS": None}
+
+    def _on_output(self, id: int, pid: int, stream: int, lines: list[str]) -> None:
+        self._agent.report(messages.Printed(id, pid, stream, tuple(lines)))
+
+    def _on_exit(self, id: int, exit: Exit) -> None:
+        worker = self.running.pop(id)
+        worker.peer.close_after_reading()
+        if worker.kill_timer is not None:
+            worker.kill_timer.cancel()
+        if not self.running:
+            self._memory.stop()
+        self._agent.store.forget_client(id)
+        board = worker.board
+        self._agent.report(
+            messages.WorkerExited(
+                id,
+                exit.pid,
+                exit.code,
+                exit.signal,
+                exit.stderr_tail,
+                exit.start_error,
+                board.close_lease(worker.lease),
+                board.last_replies(),
+                tuple(board.history()),
+            )
+        )
+
+
+def _keeps_device_list(settings: Mapping[str, str], asked: Mapping[str, str], gpus: tuple[int, ...]) -> bool:
+    if any(settings.get(name, "0").lower() not in ("", "0", "false") for name in _KEEP_LIST):
+        return True
+    return not gpus and (
+        settings.get("RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO") == "0" or any(name in asked for name in DEVICE_VARIABLES)
+    )

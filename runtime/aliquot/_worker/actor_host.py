@@ -1,0 +1,168 @@
+"""A worker that is one actor, from its constructor to its exit."""
+
+from __future__ import annotations
+
+import traceback
+from collections.abc import Callable
+from functools import partial
+from typing import Any, Protocol
+
+from aliquot._client import current
+from aliquot._client.client import Client
+from aliquot._core import Board
+from aliquot._store import errors
+from aliquot._wire import messages
+from aliquot._wire.payloads import failure
+from aliquot._worker.async_calls import EventLoopGroup
+from aliquot._worker.callers import Received, Target
+from aliquot._worker.threaded_calls import ThreadGroup
+from aliquot._worker.worker import Worker
+
+
+class Group(Protocol):
+    """Runs the calls of one concurrency group."""
+
+    def accept(self, call: Received) -> None: ...
+
+
+class ActorHost(Worker):
+    quiet_wait = 1.0  # An actor lends nothing; the controller only uses this to explain a stall.
+
+    def __init__(self, client: Client, board: Board) -> None:
+        super().__init__(client, board)
+        self.instance: Any = None
+        self._birth: messages.BecomeActor | None = None
+        self._groups: dict[str, Group] | None = None  # None while calls run on the main thread, or wait.
+        self._stop_loop: Callable[[], None] | None = None
+        client.handlers[messages.BecomeActor] = self._on_become_actor
+
+    def serve(self) -> None:
+        self._wait_until(lambda: self._birth is not None)
+        spec = self.actor
+        assert spec is not None
+        try:
+            if spec.is_async:
+                self._serve_on_loops(spec.max_concurrency, spec.concurrency_groups)
+            elif not self._construct():
+                return
+            elif spec.max_concurrency > 1 or spec.concurrency_groups:
+                self._serve_on_threads({"": spec.max_concurrency, **spec.concurrency_groups})
+            else:
+                self._serve_in_order()
+        except SystemExit:
+            if not self.exiting:
+                raise
+        self._shut_down()
+
+    def load(self, target: Target) -> Callable[..., Any]:
+        name = target.spec.method
+        if name == "__ray_call__":
+            return lambda function, /, *args, **kwargs: function(self.instance, *args, **kwargs)
+        if name == "__ray_ready__":
+            return lambda: True
+        if name == "__ray_terminate__":
+            return partial(self.exit, "__ray_terminate__ was called")
+        # Looked up for each call, since an actor may replace its own methods.
+        return lambda *args, **kwargs: getattr(self.instance, name)(*args, **kwargs)
+
+    def accept(self, arrived: list[Received]) -> None:
+        if self._groups is None:
+            super().accept(arrived)
+            return
+        for call in arrived:
+            self._groups[call.target.spec.concurrency_group].accept(call)
+
+    def exit(self, reason: str) -> None:
+        """End the actor for good, even if user code swallows the exception that follows."""
+        with self.client.guard:
+            if not self.exiting:
+                self.exiting = True
+                self.client.hub.flush()
+                self._end(reason)
+                self._on_retire(messages.Retire())
+
+    def _on_retire(self, message: messages.Retire) -> None:
+        super()._on_retire(message)
+        if self._stop_loop is not None:
+            self._stop_loop()
+
+    def _on_become_actor(self, message: messages.BecomeActor) -> None:
+        self._birth, self.actor = message, message.spec
+        self.grant, self.restarts = message.grant, message.restarts
+        if message.spec.captures_children:
+            current.context = current.Context(self.client, message.grant.group)
+        self.news.wake()
+
+    def _construct(self) -> bool:
+        assert self._birth is not None
+        spec, inputs, unpack = self._birth.spec, self._birth.inputs, self.client.objects.unpack
+        self._birth = None
+        slot = self.board.begin(spec.id, 0, f"{spec.class_name}.__init__".encode(errors="replace"))
+        try:
+            self.instance = self.with_inputs(unpack(spec.cls), *unpack(spec.arguments), inputs)()
+        except Exception as error:
+            self.board.end(slot, True)
+            self._end(f"its constructor raised an error.\n{errors.restore(errors.capture(error, spec.class_name))}")
+            return False
+        self.board.end(slot, False)
+        self.client.send(messages.Constructed())
+        return True
+
+    def _serve_in_order(self) -> None:
+        ready, news, wait = self.ready, self.news, self.client.hub.wait
+        while not self.retiring:
+            news.missing = 1
+            if ready:
+                call = self.main_call = ready.popleft()
+                self.run(call)
+                self.main_call = None
+            elif not self.retiring:
+                wait(news)
+
+    def _serve_on_threads(self, sizes: dict[str, int]) -> None:
+        self._open({name: ThreadGroup(self, name, size) for name, size in sizes.items()})
+        self._wait_until(lambda: self.retiring)
+
+    def _serve_on_loops(self, size: int, others: dict[str, int]) -> None:
+        main = EventLoopGroup(self, size)
+
+        def begin() -> None:
+            if not self._construct():
+                main.stop()
+                return
+            groups = {name: EventLoopGroup(self, limit).run_on_thread(name) for name, limit in others.items()}
+            self._open({"": main, **groups})
+
+        with self.client.guard:
+            self._stop_loop = main.stop
+            if self.retiring:
+                return
+        main.run(begin)
+
+    def _open(self, groups: dict[str, Group]) -> None:
+        with self.client.guard:
+            self._groups = groups
+            self.accept(list(self.ready))
+            self.ready.clear()
+
+    def _wait_until(self, condition: Callable[[], bool]) -> None:
+        self.news.missing = 1
+        while not condition():
+            self.client.hub.wait(self.news)
+            self.news.missing = 1
+
+    def _end(self, reason: str) -> None:
+        assert self.actor is not None
+        stop = "" if "\n" in reason else "."
+        text = f"The actor {self.actor.class_name} ({self.actor.id:016x}) died: {reason}{stop}"
+        self.client.send(messages.Ending(failure("ActorDiedError", text)))
+
+    def _shut_down(self) -> None:
+        try:
+            if hook := getattr(self.instance, "__ray_shutdown__", None):
+                hook()
+        except Exception:
+            traceback.print_exc()
+        hook = self.instance = None  # Its __del__ runs now.
+        if not self.exiting:
+            self.finish_own_calls()

@@ -1,0 +1,132 @@
+"""One concurrency group of an async actor: an event loop, and a limit on its calls at once."""
+
+from __future__ import annotations
+
+import asyncio
+import os
+import threading
+from collections import deque
+from collections.abc import AsyncIterable, Callable
+from contextlib import aclosing, nullcontext
+from functools import partial
+from types import CoroutineType
+from typing import Any
+
+import uvloop
+
+from aliquot._client import current
+from aliquot._wire import calls
+from aliquot._worker.callers import Received
+from aliquot._worker.worker import Worker
+
+
+class EventLoopGroup:
+    def __init__(self, worker: Worker, size: int) -> None:
+        self._worker, self._size = worker, size
+        use_uvloop = os.environ.get("RAY_USE_UVLOOP", "1").lower() not in ("0", "false")
+        self._loop: asyncio.AbstractEventLoop = (uvloop if use_uvloop else asyncio).new_event_loop()
+        self._thread = 0
+        self._waiting: deque[Received] = deque()
+        self._running: dict[Received, asyncio.Task[None]] = {}
+        self._start_due = self._flush_due = False
+
+    def run(self, begin: Callable[[], None] | None = None) -> None:
+        """With `begin`, this is the main loop: it runs that first, and reads the sockets."""
+        self._thread = threading.get_ident()
+        asyncio.set_event_loop(self._loop)
+        if begin is not None:
+            self._worker.client.objects.awaiting().read_on(self._loop)
+            self._loop.call_soon(begin)
+        self._loop.run_forever()
+
+    def run_on_thread(self, name: str) -> EventLoopGroup:
+        threading.Thread(target=self._run_aside, name=f"aliquot-{name}", daemon=True).start()
+        return self
+
+    def stop(self) -> None:
+        self._loop.call_soon_threadsafe(self._loop.stop)
+
+    def accept(self, call: Received) -> None:
+        self._waiting.append(call)
+        if threading.get_ident() == self._thread:
+            self._start_calls()
+        elif not self._start_due:
+            self._start_due = True
+            self._loop.call_soon_threadsafe(self._start_calls)
+
+    def _run_aside(self) -> None:
+        try:
+            self.run()
+        except SystemExit as request:
+            self._worker.exit_from_thread(request)
+
+    def _start_calls(self) -> None:
+        self._start_due = False
+        while self._waiting and len(self._running) < self._size:
+            call = self._waiting.popleft()
+            self._running[call] = self._loop.create_task(self._run(call))
+
+    async def _run(self, call: Received) -> None:
+        worker = self._worker
+        call.interrupt, call.begun = partial(self._interrupt, call), True
+        current.running_call.set(call)
+        slot = worker.board.begin(call.id, call.caller.client, call.target.label)
+        try:
+            if call.cancelled:
+                raise asyncio.CancelledError
+            function, arguments = call.target.function, call.frame[3]
+            if function is None or arguments is None or call.frame[5]:
+                value = worker.bind(call)()
+            else:
+                value = function(*arguments)
+            if type(value) is CoroutineType:
+                value = await value
+            if call.target.spec.num_returns == calls.STREAMING:
+                value = await self._stream(call, value)  # type: ignore[func-returns-value]
+            frame = worker.result_frame(call, value)
+        except (SystemExit, GeneratorExit):
+            raise
+        except BaseException as error:
+            frame = worker.failure_frame(call, error)
+        finally:
+            call.interrupt = None
+            del self._running[call]
+        more_follow = bool(self._running or self._waiting)
+        worker.answer(call, frame, slot, more_follow)
+        if more_follow:
+            self._flush_soon()
+            self._start_calls()
+
+    async def _stream(self, call: Received, items: Any) -> None:
+        worker, position, resumed = self._worker, 0, asyncio.Event()
+        if call.target.spec.stream_ahead != calls.EVERYTHING:
+            call.resume = partial(self._loop.call_soon_threadsafe, resumed.set)
+        items = items if isinstance(items, AsyncIterable) else _asynchronously(items)
+        async with aclosing(items) if hasattr(items, "aclose") else nullcontext():
+            async for item in items:
+                worker.send_item(call, position, item)
+                position += 1
+                self._flush_soon()
+                while worker.is_ahead(call, position):
+                    await resumed.wait()
+                    resumed.clear()
+                if call.cancelled:
+                    raise asyncio.CancelledError
+
+    def _interrupt(self, call: Received) -> None:
+        self._loop.call_soon_threadsafe(lambda: call in self._running and self._running[call].cancel())
+
+    def _flush_soon(self) -> None:
+        """Replies of one turn of the loop share a write."""
+        if not self._flush_due:
+            self._flush_due = True
+            self._loop.call_soon(self._flush)
+
+    def _flush(self) -> None:
+        self._flush_due = False
+        self._worker.client.hub.flush()
+
+
+async def _asynchronously(items: Any) -> Any:
+    for item in items:
+        yield item

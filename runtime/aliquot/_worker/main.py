@@ -1,0 +1,47 @@
+"""Where a worker starts. The fork server imports this once, so every worker is born with it loaded."""
+
+import atexit
+import os
+import traceback
+
+from aliquot import _ray, _runtime_env
+from aliquot._api import everything  # noqa: F401  Loaded before the fork, not in each worker.
+from aliquot._client import awaiting, current  # noqa: F401
+from aliquot._client.client import Client
+from aliquot._core import Board, Channel, decode_message
+from aliquot._wire import messages
+from aliquot._wire.payloads import failure
+from aliquot._wire.specs import Identity
+from aliquot._worker.actor_host import ActorHost
+from aliquot._worker.task_host import TaskHost
+from aliquot._worker.worker import Worker
+
+
+def main(payload: bytes, fds: list[int]) -> None:
+    control, arena, board = fds
+    fields, is_actor = decode_message(payload)
+    client = Client(Identity(*fields), arena)
+    worker: Worker = (ActorHost if is_actor else TaskHost)(client, Board(board))
+    os.close(board)
+    current.context, current.worker, client.host = current.Context(client), worker, worker
+    client.start(Channel(control), [])
+    client.post(messages.Started(os.getpid()))
+    atexit._clear()  # What the fork server registered is not this process's to run.
+    try:
+        if _prepare(worker):
+            worker.serve()
+    finally:
+        if current.worker is worker:  # Not in a child that user code forked, and let return.
+            worker.flush_before_exit()
+    atexit._run_exitfuncs()
+
+
+def _prepare(worker: Worker) -> bool:
+    try:
+        _ray.follow_driver()
+        _runtime_env.activate(worker.client.runtime_env)
+    except Exception:
+        text = f"The worker's runtime_env could not be set up:\n{traceback.format_exc()}"
+        worker.client.send(messages.Ending(failure("RuntimeEnvSetupError", text)))
+        return False
+    return True

@@ -1,0 +1,154 @@
+"""A worker for tasks: one lease after another, one task at a time, on the main thread."""
+
+from __future__ import annotations
+
+import signal
+import threading
+import time
+from collections import Counter, OrderedDict
+from collections.abc import Callable
+from typing import Any
+
+from aliquot._client import current
+from aliquot._client.client import Client
+from aliquot._core import Board
+from aliquot._wire import messages
+from aliquot._worker.callers import Received, Target
+from aliquot._worker.worker import Worker
+
+FIRST_CALL_SECONDS = 1.0  # A lease that nobody uses ends after this.
+LINGER_SECONDS = 0.02  # An idle lease waits this long for its caller's next task,
+CONTENDED_LINGER_SECONDS = 0.001  # or this long when others are waiting.
+TURN_SECONDS = 0.01  # A busy lease makes way after this.
+MOST_FUNCTIONS = 256
+
+
+class TaskHost(Worker):
+    quiet_wait = 0.001
+
+    def __init__(self, client: Client, board: Board) -> None:
+        super().__init__(client, board)
+        self._early: list[Received] = []  # Calls that overtook the news of their lease.
+        self._newest_lease = 0
+        self._began_at = 0.0
+        self._served = self._contended = self._closed = False
+        self._functions: OrderedDict[int, Callable[..., Any]] = OrderedDict()
+        self._calls_made: Counter[int] = Counter()
+        self._captures = False
+        client.handlers |= {messages.BeginLease: self._on_begin_lease, messages.EndLease: self._on_end_lease}
+        signal.signal(signal.SIGINT, self._on_sigint)
+
+    def serve(self) -> None:
+        ready, claim, interrupt = self.ready, self.board.claim, self._interrupt
+        while not self.retiring:
+            if not ready:
+                self._idle()
+                continue
+            call = ready.popleft()
+            if not claim(call.lease):
+                self._drop(call)
+                continue
+            spec = call.target.spec
+            if spec.captures_children != self._captures:
+                self._capture(spec.captures_children)
+            self._served, call.interrupt, self.main_call = True, interrupt, call
+            self.run(call)
+            self.main_call = None
+            if spec.max_calls:
+                self._count_call(call)
+            if self._contended and time.monotonic() > self._began_at + TURN_SECONDS:
+                self._end_lease(call.lease)
+        self.finish_own_calls()
+
+    def load(self, target: Target) -> Callable[..., Any]:
+        functions, id = self._functions, target.spec.function_id
+        if id not in functions:
+            functions[id] = self.client.objects.unpack(target.spec.function)
+            if len(functions) > MOST_FUNCTIONS:
+                functions.popitem(last=False)
+        functions.move_to_end(id)
+        return functions[id]
+
+    def accept(self, arrived: list[Received]) -> None:
+        if arrived[-1].lease > self._newest_lease:
+            self._early += [call for call in arrived if call.lease > self._newest_lease]
+            arrived = [call for call in arrived if call.lease <= self._newest_lease]
+        super().accept(arrived)
+
+    def on_blocked(self, blocked: bool) -> None:
+        if blocked and self.lease:
+            self.client.post(messages.TakeBack(self.lease))  # The tasks behind this one may be what it waits for.
+        super().on_blocked(blocked)
+
+    def _idle(self) -> None:
+        self.news.missing = 1
+        lease = self.lease
+        if self.ready or self.retiring:
+            return
+        if not lease:
+            self.client.hub.wait(self.news)
+        elif self._closed or not self.client.hub.wait(self.news, self._patience()):
+            self._end_lease(lease)
+
+    def _patience(self) -> float:
+        if not self._served:
+            return FIRST_CALL_SECONDS
+        return CONTENDED_LINGER_SECONDS if self._contended else LINGER_SECONDS
+
+    def _drop(self, call: Received) -> None:
+        """Its caller takes it back, and may already have sent it here again."""
+        with self.client.guard:
+            if call.caller.unanswered.get(call.id) is call:
+                del call.caller.unanswered[call.id]
+        self._end_lease(call.lease)
+
+    def _end_lease(self, lease: int, spent: bool = False) -> None:
+        if lease != self.lease and not spent:
+            return
+        with self.client.guard:
+            if lease == self.lease:
+                self.lease, self._contended = 0, False
+            self.client.hub.flush()
+            started = self.board.close_lease(lease)
+            if started >= 0 or spent:
+                self.client.send(messages.LeaseDone(lease, started, spent))
+
+    def _count_call(self, call: Received) -> None:
+        spec = call.target.spec
+        self._calls_made[spec.function_id] += 1
+        if self._calls_made[spec.function_id] >= spec.max_calls:
+            self.retiring = True
+            self._end_lease(call.lease, spent=True)
+
+    def _capture(self, captures: bool) -> None:
+        self._captures = captures
+        current.context = current.Context(self.client, self.grant.group if captures else 0)
+
+    def _on_begin_lease(self, message: messages.BeginLease) -> None:
+        self.lease = self._newest_lease = message.lease
+        self.grant, self._began_at = message.grant, time.monotonic()
+        self._served = self._contended = self._closed = False
+        if self._captures:
+            self._capture(False)
+        early, self._early = self._early, []
+        if early:
+            self.accept(early)
+        self.news.wake()
+
+    def _on_end_lease(self, message: messages.EndLease) -> None:
+        if message.lease == self.lease:
+            self._contended = True
+            self._closed = self._closed or message.now
+            self.news.wake()
+
+    def _interrupt(self) -> None:
+        main = threading.main_thread().ident
+        assert main is not None
+        signal.pthread_kill(main, signal.SIGINT)
+
+    def _on_sigint(self, number: int, frame: object) -> None:
+        """Interrupt user code alone, and once."""
+        call = self.main_call
+        if call is not None and call.cancelled and call.begun and not call.returned and call.interrupt:
+            call.interrupt = None
+            raise KeyboardInterrupt

@@ -1,0 +1,256 @@
+"""What every worker does, be it for tasks or for an actor: run a call, and answer it."""
+
+from __future__ import annotations
+
+import os
+import select
+import time
+from collections import deque
+from collections.abc import Callable, Iterable
+from functools import partial
+from typing import Any
+
+from aliquot._client import current
+from aliquot._client.client import Client
+from aliquot._core import RESULT, Board, Call, ObjectRef, Waiter, block_on, is_scalar
+from aliquot._store import errors
+from aliquot._wire import calls, messages
+from aliquot._wire.payloads import RAISED, Payload, failure, references_in
+from aliquot._wire.specs import ActorSpec, Grant
+from aliquot._worker.callers import Caller, Received, Target
+
+Frame = tuple[Any, ...]
+FLUSH_SECONDS = 60.0
+
+
+class Worker:
+    """Handlers run under the guard, on any thread. `serve` runs on the main thread."""
+
+    quiet_wait: float  # How long a wait in `get` lasts before the controller is told.
+
+    def __init__(self, client: Client, board: Board) -> None:
+        self.client, self.board = client, board
+        self.grant = Grant({}, (), 0, ())
+        self.actor: ActorSpec | None = None
+        self.restarts = 0
+        self.lease = 0
+        self.ready: deque[Received] = deque()
+        self.news = Waiter()  # Woken for whatever the main thread should look at.
+        self.retiring = False
+        self.exiting = False  # Set by `exit_actor`, which fails the calls in flight.
+        self.main_call: Received | None = None  # What threads that user code starts are working for.
+        self._callers: set[Caller] = set()
+        self._blocked_threads = 0
+        client.handlers |= {messages.Caller: self._on_caller, messages.Retire: self._on_retire}
+
+    def serve(self) -> None:
+        raise NotImplementedError
+
+    def load(self, target: Target) -> Callable[..., Any]:
+        raise NotImplementedError
+
+    def accept(self, arrived: list[Received]) -> None:
+        self.ready += arrived
+        self.news.wake()
+
+    def running(self) -> Received | None:
+        return current.running_call.get() or self.main_call
+
+    def run(self, call: Received) -> None:
+        """Run a call on this thread, and answer it. SystemExit passes through, unanswered."""
+        call.begun = True
+        slot = self.board.begin(call.id, call.caller.client, call.target.label)
+        try:
+            try:
+                if call.cancelled:
+                    raise KeyboardInterrupt
+                function, arguments = call.target.function, call.frame[3]
+                if function is None or arguments is None or call.frame[5]:
+                    value = self.bind(call)()
+                else:
+                    value = function(*arguments)
+                if call.target.spec.num_returns == calls.STREAMING:
+                    value = self._stream(call, value)
+            finally:
+                call.returned = True
+            frame = self.result_frame(call, value)
+        except SystemExit:
+            raise
+        except BaseException as error:
+            frame = self.failure_frame(call, error)
+        self.answer(call, frame, slot, bool(self.ready))
+
+    def bind(self, call: Received) -> Callable[[], Any]:
+        target, (_, _, _, arguments, packed, inputs) = call.target, call.frame
+        unpack = self.client.objects.unpack
+        if target.function is None:
+            retry_on = unpack(target.spec.retry_on)
+            target.retry_on = (Exception,) if retry_on is True else retry_on or ()
+            target.function = self.load(target)
+        args, kwargs = (arguments, {}) if arguments is not None else unpack(packed)
+        return self.with_inputs(target.function, args, kwargs, inputs or ())
+
+    def with_inputs(
+        self, function: Callable[..., Any], args: Iterable[Any], kwargs: dict[str, Any], inputs: Iterable[Any]
+    ) -> Callable[[], Any]:
+        positional = list(args)
+        for place, payload in inputs:
+            (kwargs if isinstance(place, str) else positional)[place] = self.client.objects.unpack(payload)
+        return partial(function, *positional, **kwargs)
+
+    def result_frame(self, call: Received, value: Any) -> Frame:
+        count = call.target.spec.num_returns
+        if count == 1 or count == calls.STREAMING:
+            return RESULT, call.id, value if is_scalar(value) else self._hand_over(call, [value])[0]
+        if count == 0:
+            return RESULT, call.id, None
+        values = list(value) if isinstance(value, Iterable) else [value]
+        if len(values) != count:
+            name = call.target.spec.name
+            raise ValueError(f"{name} has num_returns={count}, but it returned {len(values)} value(s).")
+        return calls.RESULTS, call.id, self._hand_over(call, values)
+
+    def failure_frame(self, call: Received, error: BaseException) -> Frame:
+        if call.cancelled:
+            return _cancelled_frame(call)
+        name = call.target.spec.name
+        try:
+            inner = self._hand_over(call, [errors.capture(error, name)])[0]
+        except Exception as trouble:  # It was too large to send inline, and the store is full.
+            text = f"{name} raised {type(error).__name__}, which could not be sent back: {trouble}"
+            return calls.FAILED, call.id, failure("RaySystemError", text), False
+        payload = (RAISED, inner, references_in(inner))
+        return calls.FAILED, call.id, payload, isinstance(error, call.target.retry_on)
+
+    def answer(self, call: Received, frame: Frame, slot: int, more_follow: bool) -> None:
+        kind = frame[0]
+        microseconds = self.board.end(slot, kind == calls.FAILED)
+        if self.exiting or call.caller.unanswered.pop(call.id, None) is None:
+            return
+        self.send(call, (*frame, microseconds) if kind == RESULT else frame, more_follow)
+
+    def send(self, call: Received, frame: Frame, more_follow: bool) -> None:
+        client = self.client
+        if client.promises > client.promises_fenced or call.hands_over:
+            # The caller is about to let go of what it passed, and to count on what was held for it.
+            client.fence()
+            more_follow = False  # The journal could repeat it, and holds must be counted once.
+        self.board.reply(call.caller.channel, frame, more_follow)
+
+    def send_item(self, call: Received, position: int, value: object) -> None:
+        self.send(call, (calls.ITEM, call.id, position, self._hand_over(call, [value])[0]), True)
+
+    def is_ahead(self, call: Received, sent: int) -> bool:
+        return sent - call.consumed >= call.target.spec.stream_ahead and not call.cancelled
+
+    def cancel(self, call: Received, recursive: bool) -> None:
+        call.cancelled = True
+        if recursive:
+            for child in self.client.unfinished_calls():
+                if child.parent is call:
+                    child.lane.cancel(child, False, True)
+        if not call.begun:
+            del call.caller.unanswered[call.id]
+            call.caller.channel.send(_cancelled_frame(call))
+        for action in (call.resume, call.interrupt):
+            if action is not None:
+                action()
+
+    def block(self, wait: Callable[[float], bool], timeout: float) -> bool:
+        """Wait, and tell the controller if it takes more than a moment."""
+        quiet = self.quiet_wait if timeout < 0 else min(timeout, self.quiet_wait)
+        if wait(quiet):
+            return True
+        if quiet == timeout:
+            return False
+        self._count_blocked(+1)
+        try:
+            return wait(timeout if timeout < 0 else timeout - quiet)
+        finally:
+            self._count_blocked(-1)
+
+    def on_blocked(self, blocked: bool) -> None:
+        self.client.send(messages.Blocked(self.lease, blocked))
+
+    def finish_own_calls(self) -> None:
+        """Calls that this worker made still need it: it sends them, and passes their results on."""
+        while True:
+            with self.client.guard:
+                waiting = [_completion(call) for call in self.client.unfinished_calls()]
+            if not waiting:
+                return
+            block_on(self.client.hub, waiting, len(waiting), -1, False)
+
+    def flush_before_exit(self) -> None:
+        """A caller that does not read cannot keep this process, and its GPU, for long."""
+        deadline = time.monotonic() + FLUSH_SECONDS
+        while not self.client.hub.flush() and (left := deadline - time.monotonic()) > 0:
+            poller = select.poll()
+            for channel in (self.client.channel, *(caller.channel for caller in list(self._callers))):
+                if channel.unsent and not channel.ended:
+                    poller.register(channel.fd, select.POLLOUT)
+            poller.poll(min(left, 0.1) * 1000)
+
+    def exit_from_thread(self, request: SystemExit) -> None:
+        """`sys.exit` in a call ends the process, on whichever thread the call runs."""
+        if not self.exiting:
+            self.flush_before_exit()
+            os._exit(request.code if isinstance(request.code, int) else int(request.code is not None))
+
+    def _stream(self, call: Received, items: Iterable[object]) -> None:
+        waiter = Waiter()
+        call.resume = waiter.wake
+        for position, item in enumerate(items):
+            self.send_item(call, position, item)
+            del item
+            waiter.missing = 1
+            while self.is_ahead(call, position + 1):
+                self.block(lambda left: self.client.hub.wait(waiter, left), -1)
+                waiter.missing = 1
+            if call.cancelled:
+                raise KeyboardInterrupt
+
+    def _hand_over(self, call: Received, values: list[object]) -> list[Payload]:
+        """Pack values, and hold the references inside them in the caller's name."""
+        client = self.client
+        packed = [client.objects.pack(value) for value in values]
+        if ids := tuple(ref._id for _, refs in packed for ref in refs):
+            with client.guard:
+                client.post(messages.Hold(ids, call.caller.client))
+                client.promises += 1
+            call.hands_over = True
+        return [payload for payload, _ in packed]
+
+    def _count_blocked(self, change: int) -> None:
+        with self.client.guard:
+            self._blocked_threads += change
+            if self._blocked_threads == (change > 0):
+                self.on_blocked(change > 0)
+
+    def _on_caller(self, message: messages.Caller) -> None:
+        fd = self.client.channel.take_descriptor()
+        if fd < 0:
+            return  # No descriptor was free. The caller sees its socket close.
+        caller = Caller(self, message.client)
+        self._callers.add(caller)
+
+        def on_end() -> None:
+            self._callers.discard(caller)
+            caller.on_end()
+
+        self.client.hub.add(caller.channel, fd, caller.on_frames, on_end)
+
+    def _on_retire(self, message: messages.Retire) -> None:
+        self.retiring = True
+        self.news.wake()
+
+
+def _cancelled_frame(call: Received) -> Frame:
+    text = f"The call to {call.target.spec.name} was cancelled."
+    return calls.FAILED, call.id, failure("TaskCancelledError", text), False
+
+
+def _completion(call: Call) -> ObjectRef[Any]:
+    if isinstance(call.returns, list):
+        return call.returns[0]
+    return call.returns if isinstance(call.returns, ObjectRef) else call.returns.completed

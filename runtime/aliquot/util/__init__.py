@@ -1,0 +1,68 @@
+"""Placement groups, and tools built on tasks and actors."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from aliquot._client import current
+from aliquot._client.queries import ask
+from aliquot._core import ObjectRef
+from aliquot._store.serialization import deregister_serializer, register_serializer
+from aliquot.util import scheduling_strategies
+from aliquot.util.placement_group import (
+    get_current_placement_group,
+    get_placement_group,
+    placement_group,
+    placement_group_table,
+    remove_placement_group,
+)
+
+__all__ = [
+    "actor_death",
+    "actor_is_alive",
+    "deregister_serializer",
+    "get_current_placement_group",
+    "get_node_ip_address",
+    "get_placement_group",
+    "list_named_actors",
+    "placement_group",
+    "placement_group_table",
+    "register_serializer",
+    "remove_placement_group",
+    "scheduling_strategies",
+]
+
+
+def get_node_ip_address() -> str:
+    """The address by which other nodes reach this one. Before `init`, and when embedded, it is loopback."""
+    return current.context.client.identity.host if current.context else "127.0.0.1"
+
+
+def list_named_actors(all_namespaces: bool = False) -> list[Any]:
+    """The names in the current namespace; with `all_namespaces`, a dict of `name` and `namespace` for each."""
+    names = ask("actor_names")
+    if all_namespaces:
+        return [{"name": name, "namespace": namespace} for namespace, name in names]
+    return [name for namespace, name in names if namespace == current.client().identity.namespace]
+
+
+def actor_is_alive(actor: Any) -> bool:
+    """False once the actor is dead for good. One that is waiting to start, or restarting, is alive."""
+    ref = _reference_of(actor, "actor_is_alive")
+    client = ref._objects.client
+    if client.failure is not None:
+        return False
+    found = client.ask("actor", actor_id=ref._id)
+    return found is not None and found["state"] != "DEAD"
+
+
+def actor_death(actor: Any) -> ObjectRef[str]:
+    """A reference that resolves, to the cause, when the actor dies for good. It does not keep the actor alive."""
+    ref = _reference_of(actor, "actor_death")
+    return ref._objects.client.ask_later("actor_death", actor_id=ref._id)
+
+
+def _reference_of(actor: Any, function: str) -> ObjectRef[Any]:
+    from aliquot._api.handles import reference_of  # That module needs this package's placement groups.
+
+    return reference_of(actor, function)
