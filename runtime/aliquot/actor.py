@@ -189,7 +189,9 @@ def _create(code: _Class, options: Mapping[str, Any], args: tuple[Any, ...], kwa
 def _interface(code: _Class, options: Mapping[str, Any], concurrent: bool) -> methods.Interface:
     name, groups = code.target.__name__, tuple(options.get("concurrency_groups", ()))
     for method_name, each in code.methods.items():
-        handles.check_concurrency_group(f"{name}.{method_name}", each.options.get("concurrency_group", ""), groups)
+        handles.check_concurrency_group(
+            f"{name}.{method_name}", each.options.get("concurrency_group", ""), groups
+        )
     out_of_order = options.get("allow_out_of_order_execution", concurrent or bool(groups))
     if concurrent and not out_of_order:
         raise ValueError(

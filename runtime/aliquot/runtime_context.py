@@ -43,7 +43,9 @@ class RuntimeContext:
 
     def get_node_labels(self) -> dict[str, str]:
         client = current.client()
-        return next((node["labels"] for node in client.ask("nodes") if node["id"] == client.identity.node), {})
+        return next(
+            (node["labels"] for node in client.ask("nodes") if node["id"] == client.identity.node), {}
+        )
 
     def get_job_id(self) -> str:
         return f"{current.client().identity.job:08x}"

@@ -20,7 +20,9 @@ T = TypeVar("T")
 class ActorMethod:
     """`handle.name`. Call it with `.remote(...)`. Like its handle, it keeps the actor alive."""
 
-    def __init__(self, ref: ObjectRef[Any], interface: Interface, name: str, options: Mapping[str, Any]) -> None:
+    def __init__(
+        self, ref: ObjectRef[Any], interface: Interface, name: str, options: Mapping[str, Any]
+    ) -> None:
         self._ref, self._interface, self._name, self._options = ref, interface, name, options
         self._invoker: Invoker | None = None
 
@@ -30,7 +32,9 @@ class ActorMethod:
 
     def options(self, **options: Any) -> ActorMethod:
         """The same method, with these options laid over its own."""
-        return ActorMethod(self._ref, self._interface, self._name, {**self._options, **check_method_options(options)})
+        return ActorMethod(
+            self._ref, self._interface, self._name, {**self._options, **check_method_options(options)}
+        )
 
     def __call__(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise TypeError(f"{self._name} is an actor's method. Call it as handle.{self._name}.remote(...).")
@@ -70,7 +74,9 @@ class ActorHandle(Generic[T]):
         known = methods.decode(interface.class_name, interface.methods)
         if name not in known:
             public = [each for each in known if not each.startswith("__")]
-            raise AttributeError(f"The actor {interface.class_name} has no method {name!r}. {hint(name, public)}")
+            raise AttributeError(
+                f"The actor {interface.class_name} has no method {name!r}. {hint(name, public)}"
+            )
         method = vars(self)[name] = ActorMethod(self._aliquot_ref, interface, name, {})
         return method
 

@@ -73,7 +73,9 @@ def init(
     """
     check_init_options(others)
     if include_dashboard:
-        warnings.warn("include_dashboard=True starts nothing: run `aliquot dashboard` beside this.", stacklevel=2)
+        warnings.warn(
+            "include_dashboard=True starts nothing: run `aliquot dashboard` beside this.", stacklevel=2
+        )
     with current.starting:
         if current.context is None:
             node = {
@@ -87,7 +89,9 @@ def init(
             }
             node = {name: value for name, value in node.items() if value is not None}
             _check_namespace(namespace)
-            session.begin(session.Settings(address, node, namespace, runtime_env, _modules(preload), log_to_driver))
+            session.begin(
+                session.Settings(address, node, namespace, runtime_env, _modules(preload), log_to_driver)
+            )
             if within is not None:
                 _enter(within)
         elif not ignore_reinit_error:
@@ -143,7 +147,9 @@ def _folder(path: str | None) -> str | None:
     try:
         os.makedirs(path, exist_ok=True)
     except OSError as error:
-        raise ValueError(f"Objects cannot spill to {path}: {error.strerror}. Choose another folder.") from None
+        raise ValueError(
+            f"Objects cannot spill to {path}: {error.strerror}. Choose another folder."
+        ) from None
     return path
 
 

@@ -42,7 +42,11 @@ def methods_of(cls: type) -> dict[str, Method]:
         if name in ("__init__", "__new__") or isinstance(declared, property | functools.cached_property):
             continue
         function = getattr(cls, name, None)
-        if inspect.isroutine(function) and not hasattr(function, "__objclass__") and not inspect.isbuiltin(function):
+        if (
+            inspect.isroutine(function)
+            and not hasattr(function, "__objclass__")
+            and not inspect.isbuiltin(function)
+        ):
             takes_self = not isinstance(declared, staticmethod | classmethod)
             methods[name] = _describe(function, takes_self)
     return methods
@@ -55,7 +59,10 @@ def encode(methods: dict[str, Method]) -> bytes:
 @functools.lru_cache(maxsize=256)
 def decode(class_name: str, encoded: bytes) -> dict[str, tuple[Method, Signature]]:
     methods = {name: Method(*fields) for name, fields in loads(encoded).items()}
-    return {name: (method, Signature(f"{class_name}.{name}", method.parameters)) for name, method in methods.items()}
+    return {
+        name: (method, Signature(f"{class_name}.{name}", method.parameters))
+        for name, method in methods.items()
+    }
 
 
 def _describe(function: Any, takes_self: bool) -> Method:

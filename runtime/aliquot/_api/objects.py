@@ -49,7 +49,11 @@ def get(object_refs: Any, *, timeout: float | None = None) -> Any:
 
 
 def wait(
-    ray_waitables: Sequence[Waitable], *, num_returns: int = 1, timeout: float | None = None, fetch_local: bool = True
+    ray_waitables: Sequence[Waitable],
+    *,
+    num_returns: int = 1,
+    timeout: float | None = None,
+    fetch_local: bool = True,
 ) -> tuple[list[Waitable], list[Waitable]]:
     """Wait until `num_returns` of the references are ready, or for `timeout` seconds.
 
@@ -62,13 +66,17 @@ def wait(
     if ready < 0:
         return _wait_with_streams(refs, num_returns, timeout)
     if not 0 < num_returns <= len(refs):
-        raise ValueError(f"num_returns is {num_returns}, but must be from 1 to the {len(refs)} references given.")
+        raise ValueError(
+            f"num_returns is {num_returns}, but must be from 1 to the {len(refs)} references given."
+        )
     if ready < num_returns:
         refs[0]._objects.client.block(refs, num_returns, _seconds(timeout), False)
     return split_ready(refs, num_returns)
 
 
-def cancel(ray_waitable: ObjectRef[Any] | ObjectRefGenerator[Any], *, force: bool = False, recursive: bool = True) -> None:
+def cancel(
+    ray_waitable: ObjectRef[Any] | ObjectRefGenerator[Any], *, force: bool = False, recursive: bool = True
+) -> None:
     """Cancel the call behind a reference or a stream; `get` then raises `TaskCancelledError`.
 
     A call that has not begun never runs. A running task gets KeyboardInterrupt, or with `force` its
@@ -77,7 +85,9 @@ def cancel(ray_waitable: ObjectRef[Any] | ObjectRefGenerator[Any], *, force: boo
     """
     ref = ray_waitable.completed() if isinstance(ray_waitable, ObjectRefGenerator) else ray_waitable
     if type(ref) is not ObjectRef:
-        raise TypeError(f"cancel() takes a reference or a stream, not {type(ref).__name__}. For an actor, use kill().")
+        raise TypeError(
+            f"cancel() takes a reference or a stream, not {type(ref).__name__}. For an actor, use kill()."
+        )
     ref._objects.cancel(ref, force, recursive)
 
 
@@ -88,7 +98,9 @@ def _wait_for_all(client: Client, refs: list[ObjectRef[Any]], timeout: float | N
             raise GetTimeoutError(f"get() timed out after {timeout} seconds, waiting for {late}.")
 
 
-def _wait_with_streams(waitables: Any, num_returns: int, timeout: float | None) -> tuple[list[Any], list[Any]]:
+def _wait_with_streams(
+    waitables: Any, num_returns: int, timeout: float | None
+) -> tuple[list[Any], list[Any]]:
     if isinstance(waitables, list | tuple):
         signals = [item._signal() if isinstance(item, ObjectRefGenerator) else item for item in waitables]
     else:
@@ -98,14 +110,18 @@ def _wait_with_streams(waitables: Any, num_returns: int, timeout: float | None) 
         return [], []
     ready = set(map(id, wait(refs, num_returns=num_returns, timeout=timeout)[0]))
     pairs = list(zip(waitables, refs, strict=True))
-    return [item for item, ref in pairs if id(ref) in ready], [item for item, ref in pairs if id(ref) not in ready]
+    return [item for item, ref in pairs if id(ref) in ready], [
+        item for item, ref in pairs if id(ref) not in ready
+    ]
 
 
 def _survey(given: Any, function: str, distinct: bool) -> tuple[list[ObjectRef[Any]], Client | None, int]:
     """The references as a list, their client if there are any, and how many are ready."""
     if not isinstance(given, list | tuple):
         takes = "a list of references" if distinct else "a reference or a list of them"
-        raise (TypeError if distinct else ValueError)(f"{function}() takes {takes}, not {type(given).__name__}.")
+        raise (TypeError if distinct else ValueError)(
+            f"{function}() takes {takes}, not {type(given).__name__}."
+        )
     refs = list(given)
     if not refs:
         return refs, None, 0

@@ -14,7 +14,10 @@ from aliquot._options import amounts_of
 from aliquot._wire.calls import EVERYTHING, STREAMING, CallSpec
 from aliquot._wire.specs import Needs
 from aliquot.util.placement_group import PlacementGroup, PlacementGroupID
-from aliquot.util.scheduling_strategies import NodeAffinitySchedulingStrategy, PlacementGroupSchedulingStrategy
+from aliquot.util.scheduling_strategies import (
+    NodeAffinitySchedulingStrategy,
+    PlacementGroupSchedulingStrategy,
+)
 
 _PLACEMENT_OPTIONS = (
     "scheduling_strategy",
@@ -73,7 +76,10 @@ def request_for(name: str, options: Mapping[str, Any], context: Context, is_acto
 
 def call_spec(name: str, options: Mapping[str, Any], is_generator: bool, client: Client) -> CallSpec:
     count = options.get("num_returns", "streaming" if is_generator else 1)
-    retry_on, ahead = options.get("retry_exceptions", False), options.get("_generator_backpressure_num_objects", -1)
+    retry_on, ahead = (
+        options.get("retry_exceptions", False),
+        options.get("_generator_backpressure_num_objects", -1),
+    )
     return CallSpec(
         name=options.get("name") or name,
         num_returns=STREAMING if count == "streaming" else count,
@@ -84,7 +90,9 @@ def call_spec(name: str, options: Mapping[str, Any], is_generator: bool, client:
     )
 
 
-def _group_of(options: Mapping[str, Any], context: Context) -> tuple[PlacementGroup | None, tuple[int, ...], bool]:
+def _group_of(
+    options: Mapping[str, Any], context: Context
+) -> tuple[PlacementGroup | None, tuple[int, ...], bool]:
     """The group, the bundles in it, and whether children follow."""
     strategy = options.get("scheduling_strategy")
     if isinstance(strategy, PlacementGroupSchedulingStrategy):
@@ -167,4 +175,6 @@ def _runtime_env_for(name: str, options: Mapping[str, Any], needs: Needs, client
 
 def _keeps_device_list(variables: Mapping[str, str]) -> bool:
     names = [f"RAY_EXPERIMENTAL_NOSET_{each}" for each in _DEVICE_LISTS]
-    return any(variables.get(name, os.environ.get(name, "")).lower() not in ("", "0", "false") for name in names)
+    return any(
+        variables.get(name, os.environ.get(name, "")).lower() not in ("", "0", "false") for name in names
+    )

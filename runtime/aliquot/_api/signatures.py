@@ -7,7 +7,10 @@ from collections.abc import Callable
 from typing import Any
 
 Parameters = tuple[tuple[str, int, bool], ...]  # Name, kind, and whether it has a default.
-ANYTHING: Parameters = (("args", inspect.Parameter.VAR_POSITIONAL, False), ("kwargs", inspect.Parameter.VAR_KEYWORD, False))
+ANYTHING: Parameters = (
+    ("args", inspect.Parameter.VAR_POSITIONAL, False),
+    ("kwargs", inspect.Parameter.VAR_KEYWORD, False),
+)
 MOST_SHAPES = 64
 
 

@@ -108,7 +108,9 @@ class CallLane(Lane):
 
     def cancel(self, call: Call, force: bool, recursive: bool) -> None:
         if force and not self.can_force:
-            raise ValueError("An actor's call cannot be cancelled with force=True. To end the actor, use kill().")
+            raise ValueError(
+                "An actor's call cannot be cancelled with force=True. To end the actor, use kill()."
+            )
         if call.link is not None:
             call.cancelled = True
             call.link.channel.send((calls.CANCEL, call.id, recursive))

@@ -92,7 +92,9 @@ class Links:
             self._client.hub.add(link.channel, fd, link.on_frames, lambda: self._on_silence(link))
         elif message.has_socket or message.error:
             reason = message.error or "this process has too many open files. Close some, or raise `ulimit -n`"
-            self._give_up(link, failure("RaySystemError", f"The call could not reach its worker: {reason}."), False)
+            self._give_up(
+                link, failure("RaySystemError", f"The call could not reach its worker: {reason}."), False
+            )
         else:
             self._on_silence(link)
 

@@ -16,7 +16,6 @@ from aliquot._client import current
 from aliquot._client.client import Client
 from aliquot._client.embedded import EmbeddedAgent
 from aliquot._core import Channel, block_on, encode_message
-
 from aliquot._wire import local, messages
 from aliquot._wire.specs import JobSpec
 

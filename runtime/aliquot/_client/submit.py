@@ -24,7 +24,9 @@ def invoker(
     """`pins` stay alive until each call ends; `signature.check` refuses wrong arguments."""
     running = client.host.running if client.host is not None else None
     template = client.template(spec, retries)
-    return Invoker(template, lane, pins, signature, client.ids, client.objects, partial(_submit, client), running)
+    return Invoker(
+        template, lane, pins, signature, client.ids, client.objects, partial(_submit, client), running
+    )
 
 
 def split_inputs(client: Client, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Inputs]:

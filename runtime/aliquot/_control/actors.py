@@ -39,7 +39,9 @@ def on_create_actor(state: State, client: Client, message: messages.CreateActor)
 def on_watch_actor(state: State, client: Client, message: messages.WatchActor) -> None:
     actor = state.actors.get(message.actor)
     if actor is None:
-        cause = failure("ActorDiedError", f"The actor {message.actor:016x} is dead: its last handle was gone.")
+        cause = failure(
+            "ActorDiedError", f"The actor {message.actor:016x} is dead: its last handle was gone."
+        )
         state.tell(client, messages.ActorDead(message.actor, cause))
     elif actor.state is ActorState.DEAD:
         state.tell(client, messages.ActorDead(message.actor, actor.death))

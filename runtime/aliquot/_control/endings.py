@@ -28,7 +28,9 @@ def on_worker_exited(state: State, node: Node, exit: messages.WorkerExited) -> N
     bury(state, worker, _how_it_ended(worker, exit), exit.started, exit.last_replies)
 
 
-def bury(state: State, worker: Worker, how: str, started: int = EVERYTHING, last_replies: bytes = b"") -> None:
+def bury(
+    state: State, worker: Worker, how: str, started: int = EVERYTHING, last_replies: bytes = b""
+) -> None:
     """The worker's tree is gone, or its node is: tell its callers, and only now release its grants."""
     lease, actor = worker.lease, worker.actor
     workers.mark_ending(state, worker)
@@ -43,7 +45,13 @@ def bury(state: State, worker: Worker, how: str, started: int = EVERYTHING, last
         if not worker.pid or not worker.retriable:
             started = max(started, 1)  # Or a worker that cannot start would be tried for ever.
     notice = messages.WorkerGone(
-        worker.id, lease.id if lease else 0, started, cause, worker.retriable, last_replies, bool(worker.node.death)
+        worker.id,
+        lease.id if lease else 0,
+        started,
+        cause,
+        worker.retriable,
+        last_replies,
+        bool(worker.node.death),
     )
     for caller in worker.callers.values():
         del caller.callees[worker.id]

@@ -70,9 +70,10 @@ def demand(state: State, asker: Asker) -> dict[str, Any]:
 
 
 @query
-def request_resources(state: State, asker: Asker, bundles: Any, additive: bool) -> None:
+def request_resources(state: State, asker: Asker, **request: Any) -> None:
+    """`bundles`, their `selectors`, and whether they are `additive`."""
     if not asker.client.job.ended:
-        asker.client.job.standing_request = {"bundles": bundles, "additive": additive} if bundles else None
+        asker.client.job.standing_request = request if request["bundles"] else None
 
 
 @query
@@ -86,7 +87,11 @@ def drain(state: State, asker: Asker, node: str) -> bool:
     found = state.nodes.get(node)
     if found is None:
         return True
-    if found.spec.head or found.number in resources.nodes_with_bundles(state) or not resources.is_unused(state, found):
+    if (
+        found.spec.head
+        or found.number in resources.nodes_with_bundles(state)
+        or not resources.is_unused(state, found)
+    ):
         return False
     state.tell_agent(found, messages.Dismiss())
     membership.on_node_lost(state, found, messages.NodeLost("it was idle, and was drained"))

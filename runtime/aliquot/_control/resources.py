@@ -88,7 +88,9 @@ def _waiting(needs: Any, count: int) -> dict[str, Any]:
 
 def _unplaced_bundles(state: State, group: Group) -> dict[str, Any]:
     spec, number = group.spec, group.inside.number
-    missing = [i for i in range(len(spec.bundles)) if number is None or state.ledger.bundle_node(number, i) < 0]
+    missing = [
+        i for i in range(len(spec.bundles)) if number is None or state.ledger.bundle_node(number, i) < 0
+    ]
     return {
         "strategy": spec.strategy,
         "bundles": [dict(spec.bundles[index]) for index in missing],

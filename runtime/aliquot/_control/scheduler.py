@@ -41,7 +41,11 @@ class _Pass:
         request = queue.head
         if isinstance(request, Group):
             return self._place_group(request)
-        if isinstance(request, Lane) and self.starved is None and leases.reuse_kept_worker(self.state, request):
+        if (
+            isinstance(request, Lane)
+            and self.starved is None
+            and leases.reuse_kept_worker(self.state, request)
+        ):
             return True
         grants = self._grant(queue)
         if not grants:
@@ -152,7 +156,9 @@ class _Pass:
     def _fit_after(self, queue: Queue, grants: list[int]) -> list[int] | None:
         request = queue.head
         if isinstance(request, Group):
-            return grants if request.inside.number is not None or self._could_reserve(request, grants) else None
+            return (
+                grants if request.inside.number is not None or self._could_reserve(request, grants) else None
+            )
         assert queue.shape is not None
         nodes = queues.allowed_nodes(self.state, queue)
         return self.ledger.fit_after(queue.shape, self.number, self._short_bundle(queue), nodes, grants)

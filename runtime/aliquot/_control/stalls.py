@@ -36,7 +36,9 @@ def _review_queue(state: State, queue: Queue, pool: int) -> None:
 
 
 def describe(request: Request) -> str:
-    kind = "placement group" if isinstance(request, Group) else "actor" if isinstance(request, Actor) else "task"
+    kind = (
+        "placement group" if isinstance(request, Group) else "actor" if isinstance(request, Actor) else "task"
+    )
     return f"The {kind} {request.name}"
 
 
@@ -69,10 +71,15 @@ def held_by_ancestors(state: State, queue: Queue, pool: int, request: Request) -
     waiting = [worker for worker in _ancestors(request.client) if worker.pool is request.pool]
     if not waiting or queue.needs is None or queue.shape is None:
         return ""
-    others = [grant for worker in request.pool.holders.values() if worker not in waiting for grant in worker.grants]
+    others = [
+        grant for worker in request.pool.holders.values() if worker not in waiting for grant in worker.grants
+    ]
     own = [grant for worker in waiting for grant in worker.grants]
     place = queue.shape, pool, queues.bundle_of(queue.needs), queues.allowed_nodes(state, queue)
-    if state.ledger.fit_after(*place, others) is not None or state.ledger.fit_after(*place, others + own) is None:
+    if (
+        state.ledger.fit_after(*place, others) is not None
+        or state.ledger.fit_after(*place, others + own) is None
+    ):
         return ""
     names = ", ".join(f"{worker.label} (pid {worker.pid})" for worker in waiting)
     return (

@@ -1,7 +1,5 @@
 """Starting workers, giving them grants, keeping idle ones, and ending them."""
 
-
-
 from aliquot._control.records import Actor, Client, Job, Node, Pool, Request, Worker
 from aliquot._control.state import State
 from aliquot._core import WHOLE
@@ -32,14 +30,21 @@ def threads_for(grant: Grant) -> int:
 
 
 def start(
-    state: State, request: Request, node: Node, runtime_env: bytes, visible_gpus: tuple[int, ...], threads: int
+    state: State,
+    request: Request,
+    node: Node,
+    runtime_env: bytes,
+    visible_gpus: tuple[int, ...],
+    threads: int,
 ) -> Worker:
     job, is_actor = request.job, isinstance(request, Actor)
     worker = Worker(next(state.numbers), node, job)
     state.clients[worker.id] = state.workers[worker.id] = worker
     node.clients[worker.id] = job.workers[worker.id] = worker
     introduce(state, job, node)
-    state.tell_agent(node, messages.StartWorker(worker.id, job.id, runtime_env, visible_gpus, threads, is_actor))
+    state.tell_agent(
+        node, messages.StartWorker(worker.id, job.id, runtime_env, visible_gpus, threads, is_actor)
+    )
     return worker
 
 

@@ -172,7 +172,9 @@ class Agent:
         try:
             peer.send(messages.Welcome(self.complete(identity)), os.dup(self.store.fd))
         except OSError as error:
-            peer.send(messages.Answer(0, failure("ConnectionError", f"The agent cannot take a driver: {error}")))
+            peer.send(
+                messages.Answer(0, failure("ConnectionError", f"The agent cannot take a driver: {error}"))
+            )
         if self.inventory.warnings:
             peer.send(messages.Output("", 2, tuple(f"aliquot: {text}" for text in self.inventory.warnings)))
 
@@ -204,7 +206,9 @@ class Agent:
                 peer.send(messages.Connected(message.worker, True, ""), sock.detach())
 
     def _on_allocate(self, client: int, message: messages.Allocate) -> None:
-        self.spawn(self._answer(client, message.reply, partial(self.store.allocate, message.blob, message.size)))
+        self.spawn(
+            self._answer(client, message.reply, partial(self.store.allocate, message.blob, message.size))
+        )
 
     def _on_pin(self, client: int, message: messages.Pin) -> None:
         self.spawn(self._answer(client, message.reply, partial(self.store.pin, message.blob)))

@@ -15,7 +15,12 @@ if TYPE_CHECKING:
     from aliquot._wire.specs import JobSpec
 
 WORKER_ENTRY = "aliquot._worker.main:main"
-DEVICE_VARIABLES = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "GPU_DEVICE_ORDINAL")
+DEVICE_VARIABLES = (
+    "CUDA_VISIBLE_DEVICES",
+    "HIP_VISIBLE_DEVICES",
+    "ROCR_VISIBLE_DEVICES",
+    "GPU_DEVICE_ORDINAL",
+)
 
 # These describe a machine or its place in a batch job, so a driver's say nothing of another node.
 _OF_THE_MACHINE = ("HOSTNAME", "HOST", "TMPDIR", "DISPLAY", "CUDA_DEVICE_ORDER", *DEVICE_VARIABLES)

@@ -47,7 +47,9 @@ class Workers:
         self.running: dict[int, LocalWorker] = {}
         self.newest = 0  # Workers start in the order of their ids.
         self._jobs: dict[int, LocalJob] = {}
-        self._memory = MemoryWatch(lambda used, limit: agent.report(messages.MemoryShort(used, limit)), os.environ)
+        self._memory = MemoryWatch(
+            lambda used, limit: agent.report(messages.MemoryShort(used, limit)), os.environ
+        )
 
     def add_job(self, message: messages.AddJob) -> None:
         job = self._jobs[message.job] = LocalJob(message.spec, message.public_id)
@@ -122,7 +124,9 @@ class Workers:
             job.launches[encoded] = launch_for(job.spec, runtime_env), runtime_env
         return job.launches[encoded]
 
-    def _variables(self, job: LocalJob, message: messages.StartWorker, keeps_list: bool) -> dict[str, str | None]:
+    def _variables(
+        self, job: LocalJob, message: messages.StartWorker, keeps_list: bool
+    ) -> dict[str, str | None]:
         inventory = self._agent.inventory
         env: dict[str, str | None]
         if keeps_list:  # The machine's own, even if the driver is the child of a worker that saw less.
@@ -164,5 +168,6 @@ def _keeps_device_list(settings: Mapping[str, str], asked: Mapping[str, str], gp
     if any(settings.get(name, "0").lower() not in ("", "0", "false") for name in _KEEP_LIST):
         return True
     return not gpus and (
-        settings.get("RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO") == "0" or any(name in asked for name in DEVICE_VARIABLES)
+        settings.get("RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO") == "0"
+        or any(name in asked for name in DEVICE_VARIABLES)
     )

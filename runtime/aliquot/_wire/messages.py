@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from aliquot._core import FrameError
 from aliquot._wire.payloads import Payload
-from aliquot._wire.specs import ActorSpec, Grant, GroupSpec, Identity, JobSpec, NodeSpec, TaskSpec
+from aliquot._wire.specs import ActorSpec, Grant, GroupSpec, Identity, JobSpec, Needs, NodeSpec, TaskSpec
 
 Message = tuple[Any, ...]
 
@@ -368,7 +368,7 @@ def _nested_records(kind: Any) -> list[tuple[int, Any]]:
 
 
 _RECORDS = [kind for kind in list(globals().values()) if _is_record(kind)]
-_NESTED = {kind: _nested_records(kind) for kind in _RECORDS}
+_NESTED = {kind: _nested_records(kind) for kind in (*_RECORDS, Needs)}
 _NUMBERS = {kind: number for number, kind in enumerate(_RECORDS)}
 
 

@@ -102,7 +102,9 @@ class ActorHost(Worker):
             self.instance = self.with_inputs(unpack(spec.cls), *unpack(spec.arguments), inputs)()
         except Exception as error:
             self.board.end(slot, True)
-            self._end(f"its constructor raised an error.\n{errors.restore(errors.capture(error, spec.class_name))}")
+            self._end(
+                f"its constructor raised an error.\n{errors.restore(errors.capture(error, spec.class_name))}"
+            )
             return False
         self.board.end(slot, False)
         self.client.send(messages.Constructed())

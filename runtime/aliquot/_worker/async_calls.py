@@ -25,6 +25,7 @@ class EventLoopGroup:
         self._worker, self._size = worker, size
         use_uvloop = os.environ.get("RAY_USE_UVLOOP", "1").lower() not in ("0", "false")
         self._loop: asyncio.AbstractEventLoop = (uvloop if use_uvloop else asyncio).new_event_loop()
+        self._loop.set_exception_handler(self._report_unless_exiting)
         self._thread = 0
         self._waiting: deque[Received] = deque()
         self._running: dict[Received, asyncio.Task[None]] = {}
@@ -53,6 +54,11 @@ class EventLoopGroup:
         elif not self._start_due:
             self._start_due = True
             self._loop.call_soon_threadsafe(self._start_calls)
+
+    def _report_unless_exiting(self, loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
+        """An actor that ends leaves tasks unfinished, which is no news."""
+        if not self._worker.retiring:
+            loop.default_exception_handler(context)
 
     def _run_aside(self) -> None:
         try:

@@ -77,7 +77,9 @@ class TaskHost(Worker):
 
     def on_blocked(self, blocked: bool) -> None:
         if blocked and self.lease:
-            self.client.post(messages.TakeBack(self.lease))  # The tasks behind this one may be what it waits for.
+            self.client.post(
+                messages.TakeBack(self.lease)
+            )  # The tasks behind this one may be what it waits for.
         super().on_blocked(blocked)
 
     def _idle(self) -> None:

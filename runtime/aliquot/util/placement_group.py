@@ -93,7 +93,9 @@ class PlacementGroup:
             if not client.block([placed], 1, -1 if timeout is None else max(timeout, 0.001), False):
                 raise GetTimeoutError(f"{self!r} was not reserved within {timeout} seconds.")
             client.objects.load(placed)
-            places = [place for table in client.ask("group_table", group=int(self.id)) for place in table["places"]]
+            places = [
+                place for table in client.ask("group_table", group=int(self.id)) for place in table["places"]
+            ]
             if places and all(places):
                 return [_bundle_devices(index, place) for index, place in enumerate(places)]
 
@@ -148,7 +150,9 @@ def placement_group(
     """
     amounts = _check_bundles(bundles)
     if strategy not in _STRATEGIES:
-        raise ValueError(f"{strategy!r} is not a placement strategy. {hint(str(strategy).upper(), _STRATEGIES)}")
+        raise ValueError(
+            f"{strategy!r} is not a placement strategy. {hint(str(strategy).upper(), _STRATEGIES)}"
+        )
     if lifetime not in (None, "detached", "non_detached"):
         raise ValueError(f"lifetime must be 'detached' or None, not {lifetime!r}.")
     if not isinstance(name, str | None):
@@ -161,7 +165,9 @@ def placement_group(
             client.send(messages.CreateGroup(0, spec))
             client.promises += 1
     elif not client.await_answer(client.request(lambda reply: messages.CreateGroup(reply, spec))):
-        raise ValueError(f"A placement group is already named {name!r}. Use get_placement_group(), or another name.")
+        raise ValueError(
+            f"A placement group is already named {name!r}. Use get_placement_group(), or another name."
+        )
     group = PlacementGroup(PlacementGroupID(spec.id))
     group._client, group._amounts = client, [dict(bundle) for bundle in amounts]
     return group
@@ -198,7 +204,9 @@ def get_current_placement_group() -> PlacementGroup | None:
 
 def placement_group_table(placement_group: PlacementGroup | None = None) -> dict[str, Any]:
     """A group's `state`, `bundles` and `bundles_to_node_id`; with no group, a table for each, by id."""
-    found = current.client().ask("group_table", group=0 if placement_group is None else int(placement_group.id))
+    found = current.client().ask(
+        "group_table", group=0 if placement_group is None else int(placement_group.id)
+    )
     tables = {f"{group['id']:016x}": _table(group) for group in found}
     return tables if placement_group is None else tables.get(placement_group.id.hex(), {})
 
@@ -210,13 +218,17 @@ def _table(group: Mapping[str, Any]) -> dict[str, Any]:
         "strategy": group["strategy"],
         "state": group["state"],
         "bundles": {index: _as_floats(dict(bundle)) for index, bundle in enumerate(group["bundles"])},
-        "bundles_to_node_id": {index: place["node"] if place else "" for index, place in enumerate(group["places"])},
+        "bundles_to_node_id": {
+            index: place["node"] if place else "" for index, place in enumerate(group["places"])
+        },
     }
 
 
 def _bundle_devices(index: int, place: Mapping[str, Any]) -> BundleDevices:
     devices = place["devices"]
-    return BundleDevices(index, place["node"], place["host"], [d[0] for d in devices], [d[1] for d in devices])
+    return BundleDevices(
+        index, place["node"], place["host"], [d[0] for d in devices], [d[1] for d in devices]
+    )
 
 
 def _as_floats(amounts: Mapping[str, int]) -> dict[str, float]:
@@ -225,9 +237,13 @@ def _as_floats(amounts: Mapping[str, int]) -> dict[str, float]:
 
 def _check_bundles(bundles: Sequence[Mapping[str, float]]) -> tuple[Amounts, ...]:
     if not isinstance(bundles, list | tuple) or not bundles:
-        raise ValueError(f"bundles must be a list with at least one, such as [{{'GPU': 1}}], not {bundles!r}.")
+        raise ValueError(
+            f"bundles must be a list with at least one, such as [{{'GPU': 1}}], not {bundles!r}."
+        )
     if len(bundles) > MAX_BUNDLES:
-        raise ValueError(f"A group holds at most {MAX_BUNDLES:,} bundles, not {len(bundles):,}. Make several.")
+        raise ValueError(
+            f"A group holds at most {MAX_BUNDLES:,} bundles, not {len(bundles):,}. Make several."
+        )
     return tuple(_check_bundle(index, bundle) for index, bundle in enumerate(bundles))
 
 
@@ -239,7 +255,9 @@ def _check_bundle(index: int, bundle: Mapping[str, float]) -> Amounts:
         for name, amount in bundle.items()
     ]
     if not any(units for _, units in amounts):
-        raise ValueError(f"Bundle {index} is {dict(bundle)}, which reserves nothing. Give it an amount above 0.")
+        raise ValueError(
+            f"Bundle {index} is {dict(bundle)}, which reserves nothing. Give it an amount above 0."
+        )
     return tuple(sorted(pair for pair in amounts if pair[1]))
 
 
@@ -247,5 +265,7 @@ def _check_selectors(selectors: Sequence[Mapping[str, str]] | None, count: int) 
     if not selectors:
         return ()
     if not isinstance(selectors, list | tuple) or len(selectors) != count:
-        raise ValueError(f"bundle_label_selector must be a list with a selector for each of the {count} bundles.")
+        raise ValueError(
+            f"bundle_label_selector must be a list with a selector for each of the {count} bundles."
+        )
     return tuple(tuple(sorted(validate_selector(selector).items())) for selector in selectors)
