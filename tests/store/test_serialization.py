@@ -270,3 +270,12 @@ def test_the_store_imports_no_array_library():
     code = "import sys, aliquot._store.errors, aliquot._store.mapping; print(*sys.modules)"
     loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
     assert not {"numpy", "torch", "pyarrow"} & set(loaded.split())
+
+
+def test_a_function_sent_by_value_keeps_its_file_name_for_tracebacks():
+    def outer():
+        return lambda: None
+
+    received = loads(dumps(outer))
+
+    assert received.__code__.co_filename == received().__code__.co_filename == __file__

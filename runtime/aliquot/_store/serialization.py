@@ -47,7 +47,15 @@ class _Pickler(cloudpickle.Pickler):
             return reducer[1](value, self.buffers)
         if id(value) in arrays.IMPORTABLE:
             return NotImplemented
+        if cls is types.CodeType:
+            return _reduce_code(value)
         return _cloudpickle_reduce(self, value)
+
+
+def _reduce_code(code: types.CodeType) -> tuple[Any, tuple[Any, ...]]:
+    """cloudpickle 3.1.3 blanks the file name, without which a traceback shows neither file nor source."""
+    make, fields = cloudpickle.Pickler.dispatch_table[types.CodeType](code)
+    return make, tuple(code.co_filename if type(f) is str and f == "<dynamic-code>" else f for f in fields)
 
 
 def dumps(value: object) -> bytes | Pickled:
