@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from aliquot._control import endings, groups, membership, objects, resources
+from aliquot._control import endings, groups, membership, objects, queues, resources
 from aliquot._control.records import Actor, ActorState, Asker, Client, Group, GroupState, Node
 from aliquot._control.state import State
 from aliquot._wire import messages
@@ -193,9 +193,19 @@ def describe_group(state: State, group: Group) -> dict[str, Any]:
         "name": group.spec.name,
         "strategy": group.spec.strategy,
         "state": group.state.name,
+        "scheduling_state": _scheduling_state(state, group),
         "bundles": group.spec.bundles,
         "places": [_describe_place(state, group, index) for index in range(len(group.shapes))],
     }
+
+
+def _scheduling_state(state: State, group: Group) -> str:
+    if group.state in (GroupState.CREATED, GroupState.REMOVED):
+        return "FINISHED" if group.state is GroupState.CREATED else "REMOVED"
+    pool, nodes = group.pool.number, queues.bundle_nodes(state, group)
+    if pool is None or state.ledger.could_reserve(group.shapes, group.spec.strategy, pool, nodes, None):
+        return "NO_RESOURCES"
+    return "INFEASIBLE"
 
 
 def _describe_place(state: State, group: Group, index: int) -> dict[str, Any] | None:

@@ -203,7 +203,11 @@ def get_current_placement_group() -> PlacementGroup | None:
 
 
 def placement_group_table(placement_group: PlacementGroup | None = None) -> dict[str, Any]:
-    """A group's `state`, `bundles` and `bundles_to_node_id`; with no group, a table for each, by id."""
+    """A group's `state`, `bundles` and `bundles_to_node_id`; with no group, a table for each, by id.
+
+    While it waits, `["stats"]["scheduling_state"]` is "NO_RESOURCES", or "INFEASIBLE" if the present nodes
+    could not hold it even when empty.
+    """
     found = current.client().ask(
         "group_table", group=0 if placement_group is None else int(placement_group.id)
     )
@@ -217,6 +221,7 @@ def _table(group: Mapping[str, Any]) -> dict[str, Any]:
         "name": group["name"],
         "strategy": group["strategy"],
         "state": group["state"],
+        "stats": {"scheduling_state": group["scheduling_state"]},
         "bundles": {index: _as_floats(dict(bundle)) for index, bundle in enumerate(group["bundles"])},
         "bundles_to_node_id": {
             index: place["node"] if place else "" for index, place in enumerate(group["places"])
