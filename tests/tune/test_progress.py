@@ -1,0 +1,53 @@
+import io
+import re
+import sys
+
+import pytest
+
+from aliquot import tune
+
+pytestmark = pytest.mark.usefixtures("slurm_job")
+
+
+def sweep(**options):
+    space = {"tag": tune.grid_search(["[/red]", "\x1b[2J\n"]), "fixed": 0}
+    objective = {"metric": "loss", "mode": "min"}
+    tune.run(
+        lambda c: {"loss": len(c["tag"]) / 4},
+        config=space,
+        resources_per_trial={"gpu": 3},
+        **objective,
+        **options,
+    )
+
+
+def test_plain_lines_say_where_each_trial_ran_and_which_is_best(capsys):
+    sweep()
+
+    lines = capsys.readouterr().out.splitlines()
+    assert re.fullmatch(r"lambda_\w+_00000 started on \S+ GPU 4,6,7: tag=\[/red\]", lines[1])
+    assert re.fullmatch(r"lambda_\w+_00000 done at result 1: loss=1.5", lines[2])
+    assert re.fullmatch(r"Trials: 2 done. Best loss: 1.25, from \w+_00001 \(tag=\\x1b\[2J\\n\)", lines[-1])
+
+
+@pytest.mark.parametrize(("verbose", "count"), [(0, 0), (1, 6), (2, 8)])
+def test_verbose_sets_how_many_lines_there_are(capsys, verbose, count):
+    sweep(verbose=verbose)
+
+    assert len(capsys.readouterr().out.splitlines()) == count
+
+
+def test_a_terminal_gets_a_table_with_the_best_on_top_and_users_text_as_text(monkeypatch):
+    class Terminal(io.StringIO):
+        def isatty(self):
+            return True
+
+    monkeypatch.setattr(sys, "stdout", terminal := Terminal())
+    monkeypatch.setenv("COLUMNS", "120")
+    monkeypatch.setenv("LINES", "40")
+
+    sweep()
+
+    best, other = terminal.getvalue().rpartition("best loss")[2].splitlines()[1:3]
+    assert best.split()[1:] == ["done", best.split()[2], "GPU", "4,6,7", "1", "1.25", r"tag=\x1b[2J\n"]
+    assert other.split()[-2:] == ["1.5", "tag=[/red]"]
