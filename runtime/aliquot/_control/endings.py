@@ -87,6 +87,8 @@ def forget_client(state: State, client: Client, fate: str) -> None:
 def end_job(state: State, job: Job) -> None:
     if not job.ended:
         job.ended, job.standing_request = True, None
+        if state.planner is job:
+            state.plan = state.planner = None
         for actor in list(job.actors.values()):
             actors.end(state, actor, actors.died(actor, "the driver that it belonged to has ended"))
         for group in list(job.groups.values()):

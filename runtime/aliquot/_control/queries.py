@@ -78,7 +78,8 @@ def request_resources(state: State, asker: Asker, **request: Any) -> None:
 
 @query
 def report_plan(state: State, asker: Asker, plan: dict[str, Any]) -> None:
-    state.plan = plan
+    """The plan is shown until its driver ends."""
+    state.plan, state.planner = plan, asker.client.job
 
 
 @query

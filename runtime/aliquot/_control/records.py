@@ -20,6 +20,7 @@ class Node:
     clients: dict[int, Client] = field(default_factory=dict)
     idle_workers: dict[int, Worker] = field(default_factory=dict)  # Without a grant; longest idle first.
     blobs: set[int] = field(default_factory=set)
+    uses: int = 0  # Goes up with its work, so that the autoscaler notices a spell between two looks.
 
 
 @dataclass(eq=False)

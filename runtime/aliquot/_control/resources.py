@@ -91,11 +91,22 @@ def _unplaced_bundles(state: State, group: Group) -> dict[str, Any]:
     missing = [
         i for i in range(len(spec.bundles)) if number is None or state.ledger.bundle_node(number, i) < 0
     ]
+    taken = _nodes_ruled_out(state, group)
     return {
         "strategy": spec.strategy,
         "bundles": [dict(spec.bundles[index]) for index in missing],
-        "selectors": [dict(spec.selectors[index]) if spec.selectors else {} for index in missing],
+        "selectors": [taken | dict(spec.selectors[index] if spec.selectors else ()) for index in missing],
     }
+
+
+def _nodes_ruled_out(state: State, group: Group) -> dict[str, str]:
+    """As a selector: a lost bundle of a STRICT_SPREAD group cannot join the bundles that remain."""
+    number = group.inside.number
+    if number is None or group.spec.strategy != "STRICT_SPREAD":
+        return {}
+    places = (state.ledger.bundle_node(number, index) for index in range(len(group.shapes)))
+    ids = sorted(state.nodes_by_number[node].spec.id for node in places if node >= 0)
+    return {"ray.io/node-id": f"!in({','.join(ids)})"} if ids else {}
 
 
 def _node_load(state: State, node: Node, free: dict[str, int], has_bundles: bool) -> dict[str, Any]:
@@ -112,6 +123,7 @@ def _node_load(state: State, node: Node, free: dict[str, int], has_bundles: bool
         "free": free,
         "device_free": device_free,
         "idle": not has_bundles and is_unused(state, node),
+        "uses": node.uses,
         "draining": False,
     }
 

@@ -63,6 +63,7 @@ class State:
         self.dead_actors: deque[Actor] = deque(maxlen=HISTORY)
         self.removed_groups: OrderedDict[int, Group] = OrderedDict()
         self.plan: dict[str, Any] | None = None
+        self.planner: Job | None = None
 
     def tell(self, client: Client, message: Message) -> None:
         if not client.gone:

@@ -58,6 +58,7 @@ def charge(worker: Worker, request: Request, grants: list[int]) -> None:
     worker.pool, worker.grants = request.pool, grants
     worker.parent, worker.label = request.client, request.name
     request.pool.holders[worker.id] = worker
+    worker.node.uses += 1
 
 
 def add_caller(worker: Worker, caller: Client) -> None:
@@ -85,6 +86,7 @@ def holds_gpu(state: State, worker: Worker) -> bool:
 def park(state: State, worker: Worker) -> None:
     """Keep a worker for later requests with its key. One with a GPU keeps its grant, less the CPUs."""
     worker.idle_since, worker.parent = state.now, None
+    worker.node.uses += 1
     state.idle_workers.setdefault(worker.key, {})[worker.id] = worker
     if worker.pool is None:
         worker.node.idle_workers[worker.id] = worker
