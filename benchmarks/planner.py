@@ -3,7 +3,7 @@
     .ci/loopback python benchmarks/planner.py TRACE_FOLDER [--ray-python PYTHON]
 
 Demand is drawn from the GPU requests in the folder's openb_pod_list_default.csv; docs/autoscaler.md says
-where to get it. The ledger checks that each of our plans holds its requests.
+where to get it. Each of our plans is checked, device by device, to hold its requests.
 """
 
 import argparse
@@ -15,12 +15,13 @@ import subprocess
 import time
 from collections import Counter, defaultdict
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from statistics import mean
 
 import highspy
 
-from aliquot._core import WHOLE, Ledger
+from aliquot._core import WHOLE
 from aliquot.autoscaler import sdk
 from aliquot.autoscaler._config import node_types_from
 from aliquot.autoscaler._encoding import problem_of
@@ -30,7 +31,6 @@ from aliquot.autoscaler._planner import offers_for
 from aliquot.autoscaler._state import Request, tally, units_of
 
 GIB = 2**30
-BOUND_SECONDS = 5
 
 
 def node(cpus, gpus, cost, gib=0):
@@ -99,11 +99,13 @@ def measure(bundles, node_types, ray_plan):
     requests = dict(tally(Counter(Request.of(units_of(bundle, "bundle")) for bundle in bundles)))
     offers = offers_for(node_types_from(node_types), {})
     kinds, problem = [offer.node_type for offer in offers], problem_of(offers, requests)
-    check_on_ledger(best_packing(problem), requests, kinds, counts)
+    check_fit(best_packing(problem), requests, kinds, counts)
+    cost = cost_of(counts, node_types)
     bound = lower_bound(requests, [(kind, len(bundles)) for kind in kinds])
-    result = Result(
-        cost_of(counts, node_types), seconds, problem.score(best_fit_decreasing(problem))[1], bound
-    )
+    if len(bundles) <= 50 and bound < cost * (1 - 1e-4):
+        unpooled = [(kind, 1) for kind in kinds for _ in range(int(cost / kind.cost + 1e-9))]
+        bound = max(bound, lower_bound(requests, unpooled, seconds=30))
+    result = Result(cost, seconds, problem.score(best_fit_decreasing(problem))[1], bound)
     if ray_plan:
         theirs, result.ray_seconds = ray_plan
         result.ray = cost_of(theirs, node_types)
@@ -121,19 +123,31 @@ def cannot_hold(requests, kinds, counts):
     return lower_bound(requests, pools) == math.inf
 
 
-def check_on_ledger(packing, requests, node_types, counts):
+def check_fit(packing, requests, node_types, counts):
     kinds, missing, used = list(requests), Counter(requests), Counter()
     for load, copies in packing.items():
-        ledger = Ledger()
-        ledger.add_node(node_types[load.bin].resources)
+        have = node_types[load.bin].resources
         held = [kinds[index] for index, count in load.contents for _ in range(count)]
-        assert ledger.reserve([ledger.shape(dict(request.amounts)) for request in held], "STRICT_PACK"), held
+        needs = [dict(request.amounts) for request in held]
+        assert all(sum(need.get(name, 0) for need in needs) <= units for name, units in have.items()), held
+        shares = sorted(min(need["GPU"], WHOLE) for need in needs for _ in range(0, need["GPU"], WHOLE))
+        assert devices_hold(tuple(shares), (WHOLE,) * (have["GPU"] // WHOLE)), held
         missing -= Counter(held * copies)
         used[node_types[load.bin].name] += copies
     assert not missing and used == counts, (missing, used, counts)
 
 
-def lower_bound(requests, pools):
+@cache
+def devices_hold(shares, free):
+    """Try the largest share on every device."""
+    return not shares or any(
+        devices_hold(shares[:-1], tuple(sorted((*free[:at], left - shares[-1], *free[at + 1 :]))))
+        for at, left in enumerate(free)
+        if left >= shares[-1]
+    )
+
+
+def lower_bound(requests, pools, seconds=5):
     """A relaxation, written apart from the planner: a pool's nodes share their room, but not their devices.
 
     A device is a path through the amounts that it has left, with one step per share. The figure is HiGHS's
@@ -141,7 +155,7 @@ def lower_bound(requests, pools):
     """
     highs = highspy.Highs()
     highs.silent()
-    highs.setOptionValue("time_limit", float(BOUND_SECONDS))
+    highs.setOptionValue("time_limit", float(seconds))
     highs.setOptionValue("mip_rel_gap", 1e-4)
     placed = defaultdict(list)
     for kind, most_nodes in pools:

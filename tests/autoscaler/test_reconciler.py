@@ -93,6 +93,17 @@ def test_an_idle_node_goes_after_the_timeout_and_a_busy_one_stays():
     assert list(cluster.instances) == list(cluster.nodes) == ["one-0"]
 
 
+def test_a_node_that_works_only_between_two_looks_is_not_idle():
+    cluster = Simulation(ONE)
+    cluster.run(4, waiting=[GPU])
+
+    for uses in range(1, 10):
+        cluster.nodes["one-0"] = replace(cluster.nodes["one-0"], uses=uses)
+        cluster.run(IDLE_S - 1, waiting=[])
+
+    assert not cluster.times(Drain)
+
+
 @pytest.mark.parametrize("kind", ["floor", "on_top"])
 def test_idle_nodes_stay_for_a_standing_request_and_a_timeout_longer(kind):
     cluster = Simulation(ONE)

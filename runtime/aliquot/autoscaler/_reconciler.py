@@ -62,6 +62,7 @@ class _Record:
     since: float
     busy_at: float  # When it last had work, or was found to be needed.
     needed: bool = False
+    uses: int = 0
 
 
 @dataclass
@@ -175,8 +176,8 @@ class Reconciler:
             if record.needed:
                 record.busy_at, record.needed = seen.now, False
         for node in seen.nodes:
-            if (found := self._record_of(node)) and not node.idle:
-                found.busy_at, found.needed = seen.now, False
+            if (found := self._record_of(node)) and (not node.idle or node.uses != found.uses):
+                found.busy_at, found.needed, found.uses = seen.now, False, node.uses
 
     def _plan(self, nodes: list[Node], seen: Observation) -> Plan:
         counts = Counter(node.labels.get(TYPE_LABEL, "") for node in nodes)

@@ -50,6 +50,7 @@ class Node:
     free: Amounts
     device_free: tuple[int, ...]
     idle: bool = False
+    uses: int = 0  # Changes whenever work starts or ends on it.
 
     @classmethod
     def empty(cls, id: str, labels: Mapping[str, str], total: Amounts) -> "Node":
@@ -106,10 +107,15 @@ def read_nodes(reply: Mapping[str, Any]) -> list[Node]:
     """The nodes in the controller's answer to `demand`."""
     return [
         Node(
-            node["id"], node["labels"], node["total"], node["free"], tuple(node["device_free"]), node["idle"]
+            node["id"],
+            node["labels"],
+            node["total"],
+            node["free"],
+            tuple(node["device_free"]),
+            node["idle"],
+            node["uses"],
         )
         for node in reply["nodes"]
-        if not node["draining"]
     ]
 
 

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from aliquot._client.queries import ask
 from aliquot._core import MAX_BUNDLES, WHOLE
 from aliquot._labels import validate_selector
 from aliquot.autoscaler import _state
@@ -80,12 +81,6 @@ def plan(
             stacklevel=2,
         )
     return result.launch
-
-
-def ask(name: str, **arguments: Any) -> Any:
-    from aliquot._client import queries
-
-    return queries.ask(name, **arguments)
 
 
 def _requests(bundles: object, selectors: object) -> list[_state.Request]:

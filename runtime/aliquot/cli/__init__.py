@@ -6,6 +6,7 @@ import click
 
 # A command's name, and its "module:attribute". A module is imported only when its command is asked for.
 _COMMANDS = {
+    "autoscale": "aliquot.cli.autoscale:autoscale",
     "run": "aliquot.cli.run:run",
 }
 

@@ -9,8 +9,8 @@ from aliquot.autoscaler._packing.greedy import best_fit_decreasing
 from aliquot.autoscaler._packing.pricing import Filler, Floats
 from aliquot.autoscaler._packing.problem import Load, Packing, Problem, load_of
 
-_FIRST_ROUNDS = 18
-_ROUNDS_PER_DIVE = 2
+_FIRST_ROUNDS = 20
+_LARGE = 2000  # Requests. With more, the dives decide little of the cost and get less effort.
 _NEW_PER_ROUND = 100
 _MAX_DIVES = 24
 
@@ -21,8 +21,9 @@ def pack_by_columns(problem: Problem, start: Packing) -> Packing:
     master.add(list(start))
     fixed: Packing = Counter()
     rest = problem
+    rounds_per_dive = 1 if sum(problem.counts) > _LARGE else 2
     for dive in range(_MAX_DIVES):
-        chosen = _round(rest, master.improve(rest, _ROUNDS_PER_DIVE if dive else _FIRST_ROUNDS))
+        chosen = _round(rest, master.improve(rest, rounds_per_dive if dive else _FIRST_ROUNDS))
         fixed += chosen
         rest = rest.after(chosen)
         if not chosen or not any(rest.counts):
