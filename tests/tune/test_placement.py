@@ -5,10 +5,10 @@ import time
 from collections import Counter
 
 import pytest
-from aliquot.util.placement_group import get_current_placement_group, placement_group_table
 
 import aliquot
 from aliquot import tune
+from aliquot.util.placement_group import get_current_placement_group, placement_group_table
 
 pytestmark = pytest.mark.usefixtures("slurm_job")
 

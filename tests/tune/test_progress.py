@@ -37,6 +37,14 @@ def test_verbose_sets_how_many_lines_there_are(capsys, verbose, count):
     assert len(capsys.readouterr().out.splitlines()) == count
 
 
+def test_a_label_that_the_output_cannot_encode_is_escaped(monkeypatch):
+    monkeypatch.setattr(sys, "stdout", output := io.TextIOWrapper(io.BytesIO(), "ascii"))
+
+    tune.run(lambda config: {"größe": 1})
+
+    assert rb"gr\xf6\xdfe=1" in output.buffer.getvalue()
+
+
 def test_a_terminal_gets_a_table_with_the_best_on_top_and_users_text_as_text(monkeypatch):
     class Terminal(io.StringIO):
         def isatty(self):

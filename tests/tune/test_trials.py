@@ -104,7 +104,8 @@ def test_parameters_and_resources_wrap_in_either_order():
 
 
 @pytest.mark.parametrize(
-    "stop", [{"training_iteration": 3}, {"never": 1, "n": 2}, lambda trial_id, result: result["n"] == 2]
+    "stop",
+    [{"training_iteration": 3}, {"time_total_s": 999, "n": 2}, lambda trial_id, result: result["n"] == 2],
 )
 def test_a_stopped_trial_takes_no_further_step_and_cleans_up(stop):
     def train(config):
@@ -232,9 +233,10 @@ def test_a_trial_knows_its_names_and_works_in_its_own_folder(tmp_path):
     assert result.metrics["facts"] == ["x=1", "s", str(tmp_path / "s" / "d"), str(tmp_path / "s" / "d")]
 
 
-def test_a_misspelt_metric_is_pointed_out():
+@pytest.mark.parametrize("options", [{"metric": "los"}, {"stop": {"los": 1}}])
+def test_a_misspelt_metric_is_pointed_out(options):
     with pytest.warns(UserWarning, match="Did you mean 'loss'"):
-        tune.run(lambda config: {"loss": 1}, metric="los", mode="min", verbose=0)
+        tune.run(lambda config: {"loss": 1}, verbose=0, **options)
 
 
 def test_a_trials_function_can_be_called_directly():

@@ -5,7 +5,7 @@ import math
 import os
 import time
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from datetime import timedelta
 from typing import Any
 
@@ -55,7 +55,7 @@ class Driver:
         self._waiting: dict[Seat, Any] = {}  # Those whose group is not placed yet, with its `ready()`.
         self._expected: dict[Any, tuple[Seat, Handler]] = {}
         self._halted = False
-        self._metric_checked = False
+        self._unchecked_names = _names_relied_on(tune_config, run_config)
 
     def run(self) -> None:
         try:
@@ -79,6 +79,7 @@ class Driver:
             try:
                 value = aliquot.get(reference)
             except RayError as error:
+                aliquot.nodes()  # Raises if the whole runtime is gone, which is no failure of this trial.
                 self._release(seat)
                 self._fail(seat.trial, error)
             else:
@@ -150,10 +151,9 @@ class Driver:
         self._store.write(*before, record("end", trial, stopped_by=stopped_by))
         self._learn_from(trial)
         self._progress.ended(trial)
-        if (metric := self._store.history.metric) and not self._metric_checked and trial.results:
-            self._metric_checked = True
-            if not trial._values(metric):
-                warnings.warn(_ranking.why_no_best([trial], metric), stacklevel=1)
+        while self._unchecked_names and trial.results:
+            if not trial._values(name := self._unchecked_names.pop()):
+                warnings.warn(f"{trial} has ended. {_ranking.why_no_best([trial], name)}", stacklevel=1)
 
     def _learn_from(self, trial: Trial) -> None:
         self._search.finished(trial)
@@ -204,6 +204,17 @@ class Driver:
     def _release(self, seat: Seat) -> None:
         self._seats.remove(seat)
         seat.release()
+
+
+def _names_relied_on(tune_config: TuneConfig, run_config: RunConfig) -> set[str]:
+    """The reported values that the settings name. Misspelt, one would silently do nothing."""
+    names = [
+        getattr(part, "metric", None) for part in (tune_config, tune_config.search_alg, tune_config.scheduler)
+    ]
+    names.append(getattr(tune_config.scheduler, "time_attr", None))
+    names.append(getattr(run_config.checkpoint_config, "checkpoint_score_attribute", None))
+    names.extend(run_config.stop if isinstance(run_config.stop, Mapping) else ())
+    return set(filter(None, names))
 
 
 def _with_timing(trial: Trial, metrics: dict[str, Any], took: float) -> dict[str, Any]:

@@ -84,7 +84,8 @@ class Silent:
 
 class Lines(Silent):
     def say(self, line: str) -> None:
-        print(line, flush=True)
+        encoding = getattr(sys.stdout, "encoding", None) or "utf-8"  # A label must not end a sweep.
+        print(line.encode(encoding, "backslashreplace").decode(encoding), flush=True)
 
     def open(self) -> None:
         self.say(f"Results go to {self.history.path}")
