@@ -78,16 +78,8 @@ def init(
         )
     with current.starting:
         if current.context is None:
-            node = {
-                "num_cpus": None if num_cpus is None else from_units(to_units(num_cpus, "num_cpus")),
-                "num_gpus": _whole(num_gpus, "num_gpus", 0),
-                "memory": _whole(_memory, "_memory", 0),
-                "object_store_memory": _whole(object_store_memory, "object_store_memory", SMALLEST_STORE),
-                "resources": _custom_resources(resources) or None,
-                "labels": validate_labels(labels or {}) or None,
-                "spill_directory": _folder(object_spilling_directory or _temp_dir),
-            }
-            node = {name: value for name, value in node.items() if value is not None}
+            spill = object_spilling_directory or _temp_dir
+            node = node_options(num_cpus, num_gpus, _memory, object_store_memory, resources, labels, spill)
             _check_namespace(namespace)
             session.begin(
                 session.Settings(address, node, namespace, runtime_env, _modules(preload), log_to_driver)
@@ -111,6 +103,28 @@ def shutdown() -> None:
 def is_initialized() -> bool:
     """Whether this process is connected to a runtime. In a worker, it always is."""
     return current.context is not None
+
+
+def node_options(
+    num_cpus: float | None = None,
+    num_gpus: int | None = None,
+    memory: float | None = None,
+    object_store_memory: float | None = None,
+    resources: Mapping[str, float] | None = None,
+    labels: Mapping[str, str] | None = None,
+    object_spilling_directory: str | None = None,
+) -> dict[str, Any]:
+    """Check what a node is to offer, and return what was given as `NodeOptions` takes it."""
+    node = {
+        "num_cpus": None if num_cpus is None else from_units(to_units(num_cpus, "num_cpus")),
+        "num_gpus": _whole(num_gpus, "num_gpus", 0),
+        "memory": _whole(memory, "memory", 0),
+        "object_store_memory": _whole(object_store_memory, "object_store_memory", SMALLEST_STORE),
+        "resources": _custom_resources(resources) or None,
+        "labels": validate_labels(labels or {}) or None,
+        "spill_directory": _folder(object_spilling_directory),
+    }
+    return {name: value for name, value in node.items() if value is not None}
 
 
 def _enter(within: PlacementGroup | str | Sequence[Mapping[str, float]]) -> None:

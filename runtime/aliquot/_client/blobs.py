@@ -7,6 +7,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from aliquot._core import ObjectRef
+from aliquot._store.layout import ON_DISK
 from aliquot._store.mapping import ArenaMapping
 from aliquot._store.serialization import Pickled
 from aliquot._wire import messages
@@ -33,6 +34,8 @@ class Blobs:
     def __init__(self, client: Client, arena_fd: int) -> None:
         self._client = client
         self._fd = arena_fd
+        self._spill_fd = -1
+        self._spilled = ArenaMapping(-1, 0)
         self._mapping: ArenaMapping | None = ArenaMapping(arena_fd, client.identity.arena_size)
 
     def store(self, pickled: Pickled) -> ObjectRef[Any]:
@@ -61,9 +64,21 @@ class Blobs:
 
     def read(self, pinned: ObjectRef[Any]) -> Any:
         offset, size = self._client.await_answer(pinned)
-        return self._open_mapping().read(offset, size, pinned._contained.release)  # type: ignore[union-attr]
+        mapping = self._open_mapping()
+        if offset >= ON_DISK:
+            mapping, offset = self._spilled, offset - ON_DISK
+        return mapping.read(offset, size, pinned._contained.release)  # type: ignore[union-attr]
+
+    def on_spill_file(self, message: messages.SpillFile) -> None:
+        fd = self._client.channel.take_descriptor()
+        if self._spill_fd < 0:
+            self._spill_fd, self._spilled = fd, ArenaMapping(fd, 0)
+        elif fd >= 0:
+            os.close(fd)
 
     def close(self) -> None:
+        if self._spill_fd >= 0:
+            os.close(self._spill_fd)
         self._mapping = None
         os.close(self._fd)
 

@@ -60,6 +60,7 @@ class Client:
             messages.LaneFailed: self.on_lane_failed,
             messages.ActorAt: self.on_actor_at,
             messages.ActorDead: self.on_actor_dead,
+            messages.SpillFile: self.objects.blobs.on_spill_file,
             messages.Cancel: self.objects.on_cancel,
             messages.Connected: self.links.on_connected,
             messages.LeaseClosed: self.links.on_lease_closed,

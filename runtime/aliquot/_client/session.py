@@ -9,6 +9,7 @@ import socket
 import sys
 import uuid
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 from aliquot import __version__, _runtime_env, exceptions
@@ -41,12 +42,13 @@ def begin(settings: Settings) -> Client:
         raise OSError(f"aliquot runs on Linux, and this is {sys.platform}. Use a Linux container or machine.")
     job = _describe_job(settings)
     address = _choose_address(settings.address)
+    agent: EmbeddedAgent | None
     if address is None:
         agent = EmbeddedAgent(settings.node, job)
         sock = agent.socket
     else:
         _refuse_node_options(settings.node, address)
-        agent, sock = None, local.connect(address)
+        agent, sock = _reach(address, job)
     try:
         client = _join(sock, job)
     except BaseException:
@@ -79,6 +81,19 @@ def end() -> None:
                 agent.wait()
 
 
+def _reach(address: str, job: JobSpec) -> tuple[EmbeddedAgent | None, socket.socket]:
+    """Connect to this machine's agent of the runtime at `address`, starting a guest one if it has none."""
+    role = local.role_of(address)
+    if address.startswith(local.SCHEME) and (role is None or address in local.find_all()):
+        return None, local.connect(address)
+    head = role.head if role else address  # A worker's address, passed on to another machine.
+    for found in local.find_started(head):
+        with suppress(ConnectionError):
+            return None, local.connect(found)
+    guest = EmbeddedAgent({"head": head}, job)
+    return guest, guest.socket
+
+
 def _choose_address(asked: str | None) -> str | None:
     """None stands for an agent of our own."""
     if asked in (None, "auto"):
@@ -107,7 +122,15 @@ def _describe_job(settings: Settings) -> JobSpec:
         runtime_env=encode_message(_runtime_env.merge({}, settings.runtime_env)),
         log_to_driver=settings.log_to_driver,
         hostname=socket.gethostname(),
+        script_folder=_script_folder(),
     )
+
+
+def _script_folder() -> str:
+    """What Python put first on the path: the script's folder, or for -m and notebooks the current one."""
+    main = sys.modules.get("__main__")
+    script = getattr(main, "__file__", None) if getattr(main, "__spec__", None) is None else None
+    return os.path.dirname(os.path.realpath(script)) if script and os.path.isfile(script) else os.getcwd()
 
 
 def _join(sock: socket.socket, job: JobSpec) -> Client:

@@ -53,6 +53,7 @@ FROM_AGENTS: dict[type, Callable[[State, Node, Any], None]] = {
     messages.MemoryShort: endings.on_memory_short,
     messages.LeaseClosed: leases.on_lease_closed,
     messages.BlobCopied: objects.on_blob_copied,
+    messages.Locate: objects.on_locate,
 }
 
 

@@ -8,6 +8,9 @@ from aliquot._wire.specs import Identity
 
 
 def add_node(state: State, message: messages.NodeJoined) -> None:
+    if message.spec.guest:
+        state.nodes[message.spec.id] = Node(message.spec, -1)
+        return
     node = Node(message.spec, state.ledger.add_node(message.spec.amounts))
     state.nodes[node.spec.id] = state.nodes_by_number[node.number] = node
     state.node_sets.clear()
@@ -22,7 +25,10 @@ def on_node_lost(state: State, node: Node, message: messages.NodeLost) -> None:
         else:
             endings.on_driver_left(state, node, messages.DriverLeft(client.id))
     objects.forget_node(state, node)
-    del state.nodes[node.spec.id], state.nodes_by_number[node.number]
+    del state.nodes[node.spec.id]
+    if node.spec.guest:
+        return
+    del state.nodes_by_number[node.number]
     state.lost_nodes.append(node)
     state.node_sets.clear()
     damaged = set(state.ledger.remove_node(node.number))

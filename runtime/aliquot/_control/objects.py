@@ -67,6 +67,11 @@ def on_blob_copied(state: State, node: Node, message: messages.BlobCopied) -> No
         record.locations.append(node)
 
 
+def on_locate(state: State, node: Node, message: messages.Locate) -> None:
+    holders = record.locations if (record := state.objects.get(message.blob)) else ()
+    state.tell_agent(node, messages.Located(message.blob, tuple(holder.spec.address for holder in holders)))
+
+
 def create(state: State, id: int, holder: Client) -> SharedObject:
     record = state.objects[id] = SharedObject({})
     hold(state, id, holder)

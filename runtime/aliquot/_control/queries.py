@@ -100,13 +100,6 @@ def drain(state: State, asker: Asker, node: str) -> bool:
 
 
 @query
-def locate(state: State, asker: Asker, blob: int) -> list[str]:
-    """The addresses of the agents that have a blob."""
-    record = state.objects.get(blob)
-    return [] if record is None else [node.spec.address for node in record.locations]
-
-
-@query
 def actor(state: State, asker: Asker, actor_id: int) -> dict[str, Any] | None:
     found = state.actors.get(actor_id) or next((a for a in state.dead_actors if a.spec.id == actor_id), None)
     return None if found is None else describe_actor(found)

@@ -73,7 +73,7 @@ def _node_set(state: State, selector: Selector, node_id: str, on_cpu_node: bool)
         wanted = dict(selector)
         state.node_sets[key] = NodeSet(
             node.number
-            for node in state.nodes.values()
+            for node in state.nodes_by_number.values()
             if node_id in ("", node.spec.id)
             and matches(wanted, node.spec.labels)
             and (not on_cpu_node or node.spec.amounts.get("CPU"))

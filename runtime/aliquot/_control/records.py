@@ -15,7 +15,7 @@ from aliquot._wire.specs import ActorSpec, GroupSpec, JobSpec, Needs, NodeSpec, 
 @dataclass(eq=False)
 class Node:
     spec: NodeSpec
-    number: int  # In the ledger.
+    number: int  # In the ledger, or -1 for a guest.
     death: str = ""  # Why it is gone, once it is.
     clients: dict[int, Client] = field(default_factory=dict)
     idle_workers: dict[int, Worker] = field(default_factory=dict)  # Without a grant; longest idle first.

@@ -20,6 +20,7 @@ from aliquot._node.object_store import ObjectStore
 from aliquot._node.peer import Peer
 from aliquot._node.resources import Offer
 from aliquot._node.workers import Workers
+from aliquot._store.layout import ON_DISK
 from aliquot._wire import local, messages
 from aliquot._wire.payloads import failure, plain
 from aliquot._wire.specs import Identity
@@ -35,7 +36,13 @@ class Remote(Protocol):
 
 
 class Agent:
-    def __init__(self, offer: Offer, spill_directory: str | None, uplink: Callable[[int, Any], None]) -> None:
+    def __init__(
+        self,
+        offer: Offer,
+        spill_directory: str | None,
+        uplink: Callable[[int, Any], None],
+        role: local.Role | None = None,
+    ) -> None:
         self.spec, self.inventory, self.uplink = offer.spec, offer.inventory, uplink
         self.remote: Remote | None = None
         self.finished = asyncio.Event()
@@ -45,9 +52,8 @@ class Agent:
         self._loop = asyncio.get_running_loop()
         self._tasks: set[asyncio.Task[None]] = set()
         self._slow_readers: set[Peer] = set()
-        self._listener, self.address = local.listen()
-        self._loop.add_reader(self._listener.fileno(), self._accept)
-        self._from_controller: dict[type, Callable[[Any], object]] = {
+        self._listener, self.address = local.listen(role)
+        self.from_controller: dict[type, Callable[[Any], object]] = {
             messages.AddJob: self.workers.add_job,
             messages.DropJob: self.workers.drop_job,
             messages.StartWorker: self.workers.start,
@@ -65,6 +71,7 @@ class Agent:
 
     async def run(self) -> None:
         """Serve until `finished` is set. No worker is left when this returns."""
+        self._resume_accepting()
         try:
             await self.finished.wait()
         finally:
@@ -75,12 +82,13 @@ class Agent:
                 peer.close()
 
     def report(self, event: Any) -> None:
-        self.uplink(0, event)
+        if not (self.finished.is_set() and type(event) is messages.WorkerExited):  # Or it would be replaced.
+            self.uplink(0, event)
 
     def deliver(self, client: int, message: Any) -> None:
         kind = type(message)
         if not client:
-            self._from_controller[kind](message)
+            self.from_controller[kind](message)
             return
         if kind is messages.BeginLease:
             self.workers.open_lease(client, message.lease)
@@ -93,7 +101,7 @@ class Agent:
         else:
             peer.send(message)
         if kind is messages.Output and peer.unsent > MOST_UNSENT_OUTPUT:
-            self._wait_for_reader(peer)
+            self.wait_for_reader(peer)
 
     def complete(self, identity: Identity) -> Identity:
         as_given = str if self.inventory.from_list else int
@@ -166,7 +174,10 @@ class Agent:
             peer.close()
             return
         peer.on_message = partial(self._on_message, id)
-        self.uplink(id, message)
+        # The environment crosses the network, which the token never does.
+        environ = {name: value for name, value in message.job.environ.items() if name != "ALIQUOT_TOKEN"}
+        job = message.job._replace(origin=self.spec.address, environ=environ) if self.remote else message.job
+        self.uplink(id, message._replace(job=job))
 
     def _welcome(self, peer: Peer, identity: Identity) -> None:
         try:
@@ -198,8 +209,8 @@ class Agent:
         assert self.remote is not None
         try:
             sock = await self.remote.dial_worker(message.address, message.worker, client)
-        except OSError:  # The controller will say if the node is lost.
-            self.deliver(client, messages.Connected(message.worker, False, ""))
+        except OSError as error:  # Had the node been lost, the controller would have said so by now.
+            self.deliver(client, messages.Connected(message.worker, False, str(error).rstrip(".")))
             return
         with sock:
             if peer := self.clients.get(client):
@@ -211,7 +222,13 @@ class Agent:
         )
 
     def _on_pin(self, client: int, message: messages.Pin) -> None:
-        self.spawn(self._answer(client, message.reply, partial(self.store.pin, message.blob)))
+        self.spawn(self._answer(client, message.reply, partial(self._pin, message.blob)))
+
+    async def _pin(self, blob: int, client: int) -> tuple[int, int]:
+        offset, size = await self.store.pin(blob, client)
+        if offset >= ON_DISK and (peer := self.clients.get(client)):
+            peer.send(messages.SpillFile(), os.dup(self.store.spill_fd))
+        return offset, size
 
     def _on_seal(self, client: int, message: messages.Seal) -> None:
         self.store.seal(message.blob)
@@ -233,7 +250,7 @@ class Agent:
             raise ObjectLostError("The object is no longer in the store.")
         await self.remote.fetch(blob)
 
-    def _wait_for_reader(self, peer: Peer) -> None:
+    def wait_for_reader(self, peer: Peer) -> None:
         def resume() -> None:
             peer.on_drained = None
             self._slow_readers.discard(peer)

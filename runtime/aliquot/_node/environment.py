@@ -24,7 +24,16 @@ DEVICE_VARIABLES = (
 
 # These describe a machine or its place in a batch job, so a driver's say nothing of another node.
 _OF_THE_MACHINE = ("HOSTNAME", "HOST", "TMPDIR", "DISPLAY", "CUDA_DEVICE_ORDER", *DEVICE_VARIABLES)
-_OF_THE_MACHINE_PREFIXES = ("SLURM", "KUBERNETES_", "NVIDIA_VISIBLE_", "SSH_", "XDG_RUNTIME_", "PMI")
+_OF_THE_MACHINE_PREFIXES = (
+    "SLURM",
+    "KUBERNETES_",
+    "NVIDIA_VISIBLE_",
+    "SSH_",
+    "XDG_RUNTIME_",
+    "PMI",
+    "ALIQUOT_TOKEN",
+    "ALIQUOT_TLS_",
+)
 
 
 def launch_for(job: JobSpec, runtime_env: Mapping[str, Any]) -> Launch:
@@ -40,14 +49,14 @@ def launch_for(job: JobSpec, runtime_env: Mapping[str, Any]) -> Launch:
         own = (job.python if os.path.exists(job.python) else sys.executable,)
         return Launch(python or own, tuple(environ.items()), job.sys_path, job.preload)
     # Another interpreter has its own library and packages; it gets only the program's folders.
-    return Launch(python, tuple(environ.items()), _program_folders(job), job.preload)
+    return Launch(python, tuple(environ.items()), program_folders(job), job.preload)
 
 
 def _travels(name: str) -> bool:
     return name not in _OF_THE_MACHINE and not name.startswith(_OF_THE_MACHINE_PREFIXES)
 
 
-def _program_folders(job: JobSpec) -> tuple[str, ...]:
+def program_folders(job: JobSpec) -> tuple[str, ...]:
     return tuple(
         path
         for path in job.sys_path

@@ -11,12 +11,12 @@ from dataclasses import dataclass
 from aliquot._node.arena import Arena
 from aliquot._node.extents import whole_pages
 from aliquot._node.spill import SpillFile
+from aliquot._store.layout import ON_DISK
 from aliquot.exceptions import ObjectLostError, ObjectStoreFullError, OutOfDiskError
 
 PATIENCE = 2.0  # Seconds that a full store waits with nothing released, for releases that are on their way.
 WRITER_PATIENCE = 30.0  # The same while an object is being written, since it can be spilled once sealed.
 COOL_AFTER = 10.0  # Seconds of quiet before freed pages go back to the system.
-ON_DISK = 1 << 62  # Added to a position in the spill file, to tell it from an offset in the arena.
 _COOL_STEP = 32 << 20  # Bytes per turn of the loop.
 _SPILL_BATCH = 32 << 20
 

@@ -94,7 +94,7 @@ class BlobFetcher:
                 reason = (await read_exactly(sock, -size)).decode()
                 raise ObjectLostError(f"The object could not be fetched from {address}: {reason}")
             offset = await self._store.allocate_anywhere(blob, size, writer)
-            await _receive_into(sock, self._store.view(offset, size))
+            await receive_into(sock, self._store.view(offset, size), STALL_DEADLINE)
         except BaseException:
             sock.close()
             raise
@@ -102,10 +102,10 @@ class BlobFetcher:
         self._idle[address].append(sock)
 
 
-async def _receive_into(sock: socket.socket, view: memoryview) -> None:
+async def receive_into(sock: socket.socket, view: memoryview, patience: float) -> None:
     loop, done = asyncio.get_running_loop(), 0
     while done < len(view):
-        count = await asyncio.wait_for(loop.sock_recv_into(sock, view[done : done + _CHUNK]), STALL_DEADLINE)
+        count = await asyncio.wait_for(loop.sock_recv_into(sock, view[done : done + _CHUNK]), patience)
         if not count:
             raise ConnectionResetError("the other end closed the connection")
         done += count

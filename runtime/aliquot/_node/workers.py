@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import os
+import signal
 import socket
 from collections.abc import Mapping
 from contextlib import ExitStack
@@ -11,6 +12,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from aliquot._core import BOARD_SIZE, Board, decode_message, encode_message
+from aliquot._node.channel import close_all
 from aliquot._node.devices import device_environment
 from aliquot._node.environment import DEVICE_VARIABLES, WORKER_ENTRY, launch_for
 from aliquot._node.memory_watch import MemoryWatch
@@ -18,9 +20,11 @@ from aliquot._node.peer import Peer
 from aliquot._node.supervisor import Exit, Launch, Supervisor
 from aliquot._wire import messages
 from aliquot._wire.specs import Identity, JobSpec
+from aliquot.exceptions import RuntimeEnvSetupError
 
 if TYPE_CHECKING:
     from aliquot._node.agent import Agent
+    from aliquot._node.shipping import CodeCopies
 
 _KEEP_LIST = tuple(f"RAY_EXPERIMENTAL_NOSET_{name}" for name in DEVICE_VARIABLES[:3])
 
@@ -36,6 +40,7 @@ class LocalJob:
 class LocalWorker:
     peer: Peer
     board: Board
+    unspawned: list[int]  # Its descriptors, until it is forked.
     lease: int = 0
     kill_timer: asyncio.TimerHandle | None = None
 
@@ -45,7 +50,9 @@ class Workers:
         self._agent = agent
         self.supervisor = Supervisor(WORKER_ENTRY, self._on_output, self._on_exit)
         self.running: dict[int, LocalWorker] = {}
-        self.newest = 0  # Workers start in the order of their ids.
+        self.code: CodeCopies | None = None
+        self._newest = 0  # Workers start in the order of their ids.
+        self._news = asyncio.Event()
         self._jobs: dict[int, LocalJob] = {}
         self._memory = MemoryWatch(
             lambda used, limit: agent.report(messages.MemoryShort(used, limit)), os.environ
@@ -53,25 +60,69 @@ class Workers:
 
     def add_job(self, message: messages.AddJob) -> None:
         job = self._jobs[message.job] = LocalJob(message.spec, message.public_id)
-        self.supervisor.warm(self._launch(job, job.spec.runtime_env)[0])
+        if not self._agent.spec.guest and not self._needs_code(job, job.spec.runtime_env):
+            self.supervisor.warm(self._launch(job, job.spec.runtime_env)[0])
 
     def drop_job(self, message: messages.DropJob) -> None:
-        dropped = {launch for launch, _ in self._jobs.pop(message.job).launches.values()}
+        gone = self._jobs.pop(message.job)
+        if self.code is not None and all(job.public_id != gone.public_id for job in self._jobs.values()):
+            self._agent.spawn(self.code.discard(gone.public_id))
+        dropped = {launch for launch, _ in gone.launches.values()}
         in_use = {launch for job in self._jobs.values() for launch, _ in job.launches.values()}
         for launch in dropped - in_use:
             self.supervisor.retire(launch)
 
     def start(self, message: messages.StartWorker) -> None:
         id, job = message.worker, self._jobs[message.job]
-        self.newest = id
-        launch, runtime_env = self._launch(job, message.runtime_env)
+        self._newest = id
+        self._news.set()
         try:
             ours, board, theirs = self._connections()
         except OSError as error:
             reason = f"the agent could not open its connections: {error.strerror}. Raise `ulimit -n`."
             self._agent.report(messages.WorkerExited(id, 0, None, None, "", reason, 0, b"", ()))
             return
-        self.running[id] = LocalWorker(self._agent.add_client(id, ours), board)
+        self.running[id] = LocalWorker(self._agent.add_client(id, ours), board, theirs)
+        if self._needs_code(job, message.runtime_env):
+            self._agent.spawn(self._spawn_with_code(job, message))
+        else:
+            self._spawn(job, message)
+
+    async def heard_of(self, worker: int) -> None:
+        while self._newest < worker:
+            self._news.clear()
+            await self._news.wait()
+
+    def _needs_code(self, job: LocalJob, encoded: bytes) -> bool:
+        return job.spec.origin != self._agent.spec.address and encoded not in job.launches
+
+    async def _spawn_with_code(self, job: LocalJob, message: messages.StartWorker) -> None:
+        assert self.code is not None
+        if message.worker not in self.running:
+            return
+        try:
+            spec, runtime_env = await self.code.localise(
+                job.public_id,
+                job.spec,
+                decode_message(message.runtime_env),
+                lambda text: self._on_output(message.worker, 0, 2, [f"aliquot: {text}"]),
+            )
+        except RuntimeEnvSetupError as error:
+            self._abandon(message.worker, Exit(0, None, None, "", str(error)))
+            return
+        job.launches.setdefault(message.runtime_env, (launch_for(spec, runtime_env), runtime_env))
+        if message.worker in self.running:
+            self._spawn(job, message)
+
+    def _abandon(self, id: int, exit: Exit) -> None:
+        if (worker := self.running.get(id)) and worker.unspawned:
+            close_all(worker.unspawned)
+            self._on_exit(id, exit)
+
+    def _spawn(self, job: LocalJob, message: messages.StartWorker) -> None:
+        id, worker = message.worker, self.running[message.worker]
+        theirs, worker.unspawned = worker.unspawned, []
+        launch, runtime_env = self._launch(job, message.runtime_env)
         asked = runtime_env.get("env_vars", {})
         keeps_list = _keeps_device_list({**job.spec.environ, **asked}, asked, message.visible_gpus)
         visible = tuple(range(len(self._agent.inventory.devices))) if keeps_list else message.visible_gpus
@@ -80,10 +131,12 @@ class Workers:
         )
         env = {**self._variables(job, message, keeps_list), **asked}
         cwd = job.spec.cwd if os.path.isdir(job.spec.cwd) else None
-        self.supervisor.spawn(id, launch, env, cwd, encode_message((identity, message.is_actor)), theirs)
+        payload = encode_message((identity, message.is_actor, runtime_env))  # With this node's paths.
+        self.supervisor.spawn(id, launch, env, cwd, payload, theirs)
         self._memory.start()
 
     def kill(self, message: messages.KillWorker) -> None:
+        self._abandon(message.worker, Exit(0, None, int(signal.SIGKILL), "", None))
         worker = self.running.get(message.worker)
         if worker is not None and message.grace and worker.kill_timer is None:
             worker.kill_timer = asyncio.get_running_loop().call_later(
@@ -104,6 +157,8 @@ class Workers:
     async def close(self) -> None:
         self._memory.stop()
         await self.supervisor.close()
+        if self.code is not None:
+            self.code.close()
 
     def _connections(self) -> tuple[int, Board, list[int]]:
         """Our end of the worker's socket, its board, and the descriptors that it gets."""

@@ -14,6 +14,7 @@ _MAGIC = b"AQO1"  # The digit is the format's version. A bare pickle stream star
 _HEADER = struct.Struct("<4sIQ")  # magic, number of buffers, length of the stream
 _ENTRY = struct.Struct("<QQ?")  # offset, length, whether the reader gets it writable
 ALIGNMENT = 64
+ON_DISK = 1 << 62  # Added to a position in the spill file, to tell it from an offset in the arena.
 
 Chunk = bytes | bytearray | memoryview
 

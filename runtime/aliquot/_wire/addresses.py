@@ -1,5 +1,7 @@
 """HOST:PORT, as users write it."""
 
+import socket
+
 DEFAULT_PORT = 7379
 
 
@@ -16,3 +18,12 @@ def split_address(address: str) -> tuple[str, int]:
 
 def join_address(host: str, port: int) -> str:
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+def resolve(host: str) -> list[str]:
+    """The host's IP addresses, IPv4 first."""
+    try:
+        found = socket.getaddrinfo(host.removeprefix("[").removesuffix("]"), 0, type=socket.SOCK_STREAM)
+    except (OSError, UnicodeError) as error:
+        raise ConnectionError(f"The host {host!r} is not known here: {error}. Check its spelling.") from None
+    return sorted((str(entry[4][0]) for entry in found), key=lambda ip: ":" in ip)

@@ -8,13 +8,23 @@ import os
 import socket
 import struct
 from contextlib import suppress
+from typing import NamedTuple
+
+from aliquot._wire.addresses import resolve, split_address
 
 SCHEME = "unix:"
 
 
-def listen() -> tuple[socket.socket, str]:
+class Role(NamedTuple):
+    """What an agent of a cluster is. It is part of the socket's name, so no file can go stale."""
+
+    kind: str  # "head", "node" or "guest".
+    head: str
+
+
+def listen(role: Role | None = None) -> tuple[socket.socket, str]:
     """A listening socket, and the address that `connect` takes for it."""
-    name = f"{_prefix()}{os.getpid()}-{os.urandom(6).hex()}"
+    name = "/".join([f"{_prefix()}{os.getpid()}-{os.urandom(6).hex()}", *(role or ())])
     listener = socket.socket(socket.AF_UNIX)
     listener.bind("\0" + name)
     listener.listen(socket.SOMAXCONN)
@@ -50,8 +60,35 @@ def find_all() -> list[str]:
     return sorted(SCHEME + name[1:] for name in names if name.startswith("@" + _prefix()))
 
 
+def role_of(address: str) -> Role | None:
+    """None for an embedded runtime."""
+    _, *parts = address.split("/")
+    return Role(*parts) if address.startswith(SCHEME) and len(parts) == 2 else None
+
+
+def find_started(head: str | None = None) -> list[str]:
+    """The agents that outlive programs, heads first: all of them, or those of the cluster at `head`."""
+    roles = {address: role for address in find_all() if (role := role_of(address)) and role.kind != "guest"}
+    found = sorted(roles, key=roles.__getitem__)
+    if head is None:
+        return found
+    host, port = split_address(head)
+    ips = resolve(host)
+    hosts = {address: at[0] for address in found if (at := split_address(roles[address].head))[1] == port}
+    exact = [address for address, ip in hosts.items() if ip in ips]
+    if not exact and {"127.0.0.1", "::1", "0.0.0.0"} & set(ips):  # A head that listens on every interface.
+        return [address for address in hosts if roles[address].kind == "head"]
+    return exact
+
+
 def find_one() -> str:
-    found = find_all()
+    """For "auto": the one cluster that has an agent here, or else the one runtime that a program started."""
+    clusters: dict[str, str] = {}
+    for address in find_started():
+        clusters.setdefault(address.rpartition("/")[2], address)
+    if len(clusters) == 1:
+        return clusters.popitem()[1]
+    found = list(clusters) or [address for address in find_all() if role_of(address) is None]
     if not found:
         raise ConnectionError(
             "No runtime is running on this machine. Start one with `aliquot start --head`, or call init() "

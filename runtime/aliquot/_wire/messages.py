@@ -278,6 +278,10 @@ class Unpin(NamedTuple):
     blob: int
 
 
+class SpillFile(NamedTuple):
+    """Comes with the file's descriptor, before a Pin is answered with a place in it."""
+
+
 # From an agent to the controller.
 
 
@@ -323,6 +327,10 @@ class BlobCopied(NamedTuple):
     blob: int
 
 
+class Locate(NamedTuple):
+    blob: int
+
+
 # From the controller to an agent.
 
 
@@ -356,6 +364,29 @@ class FreeBlob(NamedTuple):
 
 class Dismiss(NamedTuple):
     """The node was drained: its agent exits."""
+
+
+class Located(NamedTuple):
+    blob: int
+    addresses: tuple[str, ...]  # Of the agents that have it.
+
+
+# Between the head and the agents of other nodes.
+
+
+class Admitted(NamedTuple):
+    refusal: str
+
+
+class Routed(NamedTuple):
+    """A message from or for a client of the node, or its agent if `client` is 0."""
+
+    client: int
+    frame: Any
+
+
+class AgentGone(NamedTuple):
+    address: str
 
 
 def _is_record(kind: object) -> bool:

@@ -17,6 +17,7 @@ class NodeSpec(NamedTuple):
     labels: dict[str, str]
     devices: tuple[tuple[str, str | None, str | None], ...]  # Id, UUID and model.
     head: bool
+    guest: bool = False  # It only serves a driver on a machine outside the cluster, and is not in the ledger.
 
 
 class JobSpec(NamedTuple):
@@ -31,6 +32,8 @@ class JobSpec(NamedTuple):
     runtime_env: bytes  # Encoded, here and elsewhere, so that it can be part of a key.
     log_to_driver: bool
     hostname: str
+    script_folder: str = ""  # The modules there go to nodes that lack them.
+    origin: str = ""  # The address of the driver's agent, which fills it in.
 
 
 class Needs(NamedTuple):

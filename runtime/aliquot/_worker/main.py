@@ -3,6 +3,7 @@
 import atexit
 import os
 import traceback
+from typing import Any
 
 from aliquot import _ray, _runtime_env
 from aliquot._api import everything  # noqa: F401  Loaded before the fork, not in each worker.
@@ -19,7 +20,7 @@ from aliquot._worker.worker import Worker
 
 def main(payload: bytes, fds: list[int]) -> None:
     control, arena, board = fds
-    fields, is_actor = decode_message(payload)
+    fields, is_actor, runtime_env = decode_message(payload)
     client = Client(Identity(*fields), arena)
     worker: Worker = (ActorHost if is_actor else TaskHost)(client, Board(board))
     os.close(board)
@@ -28,7 +29,7 @@ def main(payload: bytes, fds: list[int]) -> None:
     client.post(messages.Started(os.getpid()))
     atexit._clear()  # What the fork server registered is not this process's to run.
     try:
-        if _prepare(worker):
+        if _prepare(worker, runtime_env):
             worker.serve()
     finally:
         if current.worker is worker:  # Not in a child that user code forked, and let return.
@@ -36,10 +37,10 @@ def main(payload: bytes, fds: list[int]) -> None:
     atexit._run_exitfuncs()
 
 
-def _prepare(worker: Worker) -> bool:
+def _prepare(worker: Worker, runtime_env: dict[str, Any]) -> bool:
     try:
         _ray.follow_driver()
-        _runtime_env.activate(worker.client.runtime_env)
+        _runtime_env.activate(runtime_env)
     except Exception:
         text = f"The worker's runtime_env could not be set up:\n{traceback.format_exc()}"
         worker.client.send(messages.Ending(failure("RuntimeEnvSetupError", text)))

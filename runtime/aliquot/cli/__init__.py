@@ -8,6 +8,8 @@ import click
 _COMMANDS = {
     "autoscale": "aliquot.cli.autoscale:autoscale",
     "run": "aliquot.cli.run:run",
+    "start": "aliquot.cli.start:start",
+    "stop": "aliquot.cli.start:stop",
 }
 
 

@@ -1,0 +1,110 @@
+"""An agent's dealings with other agents: its one TCP port, calls to their workers, and their blobs."""
+
+from __future__ import annotations
+
+import asyncio
+import random
+import socket
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+
+from aliquot._node import heartbeat, shipping
+from aliquot._node.agent import Agent
+from aliquot._node.peer import Peer
+from aliquot._node.transfer import BlobFetcher, serve_blobs
+from aliquot._wire import messages
+from aliquot._wire.network import Hello, Listener, dial
+from aliquot._wire.security import Security
+from aliquot.exceptions import ObjectLostError
+
+_MOST_DIALS = 32  # At once to one agent, which gives each unproved connection only so much room.
+# Before each attempt to reach a worker. By the last, a node that is lost has been declared so.
+_DIAL_PAUSES = (0.0, 0.2, heartbeat.LOST_AFTER + 0.5)
+
+
+class Neighbours:
+    """Binds at once, because the agent's description holds the port. `serve` completes it."""
+
+    agent: Agent
+
+    def __init__(self, host: str, port: int, security: Security) -> None:
+        self.security = security
+        self.listener = Listener(host, port, security, self._on_peer)
+        self.services: dict[str, Callable[[socket.socket, Hello], Awaitable[None]]] = {
+            "worker": self._introduce,
+            "blobs": lambda sock, _: serve_blobs(sock, self.agent.store),
+            "code": shipping.serve_own,
+        }
+        self._dials: dict[str, asyncio.Semaphore] = {}
+        self._locating: dict[int, asyncio.Future[tuple[str, ...]]] = {}
+        self._copies: dict[asyncio.Task[None], str] = {}
+
+    def serve(self, agent: Agent, head: str) -> None:
+        self.agent, agent.remote = agent, self
+        self._fetcher = BlobFetcher(agent.store, lambda address: self.dial(address, {"purpose": "blobs"}))
+        agent.workers.code = shipping.CodeCopies(agent.spec.address, lambda hello: self.dial(head, hello))
+        agent.from_controller |= {messages.Located: self._on_located, messages.AgentGone: self.forget}
+
+    async def dial(self, address: str, hello: Hello) -> socket.socket:
+        async with self._dials.setdefault(address, asyncio.Semaphore(_MOST_DIALS)):
+            return await dial(address, self.security, hello)
+
+    async def dial_worker(self, address: str, worker: int, caller: int) -> socket.socket:
+        for pause in _DIAL_PAUSES:
+            await asyncio.sleep(pause)
+            try:
+                return await self.dial(address, {"purpose": "worker", "worker": worker, "caller": caller})
+            except ConnectionError as error:
+                failure = error
+        raise failure
+
+    async def fetch(self, blob: int) -> None:
+        located = self._locating[blob] = asyncio.get_running_loop().create_future()
+        self.agent.report(messages.Locate(blob))
+        holders = [address for address in await located if address != self.agent.spec.address]
+        failure = ObjectLostError(
+            "The object was lost with the node that held its only copy. Run the call that made it again."
+        )
+        for address in random.sample(holders, len(holders)):  # So that copies share the load.
+            copy = asyncio.create_task(self._fetcher.fetch(blob, address))
+            self._copies[copy] = address
+            await asyncio.wait([copy])
+            del self._copies[copy]
+            try:
+                if not copy.cancelled():
+                    copy.result()
+                    self.agent.report(messages.BlobCopied(blob))
+                    return
+            except ObjectLostError as error:
+                failure = error
+        raise failure
+
+    def forget(self, gone: messages.AgentGone) -> None:
+        self._dials.pop(gone.address, None)
+        self._fetcher.forget(gone.address)
+        for copy, address in self._copies.items():
+            if address == gone.address:
+                copy.cancel()
+
+    def _on_located(self, message: messages.Located) -> None:
+        self._locating.pop(message.blob).set_result(message.addresses)
+
+    def _on_peer(self, sock: socket.socket, hello: Hello) -> None:
+        self.agent.spawn(self._attend(sock, hello))
+
+    async def _attend(self, sock: socket.socket, hello: Hello) -> None:
+        with sock, suppress(OSError):
+            if service := self.services.get(hello["purpose"]):
+                await service(sock, hello)
+            elif hello["purpose"] == "join":
+                _send_refusal(sock, f"{self.agent.spec.address} is not a head. Give the head's address.")
+
+    async def _introduce(self, sock: socket.socket, hello: Hello) -> None:
+        await self.agent.workers.heard_of(hello["worker"])  # The caller can hear of it before this node does.
+        self.agent.introduce(hello["worker"], hello["caller"], sock.detach())
+
+
+def _send_refusal(sock: socket.socket, reason: str) -> None:
+    peer = Peer(sock.detach(), lambda message: None, lambda: None)
+    peer.send(messages.Admitted(reason))
+    peer.close()
