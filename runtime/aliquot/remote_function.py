@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any, Generic, NoReturn, ParamSpec, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, NoReturn, ParamSpec, TypeVar, overload
 
 from aliquot._api import requests
 from aliquot._api.code import Code
@@ -15,12 +15,18 @@ from aliquot._options import check_task_options
 from aliquot._wire.specs import TaskSpec
 
 if TYPE_CHECKING:
+    from aliquot._api.typed_calls import Takes1, Takes2, Takes3, Takes4
     from aliquot._core import Invoker, ObjectRef
 
 __all__ = ["RemoteFunction"]
 
 _P = ParamSpec("_P")
-_R = TypeVar("_R")
+_R = TypeVar("_R")  # What `.remote()` returns: a reference, or a stream.
+_Rest = ParamSpec("_Rest")
+_A = TypeVar("_A")
+_B = TypeVar("_B")
+_C = TypeVar("_C")
+_D = TypeVar("_D")
 _DEFAULT_RETRIES = 3
 _UNROUTED: tuple[Any, Any] = (object(), None)
 
@@ -30,7 +36,7 @@ class RemoteFunction(Generic[_P, _R]):
 
     _route: tuple[current.Context, Invoker] = _UNROUTED
 
-    def __init__(self, function: Callable[_P, _R], options: Mapping[str, Any]) -> None:
+    def __init__(self, function: Callable[_P, Any], options: Mapping[str, Any]) -> None:
         self._name = getattr(function, "__name__", None) or type(function).__name__
         if inspect.iscoroutinefunction(function) or inspect.isasyncgenfunction(function):
             raise TypeError(
@@ -44,14 +50,58 @@ class RemoteFunction(Generic[_P, _R]):
         self._is_generator = inspect.isgeneratorfunction(function)
         self._options = requests.overlay({}, options, check_task_options(options))
 
-    def remote(self, /, *args: _P.args, **kwargs: _P.kwargs) -> ObjectRef[_R]:
+    if TYPE_CHECKING:
+
+        def _called_as(self, *args: _P.args, **kwargs: _P.kwargs) -> Any: ...
+
+    @overload
+    def remote(self, /, *args: _P.args, **kwargs: _P.kwargs) -> _R: ...
+    @overload
+    def remote(
+        self: Takes1[_A, _Rest], a: _A | ObjectRef[_A], /, *args: _Rest.args, **kwargs: _Rest.kwargs
+    ) -> _R: ...
+    @overload
+    def remote(
+        self: Takes2[_A, _B, _Rest],
+        a: _A | ObjectRef[_A],
+        b: _B | ObjectRef[_B],
+        /,
+        *args: _Rest.args,
+        **kwargs: _Rest.kwargs,
+    ) -> _R: ...
+    @overload
+    def remote(
+        self: Takes3[_A, _B, _C, _Rest],
+        a: _A | ObjectRef[_A],
+        b: _B | ObjectRef[_B],
+        c: _C | ObjectRef[_C],
+        /,
+        *args: _Rest.args,
+        **kwargs: _Rest.kwargs,
+    ) -> _R: ...
+    @overload
+    def remote(
+        self: Takes4[_A, _B, _C, _D, _Rest],
+        a: _A | ObjectRef[_A],
+        b: _B | ObjectRef[_B],
+        c: _C | ObjectRef[_C],
+        d: _D | ObjectRef[_D],
+        /,
+        *args: _Rest.args,
+        **kwargs: _Rest.kwargs,
+    ) -> _R: ...
+    def remote(self, /, *args: Any, **kwargs: Any) -> Any:
         """Run the function in a worker. A reference among the arguments arrives as its value."""
         context, invoker = self._route
         if context is not current.context:
             invoker = self._find_route()
         return invoker.invoke(args, kwargs)
 
-    def options(self, **options: Any) -> RemoteFunction[_P, _R]:
+    @overload
+    def options(self, *, num_returns: int | str, **options: Any) -> RemoteFunction[_P, Any]: ...
+    @overload
+    def options(self, **options: Any) -> RemoteFunction[_P, _R]: ...
+    def options(self, **options: Any) -> Any:
         """The same function, with these options laid over its own."""
         copy: RemoteFunction[_P, _R] = object.__new__(type(self))
         vars(copy).update(self.__getstate__())
