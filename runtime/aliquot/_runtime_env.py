@@ -11,7 +11,6 @@ from importlib import import_module
 from types import ModuleType
 from typing import Any
 
-from aliquot._ray import follow_driver
 from aliquot._spelling import hint
 
 _ARCHIVES = (".whl", ".zip", ".egg")
@@ -70,18 +69,41 @@ def interpreter(env: Mapping[str, Any]) -> tuple[str, ...] | None:
     return (*profiler, *python)
 
 
+def variables(env: Mapping[str, Any], inherited: Mapping[str, str]) -> dict[str, str]:
+    """A merged environment's variables, in which `$NAME` and `${NAME}` stand for the inherited value."""
+    if "env_vars" not in env:
+        return {}
+    import re
+
+    def value_of(mention: re.Match[str]) -> str:
+        name = mention[1] or mention[2]
+        # As on Ray, only what is plainly meant as a variable vanishes when it is unset.
+        unset = "" if mention[1] and name.isupper() else mention[0]
+        return expanded.get(name, inherited.get(name, unset))
+
+    expanded: dict[str, str] = {}
+    for name, value in env["env_vars"].items():
+        expanded[name] = re.sub(r"\$\{(\w+)\}|\$(\w+)", value_of, value)
+    return expanded
+
+
 def activate(env: Mapping[str, Any]) -> None:
-    """Make this new worker what a merged environment describes. Its variables are already set."""
-    follow_driver()
+    """Give this new worker a merged environment's folder and import path. Its variables are already set."""
     roots = [
         path if path.endswith(_ARCHIVES) else os.path.dirname(path) for path in env.get("py_modules", ())
     ]
     if working_dir := env.get("working_dir"):
         os.chdir(working_dir)
         roots.insert(0, working_dir)
+    if "PYTHONPATH" in env.get("env_vars", ()):  # Python put it behind the driver's path, packages and all.
+        sys.path[:0] = filter(None, os.environ["PYTHONPATH"].split(os.pathsep))
     if roots:
         sys.path[:0] = roots
         os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [*roots, os.environ.get("PYTHONPATH")]))
+
+
+def run_hooks(env: Mapping[str, Any]) -> None:
+    """Run the user code that an activated environment puts before a worker's first call."""
     for name in env.get("preload_modules", ()):
         import_module(name)
     if hook := env.get("worker_process_setup_hook"):

@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from aliquot._node.launch import Launch, needs_fresh_interpreter
-from aliquot._runtime_env import interpreter
+from aliquot._runtime_env import interpreter, variables
 
 if TYPE_CHECKING:
     from aliquot._wire.specs import JobSpec
@@ -34,22 +34,28 @@ _OF_THE_MACHINE_PREFIXES = (
     "ALIQUOT_TOKEN",
     "ALIQUOT_TLS_",
 )
+_READ_BY_LAUNCHERS = ("PATH", "UV_", "VIRTUAL_ENV", "NSYS_")
 
 
 def launch_for(job: JobSpec, runtime_env: Mapping[str, Any]) -> Launch:
     """Workers with equal launches share a fork server, so this holds only what must precede the fork."""
-    environ = dict(job.environ)
-    if job.hostname != socket.gethostname():
-        environ = {**os.environ, **{name: value for name, value in environ.items() if _travels(name)}}
-    for name, value in runtime_env.get("env_vars", {}).items():
-        if needs_fresh_interpreter(name):
-            environ[name] = value
+    environ = inherited_from(job)
     python = interpreter(runtime_env)
+    for name, value in variables(runtime_env, environ).items():
+        if needs_fresh_interpreter(name) or (python and name.startswith(_READ_BY_LAUNCHERS)):
+            environ[name] = value
     if python is None or "py_executable" not in runtime_env:
         own = (job.python if os.path.exists(job.python) else sys.executable,)
         return Launch(python or own, tuple(environ.items()), job.sys_path, job.preload)
     # Another interpreter has its own library and packages; it gets only the program's folders.
     return Launch(python, tuple(environ.items()), program_folders(job), job.preload)
+
+
+def inherited_from(job: JobSpec) -> dict[str, str]:
+    """The variables of a job's workers on this node, before those of their runtime_env."""
+    if job.hostname == socket.gethostname():
+        return dict(job.environ)
+    return {**os.environ, **{name: value for name, value in job.environ.items() if _travels(name)}}
 
 
 def _travels(name: str) -> bool:

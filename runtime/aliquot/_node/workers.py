@@ -14,10 +14,11 @@ from typing import TYPE_CHECKING, Any
 from aliquot._core import BOARD_SIZE, Board, decode_message, encode_message
 from aliquot._node.channel import close_all
 from aliquot._node.devices import device_environment
-from aliquot._node.environment import DEVICE_VARIABLES, WORKER_ENTRY, launch_for
+from aliquot._node.environment import DEVICE_VARIABLES, WORKER_ENTRY, inherited_from, launch_for
 from aliquot._node.memory_watch import MemoryWatch
 from aliquot._node.peer import Peer
 from aliquot._node.supervisor import Exit, Launch, Supervisor
+from aliquot._runtime_env import variables
 from aliquot._wire import messages
 from aliquot._wire.specs import Identity, JobSpec
 from aliquot.exceptions import RuntimeEnvSetupError
@@ -123,7 +124,7 @@ class Workers:
         id, worker = message.worker, self.running[message.worker]
         theirs, worker.unspawned = worker.unspawned, []
         launch, runtime_env = self._launch(job, message.runtime_env)
-        asked = runtime_env.get("env_vars", {})
+        asked = variables(runtime_env, inherited_from(job.spec))
         keeps_list = _keeps_device_list({**job.spec.environ, **asked}, asked, message.visible_gpus)
         visible = tuple(range(len(self._agent.inventory.devices))) if keeps_list else message.visible_gpus
         identity = self._agent.complete(

@@ -39,8 +39,9 @@ def main(payload: bytes, fds: list[int]) -> None:
 
 def _prepare(worker: Worker, runtime_env: dict[str, Any]) -> bool:
     try:
-        _ray.follow_driver()
         _runtime_env.activate(runtime_env)
+        _ray.follow_driver()
+        _runtime_env.run_hooks(runtime_env)
     except Exception:
         text = f"The worker's runtime_env could not be set up:\n{traceback.format_exc()}"
         worker.client.send(messages.Ending(failure("RuntimeEnvSetupError", text)))

@@ -1,0 +1,147 @@
+import json
+import os
+import subprocess
+import sys
+import zipfile
+
+import msgpack
+import pytest
+
+import aliquot
+from aliquot._runtime_env import interpreter, merge
+from aliquot.exceptions import RuntimeEnvSetupError
+from aliquot.runtime_env import RuntimeEnv, RuntimeEnvConfig
+
+
+@pytest.fixture
+def run(runtime):
+    return lambda env, function: aliquot.get(aliquot.remote(runtime_env=env)(function).remote())
+
+
+def script(path, body):
+    path.write_text(f"#!/bin/sh\n{body}\n")
+    path.chmod(0o755)
+    return path
+
+
+def test_variables_add_up_and_other_keys_replace(tmp_path):
+    parent = merge({}, {"env_vars": {"A": "parent", "B": "parent"}, "working_dir": ".", "py_modules": [json]})
+
+    child = merge(parent, RuntimeEnv(env_vars={"B": "child"}, working_dir=tmp_path, py_modules=[], pip=None))
+
+    assert child == {"env_vars": {"A": "parent", "B": "child"}, "working_dir": str(tmp_path)}
+    assert parent["working_dir"] == os.getcwd()
+
+
+def test_a_merged_environment_is_plain_data_that_can_be_given_again():
+    given = {"nsight": "default", "worker_process_setup_hook": lambda: 1, "py_executable": "a 'b c'"}
+    merged = merge({}, {**given, "config": RuntimeEnvConfig(eager_install=False)})
+
+    assert merge({}, msgpack.unpackb(msgpack.packb(merged))) == merged
+
+
+def test_nsight_goes_before_the_interpreter():
+    env = merge(
+        {}, {"nsight": {"o": "'worker_%p'", "stop-on-exit": "true"}, "py_executable": "uv run python"}
+    )
+
+    assert interpreter(env) == (
+        "nsys",
+        "profile",
+        "-o",
+        "worker_%p",
+        "--stop-on-exit=true",
+        "uv",
+        "run",
+        "python",
+    )
+    assert interpreter({}) is None
+
+
+@pytest.mark.parametrize(
+    ("env", "message"),
+    [
+        ({"pip": ["torch"]}, "virtual environment.*py_executable"),
+        ({"conda": "training"}, "py_executable"),
+        ({"env_var": {}}, "Did you mean 'env_vars'"),
+        ({"env_vars": {"RANK": 0}}, "Write 'RANK': '0'"),
+        ({"env_vars": {"A=B": ""}}, "cannot set 'A=B'"),
+        ({"working_dir": "no/such/folder"}, "does not exist"),
+        ({"working_dir": __file__}, "Give a folder"),
+        ({"working_dir": "s3://bucket/code.zip"}, "Download it"),
+        ({"py_modules": "package"}, "must be a list"),
+        ({"py_modules": [sys]}, "not a top-level module"),
+        ({"py_executable": "'python"}, "not a command"),
+        ({"worker_process_setup_hook": "setup"}, "package.module.function"),
+        ("env_vars", "must be a dict"),
+    ],
+)
+def test_a_bad_environment_is_refused_with_the_fix(env, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        merge({}, env)
+
+
+def test_code_and_files_in_the_environment_reach_a_worker_and_its_child(run, tmp_path):
+    for name in ["work dir/local.py", "libs/package/__init__.py", "single/lone.py"]:
+        (tmp_path / name).parent.mkdir(parents=True)
+        (tmp_path / name).write_text("# empty")
+    with zipfile.ZipFile(tmp_path / "built.whl", "w") as wheel:
+        wheel.writestr("wheeled.py", "")
+    modules = [tmp_path / name for name in ["libs/package", "single/lone.py", "built.whl"]]
+
+    def use():
+        exec(imports := "import local, package, lone, wheeled")
+        return os.listdir(), subprocess.call([sys.executable, "-c", imports], cwd="/")
+
+    files, status = run({"working_dir": tmp_path / "work dir", "py_modules": modules}, use)
+
+    assert "local.py" in files
+    assert status == 0
+
+
+def test_the_hook_runs_after_the_variables_are_set_and_before_the_task(run):
+    env = {"env_vars": {"A": "1"}, "worker_process_setup_hook": lambda: os.environ.update(B=os.environ["A"])}
+
+    assert run(env, lambda: os.environ["B"]) == "1"
+
+
+def test_a_child_task_inherits_its_parents_environment(run):
+    child = aliquot.remote(runtime_env={"env_vars": {"B": "2"}})(lambda: os.environ["A"] + os.environ["B"])
+
+    assert run({"env_vars": {"A": "1"}}, lambda: aliquot.get(child.remote())) == "12"
+
+
+def test_a_variable_can_extend_an_inherited_one(run):
+    env = {"env_vars": {"PATH": "/first:${PATH}", "PLAIN": "$5 for $nobody${NOT_SET}"}}
+
+    assert run(env, lambda: os.environ["PATH"]) == f"/first:{os.environ['PATH']}"
+    assert run(env, lambda: os.environ["PLAIN"]) == "$5 for $nobody"
+
+
+def test_a_pythonpath_in_the_variables_comes_before_installed_packages(run, tmp_path):
+    (tmp_path / "numpy.py").write_text("patched = True")
+    env = {"env_vars": {"PYTHONPATH": f"{tmp_path}:${{PYTHONPATH}}"}}
+
+    assert run(env, lambda: __import__("numpy").patched)
+
+
+def test_py_executable_and_nsight_start_the_worker(run, tmp_path):
+    python = script(tmp_path / "my python", f'VIA="$VIA python" exec {sys.executable} "$@"')
+    script(tmp_path / "nsys", 'shift 2; VIA=nsys exec "$@"')
+    path = {"PATH": f"{tmp_path}:{os.environ['PATH']}"}
+    env = {"py_executable": python, "nsight": {"stats": "true"}, "env_vars": path}
+
+    assert run(env, lambda: os.environ["VIA"]) == "nsys python"
+
+
+@pytest.mark.parametrize(
+    ("env", "message"),
+    [
+        ({"py_executable": "/no/such/python"}, "/no/such/python"),
+        ({"worker_process_setup_hook": lambda: 1 / 0}, "ZeroDivisionError"),
+        ({"preload_modules": ["no_such_module"]}, "no_such_module"),
+    ],
+)
+def test_an_environment_that_cannot_be_set_up_fails_the_call(run, env, message):
+    with pytest.raises(RuntimeEnvSetupError, match=message):
+        run(env, lambda: None)
