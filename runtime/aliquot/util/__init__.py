@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import Any
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
 
 from aliquot._client import current
 from aliquot._client.queries import ask
@@ -17,7 +18,16 @@ from aliquot.util.placement_group import (
     remove_placement_group,
 )
 
+if TYPE_CHECKING:
+    from aliquot.util.actor_pool import ActorPool
+    from aliquot.util.executor import Executor
+    from aliquot.util.worker_group import WorkerGroup, WorkerGroupError
+
 __all__ = [
+    "ActorPool",
+    "Executor",
+    "WorkerGroup",
+    "WorkerGroupError",
     "actor_death",
     "actor_is_alive",
     "deregister_serializer",
@@ -31,6 +41,24 @@ __all__ = [
     "remove_placement_group",
     "scheduling_strategies",
 ]
+
+# These load on first use: most programs need none of them.
+_HOMES = {
+    "ActorPool": "actor_pool",
+    "Executor": "executor",
+    "WorkerGroup": "worker_group",
+    "WorkerGroupError": "worker_group",
+}
+_SUBMODULES = ("collective", "multiprocessing", "queue")
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        if name in _HOMES:
+            return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+        if name in _SUBMODULES:
+            return import_module(f"{__name__}.{name}")
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 
 def get_node_ip_address() -> str:

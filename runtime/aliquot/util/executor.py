@@ -3,21 +3,19 @@
 from __future__ import annotations
 
 import concurrent.futures
-import contextlib
 import threading
-import time
 from collections import deque
 from collections.abc import Callable
 from queue import SimpleQueue
 from typing import Any, ParamSpec, TypeVar
 
 import aliquot
-from aliquot.exceptions import RayError
 
 __all__ = ["Executor"]
 
 _P = ParamSpec("_P")
 _T = TypeVar("_T")
+_RENEW_S = 0.1
 
 
 class Executor(concurrent.futures.Executor):
@@ -43,6 +41,7 @@ class Executor(concurrent.futures.Executor):
         self._finished: SimpleQueue[tuple[_Future, concurrent.futures.Future[Any]]] = SimpleQueue()
         self._collector: threading.Thread | None = None
         self._closed = False
+        self._in_task = _in_task()
 
     def submit(
         self, fn: Callable[_P, _T], /, *args: _P.args, **kwargs: _P.kwargs
@@ -64,8 +63,6 @@ class Executor(concurrent.futures.Executor):
             for future in unfinished:
                 future.cancel()
         if wait and collector is not None and collector is not threading.current_thread():
-            for future in unfinished:
-                future.wait_for_task(None)
             collector.join()
 
     def _start_waiting(self) -> None:
@@ -81,7 +78,7 @@ class Executor(concurrent.futures.Executor):
     def _collect(self) -> None:
         """Users' callbacks run here, where they may block without holding up the runtime's own thread."""
         while True:
-            future, outcome = self._finished.get()
+            future, outcome = self._next_finished()
             with self._lock:
                 self._started.remove(future)
                 self._start_waiting()
@@ -91,15 +88,27 @@ class Executor(concurrent.futures.Executor):
                     self._collector = None
                     return
 
+    def _next_finished(self) -> tuple[_Future, concurrent.futures.Future[Any]]:
+        """In a task, wait through the runtime, which lends the task's CPUs to the calls that it submitted.
+
+        That wait cannot be woken for a call submitted meanwhile, so it is renewed now and then.
+        """
+        while self._in_task and self._finished.empty():
+            with self._lock:
+                refs = [future.ref for future in self._started if future.ref is not None]
+            if aliquot.wait(refs, timeout=_RENEW_S)[0] or not refs:
+                break
+        return self._finished.get()
+
 
 class _Future(concurrent.futures.Future[Any]):
-    _ref: aliquot.ObjectRef[Any] | None = None
+    ref: aliquot.ObjectRef[Any] | None = None
 
     def start(self, task: Any, call: tuple[Any, ...]) -> concurrent.futures.Future[Any]:
         try:
             if self.cancelled():
                 raise concurrent.futures.CancelledError
-            ref = self._ref = task.remote(*call)
+            ref = self.ref = task.remote(*call)
             if self.cancelled():  # From another thread, too early to see the reference.
                 aliquot.cancel(ref)
             return ref.future()
@@ -109,7 +118,7 @@ class _Future(concurrent.futures.Future[Any]):
             return failed
 
     def finish(self, outcome: concurrent.futures.Future[Any]) -> None:
-        self._ref = None
+        self.ref = None
         if not self.set_running_or_notify_cancel():
             return
         if (error := outcome.exception()) is not None:
@@ -119,23 +128,16 @@ class _Future(concurrent.futures.Future[Any]):
 
     def cancel(self) -> bool:
         cancelled = super().cancel()
-        if cancelled and (ref := self._ref) is not None and aliquot.is_initialized():
+        if cancelled and (ref := self.ref) is not None and aliquot.is_initialized():
             aliquot.cancel(ref)
         return cancelled
 
-    def result(self, timeout: float | None = None) -> Any:
-        return super().result(self.wait_for_task(timeout))
 
-    def exception(self, timeout: float | None = None) -> BaseException | None:
-        return super().exception(self.wait_for_task(timeout))
-
-    def wait_for_task(self, timeout: float | None) -> float | None:
-        """Wait in the runtime, so that a task which waits lends its CPU. Return the time that is left."""
-        began = time.monotonic()
-        if (ref := self._ref) is not None and not self.done() and aliquot.is_initialized():
-            with contextlib.suppress(RayError):  # The future gets the same error.
-                aliquot.wait([ref], timeout=timeout and max(timeout, 0))
-        return None if timeout is None else timeout - (time.monotonic() - began)
+def _in_task() -> bool:
+    if not aliquot.is_initialized():
+        return False
+    context = aliquot.get_runtime_context()
+    return context.get_task_id() is not None and context.get_actor_id() is None
 
 
 def _call(fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

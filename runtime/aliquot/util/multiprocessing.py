@@ -51,7 +51,7 @@ class Pool(ThreadPool):
         processes = processes or max(1, int(aliquot.cluster_resources().get("CPU", 1)))
         self._crew = _Crew(initializer, tuple(initargs or ()), maxtasksperchild, ray_remote_args or {})
         self._crew.start(processes)
-        self.Process = self._crew.thread  # type: ignore[method-assign]
+        self.Process = self._crew.thread  # type: ignore[assignment, method-assign]
         super().__init__(processes)
 
     def apply(  # type: ignore[override]

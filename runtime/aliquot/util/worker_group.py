@@ -147,7 +147,7 @@ class WorkerGroup:
         self.master_addr: str = first.address
         self.master_port: int = aliquot.get(self._warden.reserve_port.remote(first.address))
         capture = options.get("placement_group_capture_child_tasks")
-        env = actor_class._options.get("runtime_env", {})
+        env = actor_class._aliquot_options.get("runtime_env", {})
         for rank, variables in enumerate(_rank_variables(self.devices, self.master_addr, self.master_port)):
             own = {
                 "scheduling_strategy": PlacementGroupSchedulingStrategy(
@@ -237,13 +237,14 @@ def _in_rank_order(placed: Sequence[BundleDevices], bundles: Sequence[int] | Non
     if bundles is not None:
         if not bundles or len(set(bundles)) < len(bundles) or not set(bundles) <= set(range(len(placed))):
             raise ValueError(
-                f"bundles is {list(bundles)}. Name at least one bundle from 0 to {len(placed) - 1}, each once."
+                f"bundles is {list(bundles)}. Name one or more of 0 to {len(placed) - 1}, each once."
             )
         placed = [place for place in placed if place.bundle in bundles]
     node_order = {node: order for order, node in enumerate(dict.fromkeys(place.node_id for place in placed))}
 
     def position(place: BundleDevices) -> tuple[int, list[int], int]:
-        numbers = [int(gpu) for gpu in place.gpu_ids if str(gpu).isdigit()]  # UUIDs keep bundle order.
+        # Devices named by UUID have no numbers, and keep their bundles' order.
+        numbers = [int(gpu) for gpu in place.gpu_ids if str(gpu).isdigit()]
         return node_order[place.node_id], numbers, place.bundle
 
     return sorted(placed, key=position)

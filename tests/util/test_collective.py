@@ -1,0 +1,79 @@
+from importlib.util import find_spec
+
+import numpy as np
+import pytest
+
+import aliquot
+from aliquot.util import collective
+from tests.support import SMALL_STORE
+
+pytestmark = pytest.mark.skipif(not find_spec("torch"), reason="needs torch")
+
+
+@aliquot.remote(num_cpus=0, runtime_env={"env_vars": {"GLOO_SOCKET_IFNAME": "lo"}})
+class Rank:
+    def run(self, function, rank):
+        return function(rank)
+
+
+@pytest.fixture(scope="module")
+def ranks():
+    aliquot.init(num_cpus=2, object_store_memory=SMALL_STORE)
+    actors = [Rank.remote(), Rank.remote()]
+    collective.create_collective_group(actors, 2, [0, 1], backend="gloo")
+    yield actors
+    aliquot.shutdown()
+
+
+def on_each(ranks, function):
+    return aliquot.get([actor.run.remote(function, rank) for rank, actor in enumerate(ranks)])
+
+
+@pytest.mark.parametrize(
+    ("operation", "expected"),
+    [
+        (lambda mine: collective.allreduce(mine), [5, 5]),
+        (lambda mine: collective.allreduce(mine, op=collective.ReduceOp.PRODUCT), [6, 6]),
+        (lambda mine: collective.reduce(mine, dst_rank=1), [2, 5]),
+        (lambda mine: collective.broadcast(mine, src_rank=1), [3, 3]),
+        (lambda mine: collective.reducescatter(mine, [mine * 1, mine * 10]), [5, 50]),
+        (lambda mine: collective.allgather([np.zeros(1), mine], mine * 2), [6, 6]),
+        (
+            lambda mine: collective.recv(mine, 0) if collective.get_rank() else collective.send(mine, 1),
+            [2, 2],
+        ),
+        (lambda mine: collective.barrier(), [2, 3]),
+    ],
+)
+def test_an_operation_works_in_place(ranks, operation, expected):
+    def apply(rank):
+        mine = np.array([rank + 2.0])
+        operation(mine)
+        return mine.item()
+
+    assert on_each(ranks, apply) == expected
+
+
+def test_a_second_group_has_its_own_ranks_and_its_name_can_be_used_again(ranks):
+    def reversed_broadcast(rank):
+        import torch
+
+        collective.init_collective_group(2, 1 - rank, "gloo", "reversed")
+        tensor = torch.tensor([rank])
+        collective.broadcast(tensor, 0, "reversed")
+        collective.barrier("reversed")
+        collective.destroy_collective_group("reversed")
+        return tensor.item(), collective.get_rank("reversed"), torch.distributed.is_initialized()
+
+    for _ in range(2):
+        assert on_each(ranks, reversed_broadcast) == [(1, -1, False)] * 2
+
+
+def test_two_processes_with_one_rank_fail_instead_of_waiting(ranks):
+    with pytest.raises(ValueError, match="Two processes joined as rank 1"):
+        on_each(ranks, lambda rank: collective.init_collective_group(2, 1, "gloo", "clash"))
+
+
+def test_a_result_is_never_written_into_a_shared_object(ranks):
+    with pytest.raises(ValueError, match="read-only"):
+        on_each(ranks, lambda rank: collective.allreduce(aliquot.get(aliquot.put(np.zeros(100_000)))))
