@@ -36,7 +36,7 @@ class Request(NamedTuple):
 
 def overlay(base: Mapping[str, Any], given: Mapping[str, Any], checked: Mapping[str, Any]) -> dict[str, Any]:
     """Lay `.options()` over earlier ones. Either way of saying where to run replaces both."""
-    merged = dict(base)
+    merged = {name: value for name, value in base.items() if name not in given}  # None restores a default.
     leaves_group = "placement_group" in given and given["placement_group"] is None
     if leaves_group or "scheduling_strategy" in checked or "placement_group" in checked:
         for name in _PLACEMENT_OPTIONS:

@@ -22,8 +22,9 @@ def install(ray: dict[str, Any]) -> None:
     if not any(isinstance(finder, _Finder) for finder in sys.meta_path):
         sys.meta_path.insert(0, _Finder())
     exported = [name for name in aliquot.__all__ if not name.startswith("_")]
-    loaded = {name: vars(aliquot)[name] for name in exported if name in vars(aliquot)}
-    ray.update({name: value for name, value in loaded.items() if not isinstance(value, ModuleType)})
+    for name in exported:
+        if not isinstance(value := getattr(aliquot, name), ModuleType):
+            ray[name] = value
     ray.update(ray_only.TOP_LEVEL, __all__=exported, __getattr__=_attribute_hook("ray", _lazy_export))
 
 
