@@ -38,6 +38,7 @@ def draw(figures: Figures, rows: Sequence[str], runtimes: Sequence[str], path: P
         right.set_yticks(range(len(rows)), [number(ratio) for ratio in ratios])
     axes.xaxis.set_major_formatter(lambda value, _: f"{value:,.10g}")
     axes.grid(color="#eeeeee")
+    axes.set_axisbelow(True)
     figure.legend(loc="outside upper center", ncols=len(runtimes), frameon=False)
     path.parent.mkdir(parents=True, exist_ok=True)
     with matplotlib.rc_context({"svg.hashsalt": "aliquot", "svg.fonttype": "none"}):
