@@ -10,7 +10,7 @@ from datetime import timedelta
 from typing import Any
 
 import aliquot
-from aliquot.exceptions import RayError, RayTaskError
+from aliquot.exceptions import GetTimeoutError, RayError, RayTaskError
 from aliquot.tune import _ranking
 from aliquot.tune._config import CheckpointConfig, FailureConfig, RunConfig, TuneConfig
 from aliquot.tune._history import as_result
@@ -96,12 +96,19 @@ class Driver:
                 self._fail(trial, error, retry=False)
                 continue
             self._seats.add(seat)
-            self._waiting[seat] = ready = seat.group.ready()
-            self._expected[ready] = seat, self._start
+            self._await_group(seat)
+
+    def _await_group(self, seat: Seat) -> None:
+        self._waiting[seat] = ready = seat.group.ready()
+        self._expected[ready] = seat, self._start
 
     def _start(self, seat: Seat, _: object = None) -> None:
+        try:
+            devices = seat.devices()
+        except GetTimeoutError:  # Its node has just been lost, and the next may be busy with our own trials.
+            return self._await_group(seat)
         self._store.admit(seat.trial)
-        self._store.write(record("start", seat.trial, devices=seat.devices()))
+        self._store.write(record("start", seat.trial, devices=devices))
         self._progress.started(seat.trial)
         first_report = seat.begin(self._function, self._store.history.path.parent.name)
         self._expected[first_report] = seat, self._take_report

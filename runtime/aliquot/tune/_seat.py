@@ -29,7 +29,8 @@ class Seat:
         self.runner: Any = None
 
     def devices(self) -> list[dict[str, Any]]:
-        return [{"address": held.address, "gpu_ids": list(held.gpu_ids)} for held in self.group.devices()]
+        bundles = self.group.devices(timeout=1)
+        return [{"address": bundle.address, "gpu_ids": bundle.gpu_ids} for bundle in bundles]
 
     def begin(self, function: Any, experiment: str) -> Any:
         """Start the trial, and return a reference to its first report."""
