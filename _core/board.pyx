@@ -80,7 +80,7 @@ cdef class Board:
                 return word & (LEASE_CLOSED - 1)
         return -1
 
-    def begin(self, int64_t call, int64_t caller, bytes name):
+    cpdef uint64_t begin(self, int64_t call, int64_t caller, bytes name):
         cdef uint64_t slot = self.memory.calls_begun
         cdef CallRecord* record = &self.memory.history[slot % HISTORY_CALLS]
         record.id, record.caller, record.started_ns, record.ended_ns = call, caller, wall_clock_ns(), 0
@@ -88,7 +88,7 @@ cdef class Board:
         board_store(&self.memory.calls_begun, slot + 1)
         return slot
 
-    def end(self, uint64_t slot, bint failed):
+    cpdef int64_t end(self, uint64_t slot, bint failed):
         if self.memory.calls_begun - slot > HISTORY_CALLS:
             return 0
         cdef CallRecord* record = &self.memory.history[slot % HISTORY_CALLS]
@@ -109,7 +109,7 @@ cdef class Board:
             )
         return calls
 
-    def reply(self, Channel channel, frame, bint more_follow):
+    cpdef reply(self, Channel channel, frame, bint more_follow):
         cdef bytes body = encode_message(frame)
         channel.write(body, not (more_follow and channel.in_burst() and self.journal(channel, body)))
 

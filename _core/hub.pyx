@@ -7,6 +7,9 @@
 from cpython.exc cimport PyErr_SetFromErrno
 from libc.math cimport ceil as c_ceil
 
+cdef extern from "<sched.h>" nogil:
+    int sched_yield()
+
 cdef extern from "<sys/epoll.h>" nogil:
     enum: EPOLLIN, EPOLL_CLOEXEC, EPOLL_CTL_ADD, EPOLL_CTL_DEL
     struct epoll_event:
@@ -26,6 +29,9 @@ cdef extern from "<sys/eventfd.h>" nogil:
 cdef enum:
     EVENTS_AT_ONCE = 64
     LONGEST_SLEEP_MS = 3_600_000
+    # Waking a sleeping core costs more than a short call. So a reader whose last wait was this
+    # short looks again, for at most as long, before it sleeps.
+    SPIN_NS = 50_000
 
 
 cdef int checked_syscall(int result) except -1:
@@ -73,12 +79,14 @@ cdef class Hub:
     cdef int outer, reader_bell, background_bell, pacer_bell
     cdef Pacer* pacer
     cdef dict channels
-    cdef bint has_reader
+    cdef bint has_reader, waits_are_short
+    cdef public int64_t spin_ns
     cdef set sleepers
     cdef readonly bint closed
 
     def __init__(self):
         self.guard = Guard()
+        self.spin_ns = SPIN_NS
         self.channels = {}
         self.sleepers = set()
         self.fd = self.outer = self.reader_bell = self.background_bell = self.pacer_bell = -1
@@ -184,7 +192,7 @@ cdef class Hub:
             if milliseconds:
                 waiter.reading = self
                 with nogil:
-                    count = epoll_wait(self.fd, events, EVENTS_AT_ONCE, milliseconds)
+                    count = self.await_events(events, milliseconds)
                 waiter.reading = None
             else:
                 count = epoll_wait(self.fd, events, EVENTS_AT_ONCE, 0)
@@ -195,6 +203,18 @@ cdef class Hub:
             if leads:
                 self.has_reader = False
             self.pacer.leave_foreground(leads and len(self.sleepers) > 0)
+
+    cdef int await_events(self, epoll_event* events, int milliseconds) noexcept nogil:
+        cdef int64_t began = monotonic_ns()
+        cdef int count
+        while self.waits_are_short and monotonic_ns() - began < self.spin_ns:
+            count = epoll_wait(self.fd, events, EVENTS_AT_ONCE, 0)
+            if count:
+                return count
+            sched_yield()  # The peer may be waiting for this very core.
+        count = epoll_wait(self.fd, events, EVENTS_AT_ONCE, milliseconds)
+        self.waits_are_short = monotonic_ns() - began < 2 * self.spin_ns
+        return count
 
     cdef dispatch(self, epoll_event* events, int count, bint answers_bell):
         cdef Channel channel

@@ -25,6 +25,7 @@ include "hub.pyx"
 include "references.pyx"
 include "calls.pyx"
 include "board.pyx"
+include "serving.pyx"
 
 # Shared memory.
 include "region.pyx"

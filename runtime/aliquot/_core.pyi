@@ -351,6 +351,53 @@ class Board:
 
     def last_replies(self) -> bytes: ...
 
+class Target:
+    """A function or a method, with the options that one caller gave it."""
+
+    spec: Final[Any]
+    streams: Final[bool]
+    is_special: Final[bool]  # It has max_calls, or captures its children.
+    function: Any
+    retry_on: tuple[type[BaseException], ...]
+
+    def __init__(self, spec: Any) -> None: ...
+
+class Received:
+    """A call, from its arrival at a worker to its reply."""
+
+    caller: Final[Inbox]
+    target: Final[Target]
+    frame: Final[tuple[Any, ...]]
+    id: Final[int]
+    lease: Final[int]
+    begun: Final[bool]
+    returned: bool
+    cancelled: bool
+    hands_over: bool  # References were held for its caller.
+    consumed: int  # Of its stream's items.
+    interrupt: Callable[[], object] | None  # Set while a cancellation can stop it.
+    resume: Callable[[], object] | None  # Wakes its stream, which may be waiting for the reader.
+
+    def begin(self, board: Board) -> tuple[Any, ...] | None:
+        """Record the start. Return the arguments, if neither they nor the function need loading."""
+
+    def end(self, board: Board, failed: bool) -> int:
+        """Record the end. Return the microseconds taken, or -1 if it has been answered already."""
+
+    def answer_if_scalar(self, board: Board, value: object, more_follow: bool) -> bool: ...
+
+class Inbox:
+    """A worker's connection from one caller. A subclass adds `on_other_frame(*frame)`."""
+
+    channel: Final[Channel]
+    client: Final[int]
+    targets: Final[dict[int, Target]]
+    unanswered: Final[dict[int, Received]]
+    lease: int
+
+    def __init__(self, client: int, accept: Callable[[list[Received]], None]) -> None: ...
+    def on_frames(self, frames: list[Any]) -> None: ...
+
 # Shared memory.
 
 class Region:

@@ -9,7 +9,7 @@ from aliquot._core import from_units
 
 
 def nodes() -> list[dict[str, Any]]:
-    """Every node, also those that were lost: `NodeID`, `Alive`, `NodeManagerAddress`, `Resources`, `Labels`."""
+    """Every node, lost ones too: `NodeID`, `Alive`, `NodeManagerAddress`, `Resources`, `Labels`."""
     return [
         {
             "NodeID": node["id"],

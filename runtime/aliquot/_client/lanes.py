@@ -120,14 +120,17 @@ class CallLane(Lane):
     def refuse(self, cause: Payload) -> None:
         """Fail every call that has not been sent, and every later one."""
         self.failure, self.direct = cause, False
+        for call in self.give_up_unsent():
+            self.fail(call, cause)
+
+    def give_up_unsent(self) -> list[Call]:
         unsent = list(self.unsent())
         self.queue.clear()
         self.set_aside.clear()
         self.cancelled_in_queue = 0
         for call in unsent:
-            call.cancelled = True  # First all, since one may be another's argument.
-        for call in unsent:
-            self.fail(call, cause)
+            call.cancelled = True  # So that an argument that arrives later does not revive it.
+        return unsent
 
     def on_backlog(self) -> None:
         """A call had to wait, and `patience` has run out."""

@@ -38,6 +38,7 @@ FROM_CLIENTS: dict[type, Callable[[State, Client, Any], None]] = {
     messages.CreateGroup: groups.on_create_group,
     messages.RemoveGroup: groups.on_remove_group,
     messages.Share: objects.on_share,
+    messages.Promise: objects.on_promise,
     messages.Resolve: objects.on_resolve,
     messages.Hold: objects.on_hold,
     messages.Drop: objects.on_drop,

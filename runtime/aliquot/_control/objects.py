@@ -15,6 +15,15 @@ def on_share(state: State, client: Client, message: messages.Share) -> None:
         resolve(state, message.object, message.payload)
 
 
+def on_promise(state: State, client: Client, message: messages.Promise) -> None:
+    for id in message.objects:
+        record = state.objects.get(id)
+        if record is not None and record.producer is not None:
+            record.producer.promised.discard(id)
+            record.producer = client
+            client.promised.add(id)
+
+
 def on_resolve(state: State, client: Client, message: messages.Resolve) -> None:
     resolve(state, message.object, message.payload)
 

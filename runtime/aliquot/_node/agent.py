@@ -114,7 +114,7 @@ class Agent:
         )
 
     def add_client(self, id: int, fd: int) -> Peer:
-        peer = self.clients[id] = Peer(fd, partial(self._on_message, id), partial(self.clients.pop, id))
+        peer = self.clients[id] = Peer(fd, partial(self._on_message, id), partial(self._forget, id))
         return peer
 
     def add_driver(self, sock: socket.socket, pid: int, on_left: Callable[[], None] | None = None) -> None:
@@ -149,6 +149,9 @@ class Agent:
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
 
+    def _forget(self, id: int) -> None:
+        del self.clients[id]
+
     def _accept(self) -> None:
         try:
             sock, _ = self._listener.accept()
@@ -169,7 +172,7 @@ class Agent:
         if type(message) is not messages.Join:
             raise FrameError("A driver must begin with Join.")
         if message.version != __version__:
-            text = f"This program has aliquot {message.version}, but the runtime has {__version__}. Install the same."
+            text = f"This is aliquot {message.version}, but the runtime is {__version__}. Install the same."
             peer.send(messages.Answer(0, failure("ConnectionError", text)))
             peer.close()
             return

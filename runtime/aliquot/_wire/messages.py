@@ -88,6 +88,12 @@ class Share(NamedTuple):
     payload: Payload
 
 
+class Promise(NamedTuple):
+    """The sender has taken over the calls that will make these objects."""
+
+    objects: tuple[int, ...]
+
+
 class Resolve(NamedTuple):
     object: int
     payload: Payload

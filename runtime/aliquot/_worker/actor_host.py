@@ -9,12 +9,11 @@ from typing import Any, Protocol
 
 from aliquot._client import current
 from aliquot._client.client import Client
-from aliquot._core import Board
+from aliquot._core import Board, Received, Target
 from aliquot._store import errors
 from aliquot._wire import messages
 from aliquot._wire.payloads import failure
 from aliquot._worker.async_calls import EventLoopGroup
-from aliquot._worker.callers import Received, Target
 from aliquot._worker.threaded_calls import ThreadGroup
 from aliquot._worker.worker import Worker
 
@@ -62,8 +61,7 @@ class ActorHost(Worker):
             return lambda: True
         if name == "__ray_terminate__":
             return partial(self.exit, "__ray_terminate__ was called")
-        # Looked up for each call, since an actor may replace its own methods.
-        return lambda *args, **kwargs: getattr(self.instance, name)(*args, **kwargs)
+        return getattr(self.instance, name)
 
     def accept(self, arrived: list[Received]) -> None:
         if self._groups is None:
@@ -99,7 +97,8 @@ class ActorHost(Worker):
         self._birth = None
         slot = self.board.begin(spec.id, 0, f"{spec.class_name}.__init__".encode(errors="replace"))
         try:
-            self.instance = self.with_inputs(unpack(spec.cls), *unpack(spec.arguments), inputs)()
+            cls, (args, kwargs) = unpack(spec.cls), unpack(spec.arguments)
+            self.instance = self.with_inputs(cls, args, kwargs, inputs)()
         except Exception as error:
             self.board.end(slot, True)
             self._end(
@@ -165,6 +164,9 @@ class ActorHost(Worker):
                 hook()
         except Exception:
             traceback.print_exc()
-        hook = self.instance = None  # Its __del__ runs now.
+        with self.client.guard:
+            for caller in self.callers:
+                caller.targets.clear()  # They hold its methods.
+        hook = self.instance = self.main_call = None  # Its __del__ runs now.
         if not self.exiting:
             self.finish_own_calls()

@@ -15,8 +15,8 @@ from typing import Any
 import uvloop
 
 from aliquot._client import current
+from aliquot._core import Received
 from aliquot._wire import calls
-from aliquot._worker.callers import Received
 from aliquot._worker.worker import Worker
 
 
@@ -73,23 +73,23 @@ class EventLoopGroup:
             self._running[call] = self._loop.create_task(self._run(call))
 
     async def _run(self, call: Received) -> None:
-        worker = self._worker
-        call.interrupt, call.begun = partial(self._interrupt, call), True
+        worker, client, frame = self._worker, self._worker.client, None
+        call.interrupt = partial(self._interrupt, call)
+        arguments = call.begin(worker.board)
         current.running_call.set(call)
-        slot = worker.board.begin(call.id, call.caller.client, call.target.label)
         try:
             if call.cancelled:
                 raise asyncio.CancelledError
-            function, arguments = call.target.function, call.frame[3]
-            if function is None or arguments is None or call.frame[5]:
-                value = worker.bind(call)()
-            else:
-                value = function(*arguments)
+            value = worker.bind(call)() if arguments is None else call.target.function(*arguments)
             if type(value) is CoroutineType:
                 value = await value
-            if call.target.spec.num_returns == calls.STREAMING:
-                value = await self._stream(call, value)  # type: ignore[func-returns-value]
-            frame = worker.result_frame(call, value)
+            if call.target.streams:
+                await self._stream(call, value)
+                value = None
+            more_follow = len(self._running) > 1 or bool(self._waiting)
+            is_settled = client.promises == client.promises_fenced and not worker.exiting
+            if not (is_settled and call.answer_if_scalar(worker.board, value, more_follow)):
+                frame = worker.result_frame(call, value)
         except (SystemExit, GeneratorExit):
             raise
         except BaseException as error:
@@ -98,9 +98,11 @@ class EventLoopGroup:
             call.interrupt = None
             del self._running[call]
         more_follow = bool(self._running or self._waiting)
-        worker.answer(call, frame, slot, more_follow)
-        if more_follow:
+        if frame is not None:
+            worker.answer(call, frame, more_follow)
+        if more_follow and not self._flush_due:
             self._flush_soon()
+        if self._waiting:
             self._start_calls()
 
     async def _stream(self, call: Received, items: Any) -> None:

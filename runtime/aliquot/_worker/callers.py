@@ -1,11 +1,10 @@
-"""A worker's connections from its callers, and the calls that arrive on them."""
+"""A worker's connection from a caller: what arrives on it besides calls."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from aliquot._core import Channel
+from aliquot._core import Inbox, Target
 from aliquot._wire import calls
 from aliquot._wire.calls import CallSpec
 
@@ -13,58 +12,18 @@ if TYPE_CHECKING:
     from aliquot._worker.worker import Worker
 
 
-class Target:
-    """A function or a method, with the options that one caller gave it."""
-
-    __slots__ = ("function", "label", "retry_on", "spec")
-
-    def __init__(self, spec: CallSpec) -> None:
-        self.spec = spec
-        self.label = spec.name.encode(errors="replace") if spec.recorded else b""
-        self.function: Callable[..., Any] | None = None  # Loaded by its first call, like `retry_on`.
-        self.retry_on: tuple[type[BaseException], ...] = ()
-
-
-class Received:
-    """A call, from its arrival to its reply."""
-
-    begun = returned = cancelled = False
-    hands_over = False  # References were held for its caller.
-    consumed = 0  # Of its stream's items.
-    interrupt: Callable[[], object] | None = None  # Set while a cancellation can stop it.
-    resume: Callable[[], object] | None = None  # Wakes its stream, which may be waiting for the reader.
-
-    def __init__(self, caller: Caller, frame: tuple[Any, ...]) -> None:
-        self.caller, self.frame, self.id = caller, frame, frame[1]
-        self.target, self.lease = caller.targets[frame[2]], caller.lease
-
-
-class Caller:
+class Caller(Inbox):
     def __init__(self, worker: Worker, client: int) -> None:
-        self.worker, self.client = worker, client
-        self.channel = Channel()
-        self.targets: dict[int, Target] = {}
-        self.unanswered: dict[int, Received] = {}
-        self.lease = 0
-
-    def on_frames(self, frames: list[Any]) -> None:
-        arrived, unanswered = [], self.unanswered
-        for frame in frames:
-            if frame[0] == calls.CALL:
-                call = unanswered[frame[1]] = Received(self, frame)
-                arrived.append(call)
-            else:
-                self._on_other_frame(*frame)
-        if arrived:
-            self.worker.accept(arrived)
+        super().__init__(client, worker.accept)
+        self.worker = worker
 
     def on_end(self) -> None:
         """Calls that were sent still run, but no stream goes on for a reader that is gone."""
         for call in list(self.unanswered.values()):
-            if call.target.spec.num_returns == calls.STREAMING:
+            if call.target.streams:
                 self.worker.cancel(call, recursive=False)
 
-    def _on_other_frame(self, kind: int, number: int = 0, detail: Any = None) -> None:
+    def on_other_frame(self, kind: int, number: int = 0, detail: Any = None) -> None:
         if kind == calls.DEFINE:
             self.targets[number] = Target(CallSpec(*detail))
         elif kind == calls.FORGET:

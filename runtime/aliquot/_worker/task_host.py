@@ -11,9 +11,9 @@ from typing import Any
 
 from aliquot._client import current
 from aliquot._client.client import Client
-from aliquot._core import Board
+from aliquot._core import Board, Received, Target
 from aliquot._wire import messages
-from aliquot._worker.callers import Received, Target
+from aliquot._worker import bequest
 from aliquot._worker.worker import Worker
 
 FIRST_CALL_SECONDS = 1.0  # A lease that nobody uses ends after this.
@@ -35,7 +35,8 @@ class TaskHost(Worker):
         self._functions: OrderedDict[int, Callable[..., Any]] = OrderedDict()
         self._calls_made: Counter[int] = Counter()
         self._captures = False
-        client.handlers |= {messages.BeginLease: self._on_begin_lease, messages.EndLease: self._on_end_lease}
+        client.handlers[messages.BeginLease] = self._on_begin_lease
+        client.handlers[messages.EndLease] = self._on_end_lease
         signal.signal(signal.SIGINT, self._on_sigint)
 
     def serve(self) -> None:
@@ -48,16 +49,18 @@ class TaskHost(Worker):
             if not claim(call.lease):
                 self._drop(call)
                 continue
-            spec = call.target.spec
-            if spec.captures_children != self._captures:
-                self._capture(spec.captures_children)
+            is_special = call.target.is_special
+            if is_special or self._captures:
+                self._capture(call.target.spec.captures_children)
             self._served, call.interrupt, self.main_call = True, interrupt, call
             self.run(call)
             self.main_call = None
-            if spec.max_calls:
+            if is_special and call.target.spec.max_calls:
                 self._count_call(call)
             if self._contended and time.monotonic() > self._began_at + TURN_SECONDS:
                 self._end_lease(call.lease)
+        if self.grant.gpus:
+            bequest.leave_unsent_calls(self.client)
         self.finish_own_calls()
 
     def load(self, target: Target) -> Callable[..., Any]:
@@ -123,15 +126,15 @@ class TaskHost(Worker):
             self._end_lease(call.lease, spent=True)
 
     def _capture(self, captures: bool) -> None:
-        self._captures = captures
-        current.context = current.Context(self.client, self.grant.group if captures else 0)
+        if captures != self._captures:
+            self._captures = captures
+            current.context = current.Context(self.client, self.grant.group if captures else 0)
 
     def _on_begin_lease(self, message: messages.BeginLease) -> None:
         self.lease = self._newest_lease = message.lease
         self.grant, self._began_at = message.grant, time.monotonic()
         self._served = self._contended = self._closed = False
-        if self._captures:
-            self._capture(False)
+        self._capture(False)
         early, self._early = self._early, []
         if early:
             self.accept(early)

@@ -6,7 +6,7 @@ import queue
 import threading
 
 from aliquot._client import current
-from aliquot._worker.callers import Received
+from aliquot._core import Received
 from aliquot._worker.worker import Worker
 
 

@@ -12,12 +12,12 @@ from typing import Any
 
 from aliquot._client import current
 from aliquot._client.client import Client
-from aliquot._core import RESULT, Board, Call, ObjectRef, Waiter, block_on, is_scalar
+from aliquot._core import RESULT, Board, Call, ObjectRef, Received, Target, Waiter, block_on, is_scalar
 from aliquot._store import errors
 from aliquot._wire import calls, messages
 from aliquot._wire.payloads import RAISED, Payload, failure, references_in
 from aliquot._wire.specs import ActorSpec, Grant
-from aliquot._worker.callers import Caller, Received, Target
+from aliquot._worker.callers import Caller
 
 Frame = tuple[Any, ...]
 FLUSH_SECONDS = 60.0
@@ -39,7 +39,7 @@ class Worker:
         self.retiring = False
         self.exiting = False  # Set by `exit_actor`, which fails the calls in flight.
         self.main_call: Received | None = None  # What threads that user code starts are working for.
-        self._callers: set[Caller] = set()
+        self.callers: set[Caller] = set()
         self._blocked_threads = 0
         client.handlers |= {messages.Caller: self._on_caller, messages.Retire: self._on_retire}
 
@@ -58,27 +58,26 @@ class Worker:
 
     def run(self, call: Received) -> None:
         """Run a call on this thread, and answer it. SystemExit passes through, unanswered."""
-        call.begun = True
-        slot = self.board.begin(call.id, call.caller.client, call.target.label)
+        arguments, client = call.begin(self.board), self.client
         try:
             try:
                 if call.cancelled:
                     raise KeyboardInterrupt
-                function, arguments = call.target.function, call.frame[3]
-                if function is None or arguments is None or call.frame[5]:
-                    value = self.bind(call)()
-                else:
-                    value = function(*arguments)
-                if call.target.spec.num_returns == calls.STREAMING:
-                    value = self._stream(call, value)
+                value = self.bind(call)() if arguments is None else call.target.function(*arguments)
+                if call.target.streams:
+                    self._stream(call, value)
+                    value = None
             finally:
                 call.returned = True
+            is_settled = client.promises == client.promises_fenced and not self.exiting
+            if is_settled and call.answer_if_scalar(self.board, value, bool(self.ready)):
+                return
             frame = self.result_frame(call, value)
         except SystemExit:
             raise
         except BaseException as error:
             frame = self.failure_frame(call, error)
-        self.answer(call, frame, slot, bool(self.ready))
+        self.answer(call, frame, bool(self.ready))
 
     def bind(self, call: Received) -> Callable[[], Any]:
         target, (_, _, _, arguments, packed, inputs) = call.target, call.frame
@@ -122,12 +121,11 @@ class Worker:
         payload = (RAISED, inner, references_in(inner))
         return calls.FAILED, call.id, payload, isinstance(error, call.target.retry_on)
 
-    def answer(self, call: Received, frame: Frame, slot: int, more_follow: bool) -> None:
+    def answer(self, call: Received, frame: Frame, more_follow: bool) -> None:
         kind = frame[0]
-        microseconds = self.board.end(slot, kind == calls.FAILED)
-        if self.exiting or call.caller.unanswered.pop(call.id, None) is None:
-            return
-        self.send(call, (*frame, microseconds) if kind == RESULT else frame, more_follow)
+        microseconds = call.end(self.board, kind == calls.FAILED)
+        if microseconds >= 0 and not self.exiting:
+            self.send(call, (*frame, microseconds) if kind == RESULT else frame, more_follow)
 
     def send(self, call: Received, frame: Frame, more_follow: bool) -> None:
         client = self.client
@@ -176,8 +174,9 @@ class Worker:
         """Calls that this worker made still need it: it sends them, and passes their results on."""
         while True:
             with self.client.guard:
-                waiting = [_completion(call) for call in self.client.unfinished_calls()]
+                waiting = [completion_of(call) for call in self.client.unfinished_calls()]
             if not waiting:
+                self.client.report_exactly()  # The worker of a lease that outlives its caller is killed.
                 return
             block_on(self.client.hub, waiting, len(waiting), -1, False)
 
@@ -186,7 +185,7 @@ class Worker:
         deadline = time.monotonic() + FLUSH_SECONDS
         while not self.client.hub.flush() and (left := deadline - time.monotonic()) > 0:
             poller = select.poll()
-            for channel in (self.client.channel, *(caller.channel for caller in list(self._callers))):
+            for channel in (self.client.channel, *(caller.channel for caller in list(self.callers))):
                 if channel.unsent and not channel.ended:
                     poller.register(channel.fd, select.POLLOUT)
             poller.poll(min(left, 0.1) * 1000)
@@ -232,10 +231,10 @@ class Worker:
         if fd < 0:
             return  # No descriptor was free. The caller sees its socket close.
         caller = Caller(self, message.client)
-        self._callers.add(caller)
+        self.callers.add(caller)
 
         def on_end() -> None:
-            self._callers.discard(caller)
+            self.callers.discard(caller)
             caller.on_end()
 
         self.client.hub.add(caller.channel, fd, caller.on_frames, on_end)
@@ -250,7 +249,7 @@ def _cancelled_frame(call: Received) -> Frame:
     return calls.FAILED, call.id, failure("TaskCancelledError", text), False
 
 
-def _completion(call: Call) -> ObjectRef[Any]:
+def completion_of(call: Call) -> ObjectRef[Any]:
     if isinstance(call.returns, list):
         return call.returns[0]
     return call.returns if isinstance(call.returns, ObjectRef) else call.returns.completed
