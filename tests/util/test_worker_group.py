@@ -9,10 +9,12 @@ from pathlib import Path
 import pytest
 
 import aliquot
+from aliquot.cluster_utils import Cluster
 from aliquot.exceptions import GetTimeoutError, RayActorError
 from aliquot.util import WorkerGroup, WorkerGroupError, actor_death, placement_group, remove_placement_group
 from aliquot.util.placement_group import BundleDevices
 from aliquot.util.worker_group import _in_rank_order, _rank_variables
+from tests.support import SMALL_STORE
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "worker_group.py"
 
@@ -63,6 +65,13 @@ def test_groups_that_share_bundles_have_each_rank_on_one_gpu(bundles):
             str(group.master_port),
         ]
     assert trainers.master_port != engines.master_port
+
+
+def test_with_the_groups_gpus_shown_the_local_rank_is_a_ranks_own_device(bundles):
+    group = WorkerGroup(Rank, bundles, num_gpus=1, show_group_gpus=True)
+
+    assert group.call("read", "CUDA_VISIBLE_DEVICES") == ["0,1,2"] * 3
+    assert group.call("run", lambda: aliquot.get_runtime_context().get_gpu_positions()) == [[0], [1], [2]]
 
 
 def test_ranks_go_node_by_node_and_ascend_by_device():
@@ -143,6 +152,23 @@ def test_a_group_ends_when_it_is_dropped(bundles):
     deaths = [actor_death(worker) for worker in WorkerGroup(Rank, bundles, num_gpus=1).workers]
 
     assert all(aliquot.get(deaths))
+
+
+@pytest.mark.slow
+def test_a_group_spans_nodes_and_ends_when_one_is_lost():
+    aliquot.shutdown()
+    with Cluster() as cluster:
+        nodes = [cluster.add_node(num_cpus=2, num_gpus=2, object_store_memory=SMALL_STORE) for _ in range(2)]
+        cluster.connect()
+        group = WorkerGroup(Rank, placement_group([{"GPU": 1}] * 4), num_gpus=1)
+        assert group.call("read", "LOCAL_RANK") == group.call("read", "CUDA_VISIBLE_DEVICES") == list("0101")
+        hanging = group.submit("fail_or_hang", None)
+
+        cluster.remove_node(nodes[1], allow_graceful=False)
+
+        with pytest.raises(WorkerGroupError):
+            group.gather(hanging)
+        assert all_dead(group)
 
 
 @pytest.mark.slow

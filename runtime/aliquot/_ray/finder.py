@@ -13,6 +13,8 @@ from aliquot._ray import absent, ray_only
 
 _MOVED = {
     "ray.cloudpickle": "cloudpickle",
+    "ray.util.collective.collective": "aliquot.util.collective",
+    "ray.util.collective.types": "aliquot.util.collective",
     "ray.util.multiprocessing.pool": "aliquot.util.multiprocessing",
 }
 

@@ -6,6 +6,7 @@ from typing import Any
 
 import aliquot
 from aliquot import util
+from aliquot._api.ids import ActorID, PlacementGroupID
 from aliquot._client.current import client
 from aliquot._client.queries import ask
 from aliquot._core import from_units
@@ -67,7 +68,7 @@ def _absent(module: str, *names: str) -> dict[str, type]:
     return {name: placeholder(f"{module}.{name}") for name in names}
 
 
-TOP_LEVEL = {"ObjectID": aliquot.ObjectRef}
+TOP_LEVEL = {"ObjectID": aliquot.ObjectRef, "ActorID": ActorID, "PlacementGroupID": PlacementGroupID}
 
 _PER_NODE = {
     "available_resources_per_node": available_resources_per_node,
@@ -93,5 +94,6 @@ _MODULES: dict[str, Mapping[str, Any]] = {
     ),
     "ray.experimental.state.api": {"get_actor": get_actor},
     "ray.scripts.scripts": {"memory_summary": memory_summary},
+    "ray.util.state": {"get_actor": get_actor},
     "ray.util.annotations": dict.fromkeys(["PublicAPI", "DeveloperAPI", "Deprecated"], unchanged),
 }
