@@ -107,8 +107,8 @@ def get_actor(name: str, namespace: str | None = None) -> ActorHandle[Any]:
     if found is None:
         where = namespace or current.client().identity.namespace
         raise ValueError(
-            f"No actor is named {name!r} in the namespace {where!r}. It may not exist yet, have died with its "
-            f"last handle, or be in another namespace: see util.list_named_actors(all_namespaces=True)."
+            f"No actor is named {name!r} in the namespace {where!r}. It may not exist yet, have died "
+            f"with its last handle, or be elsewhere: see util.list_named_actors(all_namespaces=True)."
         )
     return found
 
@@ -195,7 +195,7 @@ def _interface(code: _Class, options: Mapping[str, Any], concurrent: bool) -> me
     out_of_order = options.get("allow_out_of_order_execution", concurrent or bool(groups))
     if concurrent and not out_of_order:
         raise ValueError(
-            f"{name} is async or threaded, so its calls overlap and allow_out_of_order_execution cannot be False."
+            f"{name} is async or threaded, so allow_out_of_order_execution cannot be False. Leave it out."
         )
     return methods.Interface(
         name,

@@ -20,7 +20,7 @@ def get_gpu_ids() -> list[int] | list[str]:
 
 
 def get_resource_ids() -> dict[str, list[tuple[Any, float]]]:
-    """What this worker holds: for each resource, (id, amount) pairs. In a group, the names are the group's."""
+    """What this worker holds: (id, amount) pairs for each resource, under its group's names if in one."""
     grant = _grant()
     held: dict[str, list[tuple[Any, float]]] = {
         name: [(0, from_units(units))] for name, units in grant.amounts.items() if units

@@ -3,6 +3,7 @@ import os
 import subprocess
 import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
@@ -46,15 +47,15 @@ def test_importing_aliquot_loads_nothing_heavy(tmp_path):
 def test_shutdown_ends_every_process_wakes_waiters_and_allows_another_init(start, tmp_path):
     before = set(psutil.Process().children(recursive=True))
     start()
-    began, errors = Gate(tmp_path / "began"), []
+    began = Gate(tmp_path / "began")
     never = call.remote(lambda: (began.open(), threading.Event().wait()))
-    waiter = threading.Thread(target=lambda: errors.append(pytest.raises(RaySystemError, aliquot.get, never)))
-    waiter.start()
-    began.wait()
-    started = set(psutil.Process().children(recursive=True)) - before
-    aliquot.shutdown()
-    waiter.join()
-    assert errors and not aliquot.is_initialized()
+    with ThreadPoolExecutor(1) as pool:
+        waiter = pool.submit(aliquot.get, never)
+        began.wait()
+        started = set(psutil.Process().children(recursive=True)) - before
+        aliquot.shutdown()
+    assert isinstance(waiter.exception(), RaySystemError)
+    assert not aliquot.is_initialized()
     assert [process for process in started if is_running(process.pid)] == []
 
     start()

@@ -101,8 +101,10 @@ def test_resource_ids_name_the_group_and_only_an_index_that_was_asked_for():
     id = group.id.hex()
     indexed = aliquot.get(holder(group, 1, num_cpus=2, num_gpus=1).call.remote(aliquot.get_resource_ids))
     assert indexed == {
-        **dict.fromkeys([f"CPU_group_{id}", f"CPU_group_1_{id}"], [(0, 2.0)]),
-        **dict.fromkeys([f"GPU_group_{id}", f"GPU_group_1_{id}"], [(1, 1.0)]),
+        f"CPU_group_{id}": [(0, 2.0)],
+        f"CPU_group_1_{id}": [(0, 2.0)],
+        f"GPU_group_{id}": [(1, 1.0)],
+        f"GPU_group_1_{id}": [(1, 1.0)],
     }
     wildcard = call.options(num_gpus=0.5, placement_group=group).remote(aliquot.get_resource_ids)
     assert list(aliquot.get(wildcard)) == [f"GPU_group_{id}"]

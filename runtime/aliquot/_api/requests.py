@@ -136,7 +136,7 @@ def _part_of_each(name: str, needs: Needs) -> dict[str, int]:
     gpus = dict(needs.amounts).get("GPU", 0)
     if count > 1 and (0 in part.values() or (gpus > count * WHOLE and gpus % (count * WHOLE))):
         raise ValueError(
-            f"{name} asks for {_show(dict(needs.amounts))}, which does not split evenly over {count} bundles: "
+            f"{name} asks for {_show(dict(needs.amounts))}, which does not split over {count} bundles: "
             f"each part must be at least 0.0001, and of GPUs a fraction of one or a whole number."
         )
     return part
@@ -167,8 +167,9 @@ def _runtime_env_for(name: str, options: Mapping[str, Any], needs: Needs, client
     lists: Sequence[str] = [each for each in _DEVICE_LISTS if each in variables]
     if lists and "GPU" in dict(needs.amounts) and not _keeps_device_list(variables):
         raise ValueError(
-            f"{name} asks for a GPU and also sets {lists[0]} in env_vars, so it could run on a device that is "
-            f"someone else's. Remove one, or set RAY_EXPERIMENTAL_NOSET_{lists[0]}=1 to choose devices yourself."
+            f"{name} asks for a GPU and also sets {lists[0]} in env_vars, so it could run on a device "
+            f"that is someone else's. Remove one, or choose devices yourself by setting "
+            f"RAY_EXPERIMENTAL_NOSET_{lists[0]}=1."
         )
     return encode_message(merged) if "runtime_env" in options else client.identity.runtime_env
 

@@ -143,7 +143,7 @@ class Client:
             return self.actor_lanes[actor]
 
     def leave_group(self, group: int) -> None:
-        """Needs the guard. No later task of this process slips onto a lease in a group that it has removed."""
+        """Needs the guard. No later task slips onto a lease in a group that this process has removed."""
         for lane in self.task_lanes.values():
             if lane.spec.needs.group == group:
                 lane.refuse(failure("TaskPlacementGroupRemoved", "The task's placement group was removed."))

@@ -112,8 +112,9 @@ def on_memory_short(state: State, node: Node, message: messages.MemoryShort) -> 
     victim = max(residents, key=_expendability)
     work = "an idle worker" if not (victim.lease or victim.actor) else victim.label
     reason = (
-        f"the node {node.spec.host} was using {message.used / 2**30:.2f} of its {message.limit / 2**30:.2f} GiB, "
-        f"so it ended {work} (pid {victim.pid}). Give such work memory= or more num_cpus, so that less runs at once"
+        f"the node {node.spec.host} was using {message.used / 2**30:.2f} of its "
+        f"{message.limit / 2**30:.2f} GiB, so it ended {work} (pid {victim.pid}). "
+        f"Give such work memory= or more num_cpus, so that less runs at once"
     )
     state.warn(victim.job, f"Out of memory: {reason}.")
     if victim.actor is not None:

@@ -67,7 +67,7 @@ def get_node_ip_address() -> str:
 
 
 def list_named_actors(all_namespaces: bool = False) -> list[Any]:
-    """The names in the current namespace; with `all_namespaces`, a dict of `name` and `namespace` for each."""
+    """The names in the current namespace; with `all_namespaces`, dicts of `name` and `namespace`."""
     names = ask("actor_names")
     if all_namespaces:
         return [{"name": name, "namespace": namespace} for namespace, name in names]
@@ -85,7 +85,7 @@ def actor_is_alive(actor: Any) -> bool:
 
 
 def actor_death(actor: Any) -> ObjectRef[str]:
-    """A reference that resolves, to the cause, when the actor dies for good. It does not keep the actor alive."""
+    """A reference that resolves, to the cause, when the actor dies for good. It is not a handle."""
     ref = _reference_of(actor, "actor_death")
     return ref._objects.client.ask_later("actor_death", actor_id=ref._id)
 

@@ -191,7 +191,7 @@ def get_placement_group(placement_group_name: str) -> PlacementGroup:
     if id is None:
         raise ValueError(
             f"No placement group is named {placement_group_name!r} in the namespace "
-            f"{client.identity.namespace!r}. To share one between programs, give both the same init(namespace=)."
+            f"{client.identity.namespace!r}. Programs that share one need the same init(namespace=)."
         )
     return PlacementGroup(PlacementGroupID(id))
 
