@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import logging
 import socket
+from contextlib import closing
 from typing import Any
 
 from aliquot._node import heartbeat
@@ -113,9 +114,10 @@ class _Member:
     async def _check_for_death(self) -> None:
         """A closed connection alone proves nothing about the workers. A closed port does."""
         try:
-            _, writer = await asyncio.open_connection(*split_address(self._spec.address))
-            writer.close()
-        except (ConnectionRefusedError, ConnectionResetError):
+            reader, writer = await asyncio.open_connection(*split_address(self._spec.address))
+            with closing(writer):  # A dying process can have closed one socket and not yet the other.
+                await reader.readexactly(1)
+        except (ConnectionRefusedError, ConnectionResetError, asyncio.IncompleteReadError):
             self._lose_in(_KEEPER_SECONDS, "its agent died")
         except OSError:
             pass

@@ -1,0 +1,118 @@
+import os
+import signal
+import time
+
+import numpy as np
+import pytest
+
+import aliquot
+from aliquot.cluster_utils import Cluster
+from aliquot.exceptions import ActorDiedError, ObjectLostError, RayError
+from aliquot.util import placement_group, placement_group_table
+from tests.support import Gate, eventually, is_running, run_script
+
+
+@aliquot.remote(num_cpus=1, max_restarts=1, max_task_retries=1)
+class Resident:
+    def place(self):
+        return aliquot.get_runtime_context().get_node_id(), os.getpid()
+
+
+@aliquot.remote
+def held_open(started, release):
+    started.open()
+    release.wait()
+    return aliquot.get_runtime_context().get_node_id()
+
+
+@pytest.mark.parametrize("gracefully", [False, True])
+def test_a_lost_nodes_task_actor_and_bundle_move_and_its_object_is_an_error(cluster, tmp_path, gracefully):
+    doomed = cluster.add_node(num_cpus=5)
+    copied, lost = (aliquot.remote(lambda: np.ones(100_000)).remote() for _ in range(2))
+    aliquot.get(copied)
+    aliquot.wait([lost], fetch_local=False)
+    actor, mortal, group = (
+        Resident.remote(),
+        Resident.options(max_restarts=0).remote(),
+        placement_group([{"CPU": 1}]),
+    )
+    started, release = Gate(tmp_path / "started"), Gate(tmp_path / "release")
+    task = held_open.remote(started, release)
+    (_, pid), *_ = aliquot.get([actor.place.remote(), mortal.place.remote(), group.ready()])
+    started.wait()
+    spare = cluster.add_node(num_cpus=3)
+
+    cluster.remove_node(doomed, allow_graceful=gracefully)
+    cluster.wait_for_nodes()
+    release.open()
+
+    assert not is_running(pid)
+    assert aliquot.get(task) == aliquot.get(actor.place.remote())[0] == spare.node_id
+    assert placement_group_table(group)["bundles_to_node_id"] == {0: spare.node_id}
+    assert aliquot.get(copied).sum() == 100_000
+    with pytest.raises(ObjectLostError, match="lost with the node"):
+        aliquot.get(lost)
+    with pytest.raises(ActorDiedError, match="lost with its node"):
+        aliquot.get(mortal.place.remote())
+
+
+def test_nodes_and_their_workers_end_with_a_killed_head(cluster):
+    node = cluster.add_node()
+    actor = Resident.remote()
+    _, pid = aliquot.get(actor.place.remote())
+
+    cluster.remove_node(cluster.head_node, allow_graceful=False)
+
+    eventually(lambda: not node.remaining_processes_alive() and not is_running(pid))
+    with pytest.raises(RayError, match="agent is lost"):
+        aliquot.get(actor.place.remote())
+
+
+def test_a_drained_node_exits(cluster):
+    from aliquot._client.queries import ask
+
+    node = cluster.add_node()
+    assert ask("drain", node=node.node_id)
+    eventually(lambda: not node.remaining_processes_alive())
+
+
+def test_a_test_cluster_ends_with_a_killed_program(tmp_path):
+    source = """
+        import os
+        from aliquot.cluster_utils import Cluster
+        cluster = Cluster(initialize_head=True)
+        print(cluster.head_node.pid, cluster.add_node().pid, flush=True)
+        os.kill(os.getpid(), 9)
+    """
+    pids = [int(word) for word in run_script(tmp_path, source).stdout.split()]
+    assert len(pids) == 2
+    eventually(lambda: not any(map(is_running, pids)))
+
+
+def test_a_misspelt_node_option_is_refused():
+    with pytest.raises(TypeError, match="num_gpu"):
+        Cluster(initialize_head=True, head_node_args={"num_gpu": 1})
+
+
+@pytest.mark.slow
+def test_a_frozen_agents_workers_are_gone_before_its_actor_restarts(cluster):
+    frozen = cluster.add_node()
+    actor = Resident.remote()
+    _, pid = aliquot.get(actor.place.remote())
+    large = aliquot.get(actor.__ray_call__.remote(lambda _: [aliquot.put(np.ones(100_000))]))[0]
+    spare = cluster.add_node()
+
+    os.kill(frozen.pid, signal.SIGSTOP)
+    eventually(lambda: not is_running(pid))
+
+    assert aliquot.cluster_resources()["CPU"] == 2
+    with pytest.raises(ObjectLostError):
+        aliquot.get(large)
+    assert aliquot.get(actor.place.remote())[0] == spare.node_id
+
+
+@pytest.mark.slow
+def test_a_quiet_cluster_outlasts_its_leases(cluster):
+    node = cluster.add_node()
+    aliquot.get(aliquot.remote(lambda: time.sleep(11)).options(max_retries=0).remote())
+    assert node.remaining_processes_alive()
