@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from aliquot._api.decorator import remote
     from aliquot._api.lifecycle import init, is_initialized, shutdown
     from aliquot._api.objects import cancel, get, put, wait
+    from aliquot._api.observing import explain, timeline
     from aliquot._client.streams import ObjectRefGenerator
     from aliquot._core import ObjectRef
     from aliquot.actor import get_actor, kill, method
@@ -22,6 +23,7 @@ __all__ = [
     "cancel",
     "cluster_resources",
     "exceptions",
+    "explain",
     "get",
     "get_actor",
     "get_gpu_ids",
@@ -38,6 +40,7 @@ __all__ = [
     "runtime_context",
     "runtime_env",
     "shutdown",
+    "timeline",
     "util",
     "wait",
 ]
@@ -48,6 +51,7 @@ _HOMES = {
     "_api.decorator": ("remote",),
     "_api.lifecycle": ("init", "is_initialized", "shutdown"),
     "_api.objects": ("cancel", "get", "put", "wait"),
+    "_api.observing": ("explain", "timeline"),
     "_client.streams": ("ObjectRefGenerator",),
     "_core": ("ObjectRef",),
     "actor": ("get_actor", "kill", "method"),

@@ -95,7 +95,10 @@ def _wait_for_all(client: Client, refs: list[ObjectRef[Any]], timeout: float | N
     if not client.block(refs, len(refs), -1 if timeout is None else _seconds(timeout), True):
         late = next((ref for ref in refs if not ref._done), None)
         if late is not None:
-            raise GetTimeoutError(f"get() timed out after {timeout} seconds, waiting for {late}.")
+            from aliquot._observe.explanations import after_timeout  # Most programs never come here.
+
+            why = after_timeout(late, timeout or 0)
+            raise GetTimeoutError(f"get() timed out after {timeout} seconds, waiting for {late}. {why}")
 
 
 def _wait_with_streams(

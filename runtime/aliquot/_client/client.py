@@ -8,6 +8,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, Protocol
 
+from aliquot._client import standing
 from aliquot._client.actor_lane import ActorLane
 from aliquot._client.background import Background
 from aliquot._client.inputs import Inputs
@@ -51,6 +52,9 @@ class Client:
         self.lanes_by_number: dict[int, TaskLane] = {}
         self.actor_lanes: dict[int, ActorLane] = {}
         self.expected: dict[int, ObjectRef[Any]] = {}  # Resolved by an Answer.
+        self.awaited_groups: dict[int, int] = {}  # For each unresolved `ready()`, by id, its group.
+        # What a worker's threads are blocked on, and whether nothing short of all of it will do.
+        self.waits: dict[int, tuple[list[ObjectRef[Any]], bool]] = {}
         self.promises = self.promises_fenced = 0  # Messages that others will rely on having arrived.
         self.channel = Channel()
         self._templates: dict[tuple[CallSpec, int], Template] = {}
@@ -66,6 +70,7 @@ class Client:
             messages.LeaseClosed: self.links.on_lease_closed,
             messages.WorkerGone: self.links.on_worker_gone,
             messages.Output: _print_output,
+            messages.Inquiry: lambda inquiry: standing.on_inquiry(self, inquiry),
         }
 
     def start(self, channel: Channel, early_frames: list[Any]) -> None:
@@ -114,7 +119,13 @@ class Client:
         """Wait for `needed` of `refs`. A negative timeout is none."""
         if self.host is None or timeout == 0:
             return block_on(self.hub, refs, needed, timeout, ends_on_failure)
-        return self.host.block(lambda left: block_on(self.hub, refs, needed, left, ends_on_failure), timeout)
+        self.waits[id(refs)] = refs, needed == len(refs) and timeout < 0
+        try:
+            return self.host.block(
+                lambda left: block_on(self.hub, refs, needed, left, ends_on_failure), timeout
+            )
+        finally:
+            self.waits.pop(id(refs), None)
 
     def template(self, spec: CallSpec, retries: int) -> Template:
         template = self._templates.get((spec, retries))

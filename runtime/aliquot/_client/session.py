@@ -62,6 +62,16 @@ def begin(settings: Settings) -> Client:
     return client
 
 
+def observe(address: str | None) -> Client:
+    """A connection that only asks questions, apart from any that `init` made. The caller closes it."""
+    job = JobSpec("", sys.executable, {}, (), "", (), encode_message({}), False, "", observer=True)
+    found = _choose_address(address or "auto")
+    if found is None:
+        raise ValueError("The address 'local' starts a new runtime. Give that of one that is running.")
+    with local.connect(found) as sock:
+        return _join(sock, job)
+
+
 def end() -> None:
     global _embedded
     with current.starting:

@@ -7,6 +7,7 @@ from aliquot._control import (
     actors,
     endings,
     groups,
+    inspection,
     leases,
     membership,
     objects,
@@ -45,6 +46,7 @@ FROM_CLIENTS: dict[type, Callable[[State, Client, Any], None]] = {
     messages.Fetch: objects.on_fetch,
     messages.Cancel: objects.on_cancel,
     messages.Seal: objects.on_seal,
+    messages.Finding: inspection.on_finding,
 }
 FROM_AGENTS: dict[type, Callable[[State, Node, Any], None]] = {
     messages.NodeLost: membership.on_node_lost,
@@ -54,6 +56,7 @@ FROM_AGENTS: dict[type, Callable[[State, Node, Any], None]] = {
     messages.MemoryShort: endings.on_memory_short,
     messages.LeaseClosed: leases.on_lease_closed,
     messages.BlobCopied: objects.on_blob_copied,
+    messages.Finding: inspection.on_finding,
     messages.Locate: objects.on_locate,
 }
 

@@ -25,6 +25,7 @@ def on_worker_exited(state: State, node: Node, exit: messages.WorkerExited) -> N
         return
     if exit.start_error:
         workers.mark_ending(state, worker, _could_not_start(worker, exit.start_error), retriable=False)
+    state.history.add_calls(state.ledger, worker, exit.history)
     bury(state, worker, _how_it_ended(worker, exit), exit.started, exit.last_replies)
 
 

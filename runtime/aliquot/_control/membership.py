@@ -44,7 +44,8 @@ def add_driver(state: State, node: Node, client_id: int, message: messages.Join)
     job = state.jobs[number] = Job(number, number, message.job, state.cluster)
     driver = job.driver = Client(client_id, node, job)
     state.clients[client_id] = node.clients[client_id] = driver
-    workers.introduce(state, job, node)
+    if not job.spec.observer:
+        workers.introduce(state, job, node)
     spec = job.spec
     identity = Identity(client_id, number, number, spec.namespace, spec.runtime_env)
     state.tell(driver, messages.Welcome(identity))
@@ -52,6 +53,8 @@ def add_driver(state: State, node: Node, client_id: int, message: messages.Join)
 
 def on_printed(state: State, node: Node, message: messages.Printed) -> None:
     worker = state.workers.get(message.worker)
+    if worker is not None:
+        state.history.add_output(worker, message)
     if worker is None or worker.job.driver is None or not worker.job.spec.log_to_driver:
         return
     where = "" if worker.node is worker.job.driver.node else f", ip={node.spec.host}"

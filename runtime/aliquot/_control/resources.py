@@ -15,19 +15,19 @@ BUNDLE_TOKENS = 1000 * WHOLE  # Ray lists this much of a resource named "bundle"
 def by_node(state: State, job: Job, free: bool) -> dict[str, dict[str, int]]:
     """What the job can see of each node, with Ray's names for the part that is in groups."""
     seen: dict[str, Counter[str]] = {}
-    for node, _, amounts in _members(state, job.pool, free):
+    for node, _, amounts in members(state, job.pool, free):
         seen.setdefault(node.spec.id, Counter()).update(amounts)
     for group in job.pool.users:
         if not isinstance(group, Group):
             continue
-        for node, index, amounts in _members(state, group.inside, free):
+        for node, index, amounts in members(state, group.inside, free):
             for name, units in {**amounts, "bundle": BUNDLE_TOKENS}.items():
                 seen[node.spec.id][f"{name}_group_{group.spec.id:016x}"] += units
                 seen[node.spec.id][f"{name}_group_{index}_{group.spec.id:016x}"] += units
     return {node: dict(+amounts) for node, amounts in seen.items()}
 
 
-def _members(state: State, pool: Pool, free: bool) -> Iterator[tuple[Node, int, dict[str, int]]]:
+def members(state: State, pool: Pool, free: bool) -> Iterator[tuple[Node, int, dict[str, int]]]:
     """Each node or bundle of a pool: where it is, its number, and its amounts."""
     ledger, number = state.ledger, pool.number
     if number is None:
@@ -70,7 +70,7 @@ def demand(state: State) -> dict[str, Any]:
     return {
         "nodes": [
             _node_load(state, node, amounts, node.number in reserved)
-            for node, _, amounts in _members(state, state.cluster, True)
+            for node, _, amounts in members(state, state.cluster, True)
         ],
         "waiting": waiting,
         "groups": groups,
@@ -142,4 +142,5 @@ def is_unused(state: State, node: Node) -> bool:
     return all(
         isinstance(client, Worker) and client.idle_since is not None and not client.promised
         for client in node.clients.values()
+        if not client.job.spec.observer
     ) and all(len(state.objects[blob].locations) > 1 for blob in node.blobs)

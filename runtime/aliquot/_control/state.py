@@ -6,6 +6,7 @@ import itertools
 from collections import OrderedDict, deque
 from typing import Any
 
+from aliquot._control.history import History
 from aliquot._control.records import (
     Actor,
     Asker,
@@ -62,6 +63,7 @@ class State:
         self.lost_nodes: deque[Node] = deque(maxlen=HISTORY)
         self.dead_actors: deque[Actor] = deque(maxlen=HISTORY)
         self.removed_groups: OrderedDict[int, Group] = OrderedDict()
+        self.history = History()
         self.plan: dict[str, Any] | None = None
         self.planner: Job | None = None
 

@@ -16,6 +16,7 @@ from typing import Any, Protocol
 
 from aliquot import __version__
 from aliquot._core import FrameError
+from aliquot._node.inspector import Inspector
 from aliquot._node.object_store import ObjectStore
 from aliquot._node.peer import Peer
 from aliquot._node.resources import Offer
@@ -59,6 +60,7 @@ class Agent:
             messages.StartWorker: self.workers.start,
             messages.KillWorker: self.workers.kill,
             messages.FreeBlob: lambda message: self.store.free(message.blob),
+            messages.Inquiry: Inspector(self).on_inquiry,
             messages.Dismiss: lambda message: self.finished.set(),
         }
         self._from_clients: dict[type, Callable[[int, Any], None]] = {

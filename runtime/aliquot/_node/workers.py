@@ -15,6 +15,7 @@ from aliquot._core import BOARD_SIZE, Board, decode_message, encode_message
 from aliquot._node.channel import close_all
 from aliquot._node.devices import device_environment
 from aliquot._node.environment import DEVICE_VARIABLES, WORKER_ENTRY, inherited_from, launch_for
+from aliquot._node.inspector import final_history
 from aliquot._node.memory_watch import MemoryWatch
 from aliquot._node.peer import Peer
 from aliquot._node.supervisor import Exit, Launch, Supervisor
@@ -215,7 +216,7 @@ class Workers:
                 exit.start_error,
                 board.close_lease(worker.lease),
                 board.last_replies(),
-                tuple(board.history()),
+                final_history(board),
             )
         )
 

@@ -39,3 +39,14 @@ class CallSpec(NamedTuple):
     concurrency_group: str = ""
     captures_children: bool = False
     recorded: bool = True
+
+
+class CallRecord(NamedTuple):
+    """An entry of a worker's board. Times are seconds since the epoch, by its node's clock."""
+
+    id: int
+    caller: int  # 0 for an actor's constructor.
+    name: str  # Empty with enable_task_events=False.
+    start: float
+    end: float | None
+    failed: bool

@@ -395,6 +395,22 @@ class AgentGone(NamedTuple):
     address: str
 
 
+# Between the controller and a client or an agent, on behalf of a process that observes.
+
+
+class Inquiry(NamedTuple):
+    asker: int
+    reply: int
+    topic: str
+    arguments: dict[str, Any]
+
+
+class Finding(NamedTuple):
+    asker: int
+    reply: int
+    value: Any
+
+
 def _is_record(kind: object) -> bool:
     return isinstance(kind, type) and hasattr(kind, "_fields")
 

@@ -32,6 +32,7 @@ class JobSpec(NamedTuple):
     runtime_env: bytes  # Encoded, here and elsewhere, so that it can be part of a key.
     log_to_driver: bool
     hostname: str
+    observer: bool = False  # It only asks questions: it gets no fork server, and keeps no node busy.
     script_folder: str = ""  # The modules there go to nodes that lack them.
     origin: str = ""  # The address of the driver's agent, which fills it in.
 
@@ -109,3 +110,27 @@ class Identity(NamedTuple):
     arena_size: int = 0
     device_ids: tuple[Any, ...] = ()  # As `get_gpu_ids` gives them.
     visible_gpus: tuple[int, ...] = ()  # The positions, on the node, of those that the process sees.
+
+
+class WorkerFacts(NamedTuple):
+    """Where a worker's calls ran."""
+
+    id: int
+    pid: int
+    node: str
+    hostname: str
+    job: int
+    actor: int
+    gpus: tuple[tuple[str, int], ...]  # Id and share. A worker keeps its devices for life.
+
+
+class Printout(NamedTuple):
+    """Lines that a worker wrote together. `number` counts up from 1."""
+
+    number: int
+    label: str
+    pid: int
+    node: str
+    actor: int
+    stream: int
+    lines: tuple[str, ...]

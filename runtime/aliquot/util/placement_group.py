@@ -76,6 +76,8 @@ class PlacementGroup:
             if placed._done:
                 ready._resolve(placed._payload)
             else:
+                client.awaited_groups[ready._id] = int(self.id)
+                ready._listen(lambda done: client.awaited_groups.pop(done._id))
                 placed._listen(lambda answer: ready._resolve(answer._payload if answer._failed else payload))
         return ready
 

@@ -1,0 +1,56 @@
+"""Why something waits, and what ran where."""
+
+from __future__ import annotations
+
+import json
+import os
+from typing import Any
+
+from aliquot._api.handles import ActorHandle
+from aliquot._client import current
+from aliquot._client.streams import ObjectRefGenerator
+from aliquot._core import ObjectRef
+from aliquot.util.placement_group import PlacementGroup
+
+# Every worker loads this module and few use it, so `_observe` is imported at the first call.
+
+
+def explain(subject: ObjectRef[Any] | ObjectRefGenerator[Any] | ActorHandle[Any] | PlacementGroup) -> str:
+    """Say why a reference is not ready, or an actor or a placement group has not started, and what to do.
+
+    The answer is for people, and its wording may change. Programs can use `util.state`.
+    """
+    from aliquot._observe import explanations
+    from aliquot._observe.observer import Observer
+
+    if isinstance(subject, ObjectRefGenerator):
+        subject = subject.completed()
+    if isinstance(subject, ObjectRef):
+        return explanations.of_reference(Observer(subject._objects.client), subject)
+    if isinstance(subject, ActorHandle):
+        client, id = subject._aliquot_ref._objects.client, subject._actor_id
+    elif isinstance(subject, PlacementGroup):
+        client, id = subject._bound(current.client()), subject.id
+    else:
+        raise TypeError(
+            f"explain() takes one reference, actor handle or placement group, not {type(subject).__name__}."
+        )
+    client.report_exactly()
+    return explanations.of_id(Observer(client), int(id))
+
+
+def timeline(filename: str | os.PathLike[str] | None = None) -> list[dict[str, Any]] | None:
+    """Write the recent calls as a trace for Perfetto, with a track for each GPU; or return its events."""
+    from aliquot._observe.calls import recent_runs
+    from aliquot._observe.observer import observing, warn_of_silence
+    from aliquot._observe.trace import trace_events
+
+    with observing() as observer:
+        runs, silent = recent_runs(observer)
+    warn_of_silence(len(silent))
+    events = trace_events(runs)
+    if filename is None:
+        return events
+    with open(filename, "w") as file:
+        json.dump(events, file)
+    return None

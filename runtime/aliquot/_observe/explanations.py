@@ -1,0 +1,197 @@
+"""Follows a wait to its cause: through arguments, actors and blocked workers, to a lack of resources."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+from aliquot._client import standing
+from aliquot._client.standing import Standing
+from aliquot._core import ObjectRef
+from aliquot._observe.observer import Observer, Running
+from aliquot._wording import counted, series
+from aliquot.exceptions import RayError
+
+MOST_STEPS = 8
+POLL_SECONDS = 0.01  # A `get` with a shorter timeout is a poll, which must stay cheap.
+
+
+class Account(NamedTuple):
+    subject: str  # "the task f"
+    cause: str  # "needs 1 GPU; ..."
+    fix: str = ""
+
+    def __str__(self) -> str:
+        return f"{self.subject[0].upper()}{self.subject[1:]} {self.cause.rstrip('.')}. {self.fix}".rstrip()
+
+    def because_of(self, subject: str, link: str) -> Account:
+        return Account(subject, f"{link} {self.subject}, which {self.cause}", self.fix)
+
+
+def after_timeout(ref: ObjectRef[Any], timeout: float) -> str:
+    if timeout < POLL_SECONDS:
+        return "aliquot.explain(ref) says why."
+    try:
+        return of_reference(Observer(ref._objects.client, min(max(timeout, 0.5), 2)), ref)
+    except (TimeoutError, RayError) as error:
+        return str(error)
+
+
+def of_reference(observer: Observer, ref: ObjectRef[Any]) -> str:
+    client = observer.client
+    client.report_exactly()
+    with client.guard:
+        if ref._done:
+            return f"{ref} has failed: get() raises its error." if ref._failed else f"{ref} is ready."
+        found = standing.of_reference(client, ref)
+    return str(_Trail(observer).follow(found))
+
+
+def of_id(observer: Observer, id: int) -> str:
+    """For an actor, a group, a task or an object."""
+    return str(_Trail(observer).follow({"elsewhere": id}))
+
+
+class _Trail:
+    def __init__(self, observer: Observer) -> None:
+        self._observer = observer
+        self._steps = 0
+        self._visited: set[int] = set()  # Workers.
+        self._blocked_for_ever: set[int] = set()
+
+    def follow(self, found: Standing) -> Account:
+        self._steps += 1
+        if "elsewhere" not in found:
+            return self._call(found)
+        id = found["elsewhere"]
+        if self._steps > MOST_STEPS:
+            return Account(f"{id:016x}", "waits too", f"`aliquot explain {id:016x}` goes on from there.")
+        if "caller" in found:
+            return self._ask_callers(id, [found["caller"]])
+        known = self._observer.ask_naming_tasks("identify", id=id)
+        if known is None:
+            return self._ask_callers(id, list(self._observer.ask("informants")["callers"]))
+        if known["kind"] != "object":
+            return self._actor(known) if known["kind"] == "actor" else _group(known)
+        if known["producer"]:
+            return self._ask_callers(id, [known["producer"]])
+        return Account(f"the object {id:016x}", "is ready")
+
+    def _ask_callers(self, id: int, callers: list[int]) -> Account:
+        replies = self._observer.inquire("call", {caller: {"id": id} for caller in callers})
+        if found := next(filter(None, replies.values()), None):
+            return self.follow(found)
+        if len(replies) < len(callers):
+            fix = "It is stopped, or in a long call that holds the GIL, and submits nothing meanwhile."
+            return Account(f"the call {id:016x}", "is with a caller that does not answer", fix)
+        return Account(
+            f"the id {id:016x}", "names nothing that waits: it has finished, or is not of this runtime"
+        )
+
+    def _call(self, call: Standing) -> Account:
+        subject = f"the call to {call['name']}" if call["actor"] else f"the task {call['name']}"
+        if "source" in call:
+            chain = f" through {counted(call['between'], 'more call')}" if call["between"] else ""
+            link = f"waits for its argument {call['argument']!r}, which comes{chain} from"
+            return self.follow(call["source"]).because_of(subject, link)
+        if "behind" in call:
+            return self.follow(call["behind"]).because_of(subject, "keeps its place in order behind")
+        if call["actor"]:
+            actor = self._observer.ask_naming_tasks("identify", id=call["actor"])
+            if actor is not None and actor["state"] != "ALIVE":
+                return self._actor(actor).because_of(subject, "waits for")
+            if actor is not None:
+                return self._on_worker(subject, call["id"], actor["worker"], f"the actor {actor['name']}")
+        elif call["worker"]:
+            return self._on_worker(subject, call["id"], call["worker"], "")
+        elif queued := self._observer.ask_naming_tasks(
+            "why_queued", caller=call["caller"], lane=call["lane"]
+        ):
+            return Account(subject, *queued["reason"][:2])
+        return Account(subject, "is about to fail")
+
+    def _actor(self, actor: Standing) -> Account:
+        subject = f"the actor {actor['name']}"
+        if actor["death"]:
+            return Account(subject, f"is dead: {actor['death'].partition(' died: ')[2] or actor['death']}")
+        if actor["argument"]:
+            place, id = actor["argument"]
+            link = f"waits for its constructor's argument {place!r}, which comes from"
+            return self.follow({"elsewhere": id}).because_of(subject, link)
+        if actor["reason"]:
+            cause, fix, _ = actor["reason"]
+            return Account(
+                subject, f"is restarting, and {cause}" if actor["state"] == "RESTARTING" else cause, fix
+            )
+        worker, running = self._look_at(actor["worker"])
+        if worker is None or not (running or actor["state"] == "ALIVE"):
+            return Account(subject, "has its resources, and its process is starting")
+        if not running:
+            return Account(subject, f"is alive and idle ({_where(worker)})")
+        busy = Account(subject, f"is busy with {_calls(running)} ({_where(worker)})")
+        return self._and_then(busy, actor["worker"], worker, len(running) == 1)
+
+    def _on_worker(self, subject: str, call: int, worker_id: int, actor: str) -> Account:
+        worker, running = self._look_at(worker_id)
+        if worker is None:
+            return Account(subject, "was on a worker that has just ended")
+        if not worker["pid"]:
+            return Account(subject, "has its resources, and its worker is starting")
+        if not running:
+            return Account(subject, f"is on its way to or from its worker ({_where(worker)})")
+        if ages := [age for id, _, age in running if id == call]:
+            account = Account(subject, f"has been running for {_duration(ages[0])} ({_where(worker)})")
+        elif actor:
+            fix = "To run more calls at once, raise its max_concurrency, or add actors."
+            account = Account(
+                subject, f"waits for {actor} ({_where(worker)}), which is busy with {_calls(running)}", fix
+            )
+        else:
+            cause = f"is behind {_calls(running)} on one worker ({_where(worker)})"
+            account = Account(subject, cause, "It moves as soon as another worker is free.")
+        return self._and_then(account, worker_id, worker, len(running) == 1)
+
+    def _and_then(self, account: Account, worker_id: int, worker: Standing, only_call: bool) -> Account:
+        """If the worker is itself blocked in `get` or `wait`, go on to what it waits for."""
+        if worker_id in self._blocked_for_ever:
+            fix = "The calls wait for each other: return a reference instead of getting its value."
+            return account._replace(cause=f"{account.cause}: a deadlock", fix=fix)
+        if not (worker["blocked"] and only_call) or worker_id in self._visited or self._steps > MOST_STEPS:
+            return account
+        self._visited.add(worker_id)
+        reply = self._observer.inquire("awaited", {worker_id: {}}).get(worker_id)
+        if reply is None:
+            return account
+        awaited, for_ever = reply
+        # One wait that can end by itself breaks every circle that passes through it.
+        self._blocked_for_ever = self._blocked_for_ever | {worker_id} if for_ever else set()
+        return self.follow(awaited).because_of(account.subject, f"{account.cause}, blocked on")
+
+    def _look_at(self, worker_id: int) -> tuple[Standing | None, list[Running]]:
+        worker = self._observer.ask("worker_standing", worker=worker_id)
+        running = self._observer.running([(worker["node"], worker_id)]) if worker else {}
+        return worker, running.get(worker_id, [])
+
+
+def _group(group: Standing) -> Account:
+    subject = f"the placement group {group['name']}"
+    if group["reason"]:
+        return Account(subject, *group["reason"][:2])
+    return Account(subject, "was removed" if group["state"] == "REMOVED" else "is reserved")
+
+
+def _where(worker: Standing) -> str:
+    return f"pid {worker['pid']} on {worker['hostname']}"
+
+
+def _calls(running: list[Running]) -> str:
+    return series([f"{name or 'a call'} for {_duration(age)}" for _, name, age in running])
+
+
+def _duration(seconds: float) -> str:
+    return (
+        f"{seconds:.1f} s"
+        if seconds < 10
+        else f"{seconds:.0f} s"
+        if seconds < 600
+        else f"{seconds / 60:.0f} min"
+    )

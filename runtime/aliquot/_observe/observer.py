@@ -1,0 +1,85 @@
+"""Questions with a deadline. A caller can be stuck in a C call, and a node can be out of reach."""
+
+from __future__ import annotations
+
+import warnings
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+from aliquot._client import current, session
+from aliquot._client.client import Client
+from aliquot._core import ObjectRef, block_on
+
+CONTROLLER_SECONDS = 30.0
+INFORMANT_SECONDS = 2.0
+
+Target = TypeVar("Target", int, str)  # A client or a node.
+Running = tuple[int, str, float]  # A call's id, name and age.
+
+
+class Observer:
+    def __init__(self, client: Client, patience: float = CONTROLLER_SECONDS) -> None:
+        self.client, self._patience = client, patience
+
+    def ask(self, name: str, /, **arguments: object) -> Any:
+        answer = self.client.ask_later(name, **arguments)
+        self._await([answer], self._patience)
+        if not answer._done:
+            raise TimeoutError(f"The runtime did not answer within {self._patience:g} seconds.")
+        return self.client.objects.load(answer)
+
+    def inquire(self, topic: str, questions: Mapping[Target, Mapping[str, object]]) -> dict[Target, Any]:
+        """Ask them all at once. Those that are gone give None, and those that stay silent are left out."""
+        asked = {
+            target: self.client.ask_later("inquire", target=target, topic=topic, arguments=arguments)
+            for target, arguments in questions.items()
+        }
+        self._await(list(asked.values()), min(self._patience, INFORMANT_SECONDS))
+        return {target: self.client.objects.load(ref) for target, ref in asked.items() if ref._done}
+
+    def running(self, workers: Iterable[tuple[str, int]]) -> dict[int, list[Running]]:
+        """The calls that these workers, each given with its node, are in."""
+        by_node: dict[str, list[int]] = defaultdict(list)
+        for node, worker in workers:
+            by_node[node].append(worker)
+        found = self.inquire("running", {node: {"workers": ids} for node, ids in by_node.items()})
+        return {worker: calls for reply in found.values() if reply for worker, calls in reply.items()}
+
+    def ask_naming_tasks(self, name: str, /, **arguments: object) -> Any:
+        """For a query that gives reasons. Only a worker's board knows which task it is running."""
+        answer = self.ask(name, running={}, **arguments)
+        if answer and answer["tasks_named"]:
+            names = {id: calls[-1][1] for id, calls in self.running(answer["tasks_named"]).items() if calls}
+            answer = self.ask(name, running=names, **arguments)
+        return answer
+
+    def _await(self, answers: list[ObjectRef[Any]], seconds: float) -> None:
+        if answers and not block_on(self.client.hub, answers, len(answers), seconds, False):
+            with self.client.guard:
+                for answer in answers:
+                    self.client.expected.pop(answer._id, None)
+
+
+@contextmanager
+def observing(address: str | None = None, patience: float = CONTROLLER_SECONDS) -> Iterator[Observer]:
+    """Observe this process's runtime; if it has none, or an address is given, through a new connection."""
+    if address is None and current.context is not None:
+        current.context.client.report_exactly()
+        yield Observer(current.context.client, patience)
+        return
+    client = session.observe(address)
+    try:
+        yield Observer(client, patience)
+    finally:
+        client.close()
+
+
+def warn_of_silence(count: int) -> None:
+    if count:
+        warnings.warn(
+            f"{count} process(es) did not answer in time, so their calls are missing. One that is stopped, "
+            f"or in a long call that holds the GIL, cannot answer.",
+            stacklevel=3,
+        )
