@@ -9,6 +9,7 @@ cdef enum:
     FORGET_FRAME = 3
 
     TEMPLATES_PER_LINK = 1024
+    SCALAR_ARGUMENTS_LIMIT = 32
     ID_BLOCK_BITS = 32
     SPARE_IDS = 1 << 28
     # A lease is sent about this much work ahead, which covers the caller's time to send more.
@@ -222,35 +223,60 @@ cdef class Invoker:
     cdef readonly Template template
     cdef readonly Lane lane
     cdef readonly object pins, signature
-    cdef public Py_ssize_t proven_count  # This many scalars passed every check, so need none again.
+    cdef readonly set proven  # Shapes of arguments that passed every check, and need none again.
     cdef Ids ids
     cdef object objects, submit_any, running
 
     def __init__(self, Template template, Lane lane, pins, signature, Ids ids, objects, submit_any, running):
         self.template, self.lane, self.pins, self.signature = template, lane, pins, signature
         self.ids, self.objects, self.submit_any, self.running = ids, objects, submit_any, running
-        self.proven_count = -1
+        self.proven = set()
 
     def invoke(self, tuple args, dict kwargs):
-        if kwargs or len(args) != self.proven_count:
-            return self.submit_any(self, args, kwargs)
-        for argument in args:
-            if not is_scalar(argument):
-                return self.submit_any(self, args, kwargs)
         cdef Lane lane = self.lane
+        if not lane.direct or argument_shape(args, kwargs) not in self.proven or has_reference(args, kwargs):
+            return self.submit_any(self, args, kwargs)
         cdef ObjectRef ref = new_reference(self.objects, self.ids.take())
         cdef Call call = Call.__new__(Call)
         call.id, call.template, call.lane = ref._id, self.template, lane
-        call.arguments, call.returns, call.pins = args, ref, self.pins
-        call.retries = self.template.retries
+        call.returns, call.pins, call.retries = ref, self.pins, self.template.retries
+        if are_scalars(args, kwargs):
+            call.arguments = args
+        else:
+            call.packed, carried = self.objects.pack((args, kwargs))
+            if carried:
+                call.pins = (self.pins, carried)
         if self.running is not None:
             call.parent = self.running()
         lane.guard.acquire()
         try:
-            if lane.direct:
+            if lane.direct:  # Another thread may have closed the lane meanwhile.
                 ref._call = call
                 lane.submit(call)
                 return ref
         finally:
             lane.guard.release()
         return self.submit_any(self, args, kwargs)
+
+
+cpdef argument_shape(tuple args, dict kwargs):
+    return (len(args), *kwargs) if kwargs else len(args)
+
+
+cpdef bint are_scalars(tuple args, dict kwargs) noexcept:
+    if kwargs or len(args) > SCALAR_ARGUMENTS_LIMIT:
+        return False
+    for argument in args:
+        if not is_scalar(argument):
+            return False
+    return True
+
+
+cdef bint has_reference(tuple args, dict kwargs) except -1:
+    for argument in args:
+        if type(argument) is ObjectRef:
+            return True
+    for argument in kwargs.values():
+        if type(argument) is ObjectRef:
+            return True
+    return False

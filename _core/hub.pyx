@@ -80,13 +80,11 @@ cdef class Hub:
     cdef Pacer* pacer
     cdef dict channels
     cdef bint has_reader, waits_are_short
-    cdef public int64_t spin_ns
     cdef set sleepers
     cdef readonly bint closed
 
     def __init__(self):
         self.guard = Guard()
-        self.spin_ns = SPIN_NS
         self.channels = {}
         self.sleepers = set()
         self.fd = self.outer = self.reader_bell = self.background_bell = self.pacer_bell = -1
@@ -207,13 +205,13 @@ cdef class Hub:
     cdef int await_events(self, epoll_event* events, int milliseconds) noexcept nogil:
         cdef int64_t began = monotonic_ns()
         cdef int count
-        while self.waits_are_short and monotonic_ns() - began < self.spin_ns:
+        while self.waits_are_short and monotonic_ns() - began < SPIN_NS:
             count = epoll_wait(self.fd, events, EVENTS_AT_ONCE, 0)
             if count:
                 return count
             sched_yield()  # The peer may be waiting for this very core.
         count = epoll_wait(self.fd, events, EVENTS_AT_ONCE, milliseconds)
-        self.waits_are_short = monotonic_ns() - began < 2 * self.spin_ns
+        self.waits_are_short = monotonic_ns() - began < 2 * SPIN_NS
         return count
 
     cdef dispatch(self, epoll_event* events, int count, bint answers_bell):

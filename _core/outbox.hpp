@@ -12,6 +12,7 @@
 
 #include <algorithm>
 #include <cerrno>
+#include <chrono>
 #include <cstring>
 #include <deque>
 #include <mutex>
@@ -179,7 +180,11 @@ class Pacer {
         readers_--;
         visits_++;
         if (background_reads_) return;
-        if (others_wait) set_background(true);
+        // Ticking pays only if the thread will soon be back; otherwise it is three wake-ups for one call.
+        auto now = std::chrono::steady_clock::now();
+        bool comes_seldom = asleep_ && now - left_at_ > std::chrono::milliseconds(TICK_MS);
+        left_at_ = now;
+        if (others_wait || (comes_seldom && readers_ == 0)) set_background(true);
         else ring();
     }
 
@@ -191,6 +196,7 @@ class Pacer {
     std::vector<Outbox*> unsent_;
     int readers_ = 0;
     unsigned long visits_ = 0;
+    std::chrono::steady_clock::time_point left_at_;
     bool background_reads_ = true, asleep_ = false, stopping_ = false;
 
     void ring() {

@@ -313,7 +313,7 @@ class Invoker:
     lane: Final[Any]
     pins: Final[Any]
     signature: Final[Any]
-    proven_count: int
+    proven: Final[set[object]]  # Shapes of arguments that need no more checks.
 
     def __init__(
         self,
@@ -327,6 +327,10 @@ class Invoker:
         running: Callable[[], object] | None,
     ) -> None: ...
     def invoke(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any: ...
+
+def argument_shape(args: tuple[Any, ...], kwargs: dict[str, Any]) -> object: ...
+def are_scalars(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    """Whether the arguments can travel as they are, unpickled."""
 
 class Board:
     """Memory that a worker shares with its agent: the lease's claims, recent calls, unsent replies."""

@@ -6,12 +6,13 @@ An event loop that awaits a reference also reads the sockets, so a reply reaches
 from __future__ import annotations
 
 import asyncio
+import os
 import queue
 import threading
+import time
 import weakref
 from collections.abc import Generator
 from concurrent.futures import Future
-from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 from aliquot._core import Hub, ObjectRef
@@ -20,13 +21,18 @@ from aliquot._wire.payloads import STORED
 if TYPE_CHECKING:
     from aliquot._client.client import Client
 
+# Waking a sleeping core costs more than a short call. So a loop whose last wait was this short
+# keeps turning, for at most as long, before it sleeps.
+SPIN_SECONDS = 100e-6
+
 
 class LoopReader:
     """Has one event loop watch the sockets, for as long as anything on it has a use for that."""
 
     def __init__(self, hub: Hub) -> None:
         self._hub = hub
-        self._watching = False
+        self._watching = self._spinning = self._waits_are_short = False
+        self._expecting_since = 0.0
         self.users = 0
 
     def add_user(self, loop: asyncio.AbstractEventLoop) -> None:
@@ -35,8 +41,22 @@ class LoopReader:
             self._watching = True
             loop.add_reader(self._hub.fd, self._on_readable)
 
+    def expect_message(self, loop: asyncio.AbstractEventLoop) -> None:
+        self._expecting_since = time.monotonic()
+        if self._waits_are_short and not self._spinning:
+            self._spinning = True
+            loop.call_soon(self._spin, loop)
+
+    def _spin(self, loop: asyncio.AbstractEventLoop) -> None:
+        self._spinning = time.monotonic() - self._expecting_since < SPIN_SECONDS
+        if self._spinning:
+            os.sched_yield()  # The peer may be waiting for this very core.
+            loop.call_soon(self._spin, loop)
+
     def _on_readable(self) -> None:
         if self.users and not self._hub.closed:
+            self._waits_are_short = time.monotonic() - self._expecting_since < 2 * SPIN_SECONDS
+            self._expecting_since = 0.0
             self._hub.poll()
         else:
             self._watching = False
@@ -73,15 +93,18 @@ class Awaiting:
         done = loop.create_future()
 
         def wake(_: object) -> None:
-            with suppress(RuntimeError):  # The loop has closed.
+            try:
                 if threading.get_ident() == thread:
                     _finish(done)
                 else:
                     loop.call_soon_threadsafe(_finish, done)
+            except RuntimeError:  # The loop has closed.
+                return
 
         if not self._listen(ref, wake):
             return
         reader = self.read_on(loop)
+        reader.expect_message(loop)
         client.hub.flush()
         try:
             yield from done

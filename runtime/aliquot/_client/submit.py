@@ -7,14 +7,14 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from aliquot._client.streams import ObjectRefGenerator, Stream
-from aliquot._core import Call, Invoker, ObjectRef, is_scalar
+from aliquot._core import Call, Invoker, ObjectRef, are_scalars, argument_shape
 from aliquot._wire.calls import STREAMING, CallSpec
 
 if TYPE_CHECKING:
     from aliquot._client.client import Client
     from aliquot._client.lanes import CallLane
 
-MOST_SCALAR_ARGUMENTS = 32
+MOST_SHAPES = 64
 Inputs = list[tuple[int | str, ObjectRef[Any]]]
 
 
@@ -49,15 +49,15 @@ def _submit(client: Client, invoker: Invoker, args: tuple[Any, ...], kwargs: dic
         client.objects.unpack(client.failure)
     count = invoker.template.spec.num_returns
     invoker.signature.check(args, kwargs)
+    if count == 1 and len(invoker.proven) < MOST_SHAPES:
+        invoker.proven.add(argument_shape(args, kwargs))
     call = Call(client.ids.take(max(count, 1)), invoker.template, invoker.lane)
     (args, kwargs), inputs = split_inputs(client, args, kwargs)
     carried: Sequence[object] = ()
-    if kwargs or len(args) > MOST_SCALAR_ARGUMENTS or not all(map(is_scalar, args)):
-        call.packed, carried = client.objects.pack((args, kwargs))
-    else:
+    if are_scalars(args, kwargs):
         call.arguments = args
-        if count == 1:
-            invoker.proven_count = len(args)
+    else:
+        call.packed, carried = client.objects.pack((args, kwargs))
     call.pins = (invoker.pins, carried, inputs) if carried or inputs else invoker.pins
     call.parent = client.host.running() if client.host is not None else None
     result = attach_returns(client, call)

@@ -98,7 +98,7 @@ class ActorHost(Worker):
         slot = self.board.begin(spec.id, 0, f"{spec.class_name}.__init__".encode(errors="replace"))
         try:
             cls, (args, kwargs) = unpack(spec.cls), unpack(spec.arguments)
-            self.instance = self.with_inputs(cls, args, kwargs, inputs)()
+            self.instance = cls(*self.fill_in(args, kwargs, inputs), **kwargs)
         except Exception as error:
             self.board.end(slot, True)
             self._end(

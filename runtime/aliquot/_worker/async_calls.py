@@ -15,6 +15,7 @@ from typing import Any
 import uvloop
 
 from aliquot._client import current
+from aliquot._client.awaiting import LoopReader
 from aliquot._core import Received
 from aliquot._wire import calls
 from aliquot._worker.worker import Worker
@@ -27,6 +28,7 @@ class EventLoopGroup:
         self._loop: asyncio.AbstractEventLoop = (uvloop if use_uvloop else asyncio).new_event_loop()
         self._loop.set_exception_handler(self._report_unless_exiting)
         self._thread = 0
+        self._reader: LoopReader | None = None
         self._waiting: deque[Received] = deque()
         self._running: dict[Received, asyncio.Task[None]] = {}
         self._start_due = self._flush_due = False
@@ -36,7 +38,7 @@ class EventLoopGroup:
         self._thread = threading.get_ident()
         asyncio.set_event_loop(self._loop)
         if begin is not None:
-            self._worker.client.objects.awaiting().read_on(self._loop)
+            self._reader = self._worker.client.objects.awaiting().read_on(self._loop)
             self._loop.call_soon(begin)
         self._loop.run_forever()
 
@@ -80,7 +82,7 @@ class EventLoopGroup:
         try:
             if call.cancelled:
                 raise asyncio.CancelledError
-            value = worker.bind(call)() if arguments is None else call.target.function(*arguments)
+            value = worker.load_and_call(call) if arguments is None else call.target.function(*arguments)
             if type(value) is CoroutineType:
                 value = await value
             if call.target.streams:
@@ -100,8 +102,10 @@ class EventLoopGroup:
         more_follow = bool(self._running or self._waiting)
         if frame is not None:
             worker.answer(call, frame, more_follow)
-        if more_follow and not self._flush_due:
+        if more_follow:
             self._flush_soon()
+        elif self._reader is not None:
+            self._reader.expect_message(self._loop)
         if self._waiting:
             self._start_calls()
 

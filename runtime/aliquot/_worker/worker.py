@@ -7,7 +7,6 @@ import select
 import time
 from collections import deque
 from collections.abc import Callable, Iterable
-from functools import partial
 from typing import Any
 
 from aliquot._client import current
@@ -63,7 +62,7 @@ class Worker:
             try:
                 if call.cancelled:
                     raise KeyboardInterrupt
-                value = self.bind(call)() if arguments is None else call.target.function(*arguments)
+                value = self.load_and_call(call) if arguments is None else call.target.function(*arguments)
                 if call.target.streams:
                     self._stream(call, value)
                     value = None
@@ -79,7 +78,7 @@ class Worker:
             frame = self.failure_frame(call, error)
         self.answer(call, frame, bool(self.ready))
 
-    def bind(self, call: Received) -> Callable[[], Any]:
+    def load_and_call(self, call: Received) -> Any:
         target, (_, _, _, arguments, packed, inputs) = call.target, call.frame
         unpack = self.client.objects.unpack
         if target.function is None:
@@ -87,15 +86,16 @@ class Worker:
             target.retry_on = (Exception,) if retry_on is True else retry_on or ()
             target.function = self.load(target)
         args, kwargs = (arguments, {}) if arguments is not None else unpack(packed)
-        return self.with_inputs(target.function, args, kwargs, inputs or ())
+        if inputs:
+            args = self.fill_in(args, kwargs, inputs)
+        return target.function(*args, **kwargs)
 
-    def with_inputs(
-        self, function: Callable[..., Any], args: Iterable[Any], kwargs: dict[str, Any], inputs: Iterable[Any]
-    ) -> Callable[[], Any]:
+    def fill_in(self, args: Iterable[Any], kwargs: dict[str, Any], inputs: Iterable[Any]) -> list[Any]:
+        """Put the values of reference arguments in their places, and return the positional ones."""
         positional = list(args)
         for place, payload in inputs:
             (kwargs if isinstance(place, str) else positional)[place] = self.client.objects.unpack(payload)
-        return partial(function, *positional, **kwargs)
+        return positional
 
     def result_frame(self, call: Received, value: Any) -> Frame:
         count = call.target.spec.num_returns
@@ -212,13 +212,16 @@ class Worker:
     def _hand_over(self, call: Received, values: list[object]) -> list[Payload]:
         """Pack values, and hold the references inside them in the caller's name."""
         client = self.client
-        packed = [client.objects.pack(value) for value in values]
-        if ids := tuple(ref._id for _, refs in packed for ref in refs):
-            with client.guard:
-                client.post(messages.Hold(ids, call.caller.client))
-                client.promises += 1
-            call.hands_over = True
-        return [payload for payload, _ in packed]
+        packed = list(map(client.objects.pack, values))  # All first: a failure must leave nothing held.
+        payloads = []
+        for payload, refs in packed:
+            payloads.append(payload)
+            if refs:
+                with client.guard:
+                    client.post(messages.Hold(references_in(payload), call.caller.client))
+                    client.promises += 1
+                call.hands_over = True
+        return payloads
 
     def _count_blocked(self, change: int) -> None:
         with self.client.guard:
