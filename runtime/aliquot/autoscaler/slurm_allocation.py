@@ -2,22 +2,22 @@
 
 import ctypes
 import os
+import re
 import signal
 import socket
 import subprocess
 import time
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
 
 import aliquot
+from aliquot._wire.addresses import join_address
 from aliquot.autoscaler._providers import THIS_ALIQUOT, ProviderError, inheritable
 from aliquot.autoscaler._providers.slurm import slurm
 
 _PR_SET_PDEATHSIG = 1
 _START_SECONDS = 300.0
 _STOP_SECONDS = 10.0
-# The step covers every node, since Slurm cannot split a job's --gpus among some of them.
-_UNLESS_HEAD = 'test "$SLURMD_NODENAME" = "$0" || exec "$@"'
 
 
 @contextmanager
@@ -29,22 +29,26 @@ def span_allocation() -> Iterator[dict[str, str]]:
     if not _has_other_nodes(os.environ):
         yield {}
         return
-    here = os.environ.get("SLURMD_NODENAME", "")  # Unset on a login node, where salloc's shell may run.
-    others = {name: host for name, host in _allocated_nodes().items() if name != here}
+    here = os.environ.get("SLURMD_NODENAME")  # Unset on a login node, where salloc's shell may run.
+    try:
+        others = {name: host for name, host in _allocated_nodes().items() if name != here}
+        gpus = _allocated_gpus()
+    except ProviderError as error:
+        raise SystemExit(f"Error: Slurm did not list this job's nodes: {error}") from None
     host, port = _address_towards(next(iter(others.values())))
-    address = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
-    head = [*THIS_ALIQUOT, "start", "--block", "--head", f"--host={host}", f"--port={port}"]
-    with ExitStack() as stack:
-        started = [_start(head + _head_limits(here), _whole_node(os.environ))]
-        stack.callback(_stop, started)
+    address = join_address(host, port)
+    started = [_start_head(host, port, offers_resources=here is not None)]
+    try:
         _wait_for_nodes(address, 1, started)
-        started.append(_start(_srun(address, here, len(others)), _step_environment()))
+        started += [_start_agent(address, node, gpus.get(node, 0)) for node in others]
         _wait_for_nodes(address, 1 + len(others), started)
         yield {"ALIQUOT_ADDRESS": address}
+    finally:
+        _stop(started)
 
 
 def _has_other_nodes(environ: Mapping[str, str]) -> bool:
-    if "SLURM_JOB_ID" not in environ or environ.get("ALIQUOT_ADDRESS") or environ.get("RAY_ADDRESS"):
+    if "SLURM_JOB_NODELIST" not in environ or environ.get("ALIQUOT_ADDRESS") or environ.get("RAY_ADDRESS"):
         return False
     if "SLURM_STEP_NUM_TASKS" in environ and "SLURM_PTY_PORT" not in environ:
         return False  # One task of `srun aliquot run`, which has only its own share.
@@ -53,11 +57,17 @@ def _has_other_nodes(environ: Mapping[str, str]) -> bool:
 
 def _allocated_nodes() -> dict[str, str]:
     """Each node's name and network address."""
-    try:
-        table = slurm("sinfo", "-ahN", f"--nodes={os.environ['SLURM_JOB_NODELIST']}", "--format=%N %o")
-    except ProviderError as error:
-        raise SystemExit(f"Error: Slurm did not list this job's nodes: {error}") from None
+    table = slurm("sinfo", "-ahN", f"--nodes={os.environ['SLURM_JOB_NODELIST']}", "--format=%N %o")
     return dict(line.split() for line in table.splitlines())
+
+
+def _allocated_gpus() -> dict[str, int]:
+    details = slurm("scontrol", "--details", "show", "job", os.environ["SLURM_JOB_ID"])
+    return {
+        node: sum(map(int, re.findall(r"(?:^|,)gpu:(?:[^:,(]+:)?(\d+)\(", gres)))
+        for nodes, gres in re.findall(r"^ +Nodes=(\S+) .*GRES=(\S*)", details, re.MULTILINE)
+        for node in slurm("scontrol", "show", "hostnames", nodes).split()
+    }
 
 
 def _address_towards(host: str) -> tuple[str, int]:
@@ -69,27 +79,28 @@ def _address_towards(host: str) -> tuple[str, int]:
         return listener.getsockname()[:2]
 
 
-def _head_limits(here: str) -> list[str]:
-    return [] if here else ["--num-cpus=0", "--num-gpus=0"]
+def _start_head(host: str, port: int, offers_resources: bool) -> subprocess.Popen[bytes]:
+    limits = [] if offers_resources else ["--num-cpus=0", "--num-gpus=0", "--memory=0"]
+    whole_node = {name: value for name, value in os.environ.items() if name != "SLURM_CPUS_PER_TASK"}
+    return _start(
+        [*THIS_ALIQUOT, "start", "--block", "--head", f"--host={host}", f"--port={port}", *limits], whole_node
+    )
 
 
-def _whole_node(environ: Mapping[str, str]) -> dict[str, str]:
-    return {name: value for name, value in environ.items() if name != "SLURM_CPUS_PER_TASK"}
-
-
-def _step_environment() -> dict[str, str]:
-    """Without the job's per-task settings, which srun would apply to each agent."""
-    kept = {k: v for k, v in os.environ.items() if k == "SLURM_JOB_ID" or k.startswith("SLURM_MEM_PER_")}
-    return {k: v for k, v in inheritable(os.environ).items() if not k.startswith("SRUN_")} | kept
-
-
-def _srun(address: str, here: str, others: int) -> list[str]:
-    nodes = others + bool(here)
-    step = [f"--nodes={nodes}", f"--ntasks={nodes}", "--ntasks-per-node=1", "--whole", "--overlap"]
-    step += ["--job-name=aliquot", "--export=ALL", "--mpi=none", "--output=all", "--quiet"]
-    step += ["--no-kill", "--kill-on-bad-exit=0", "--wait=0"]  # The others outlive a lost node.
-    agent = [*THIS_ALIQUOT, "start", "--block", f"--address={address}"]
-    return ["srun", *step, "sh", "-c", _UNLESS_HEAD, here, *agent]
+def _start_agent(address: str, node: str, gpus: int) -> subprocess.Popen[bytes]:
+    """A step per node, with its own --gpus, is the one form that gets all GPUs however the job asked."""
+    step = [f"--nodelist={node}", "--nodes=1", "--ntasks=1", "--whole", "--overlap"]
+    step += [
+        f"--gpus={gpus}" if gpus else "--gres=none",
+        "--job-name=aliquot",
+        "--export=ALL",
+        "--mpi=none",
+        "--quiet",
+    ]
+    # srun must not see the job's per-task settings, which it would apply to the agent.
+    environ = {k: v for k, v in inheritable(os.environ).items() if not k.startswith("SRUN_")}
+    environ |= {k: v for k, v in os.environ.items() if k == "SLURM_JOB_ID" or k.startswith("SLURM_MEM_PER_")}
+    return _start(["srun", *step, *THIS_ALIQUOT, "start", "--block", f"--address={address}"], environ)
 
 
 def _start(command: list[str], environ: Mapping[str, str]) -> subprocess.Popen[bytes]:
@@ -105,7 +116,7 @@ def _start(command: list[str], environ: Mapping[str, str]) -> subprocess.Popen[b
 
 
 def _stop(started: list[subprocess.Popen[bytes]]) -> None:
-    """The agents end with the head, and srun with them."""
+    """The agents end with the head, and each srun with its agent."""
     started[0].terminate()
     for process in started:
         with suppress(subprocess.TimeoutExpired):
@@ -118,7 +129,7 @@ def _wait_for_nodes(address: str, count: int, started: list[subprocess.Popen[byt
     while (joined := _count_nodes(address)) < count:
         if any(process.poll() is not None for process in started) or time.monotonic() > deadline:
             raise SystemExit(
-                f"Error: only {joined} of this job's {count} nodes joined the runtime at {address}. "
+                f"Error: only {joined} of this job's nodes joined the runtime at {address}. "
                 f"An agent's own error, if any, is above. Each node needs this Python and the token file."
             )
         time.sleep(0.1)

@@ -1,0 +1,20 @@
+"""Run by `aliquot run` in a Slurm job: takes every GPU, and prints which ones it got on which hosts."""
+
+import json
+import os
+import socket
+
+import ray
+
+
+@ray.remote(num_cpus=0, num_gpus=1)
+class Holder:
+    def place(self):
+        return socket.gethostname(), os.environ["CUDA_VISIBLE_DEVICES"]
+
+
+ray.init()
+resources = ray.cluster_resources()
+holders = [Holder.remote() for _ in range(int(resources["GPU"]))]
+places = sorted(ray.get([holder.place.remote() for holder in holders]))
+print(json.dumps({"cpus": resources["CPU"], "places": places}))

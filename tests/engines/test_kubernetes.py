@@ -1,0 +1,154 @@
+"""Run by .ci/engine-kubernetes. The autoscaler has only the rights that examples/kubernetes gives it."""
+
+import json
+import os
+import secrets
+import subprocess
+import sys
+from pathlib import Path
+
+import psutil
+import pytest
+import yaml
+
+from aliquot.autoscaler.sdk import request_resources
+from tests.engines.harness import PAIR, eventually, grow_survive_and_shrink, output_of
+
+pytestmark = pytest.mark.engine
+
+MANIFESTS = Path(__file__).parents[2] / "examples/kubernetes"
+PROVIDER = {"type": "kubernetes", "image": "aliquot"}
+
+
+class Namespace:
+    def __init__(self, token):
+        self.name = f"test-{secrets.token_hex(4)}"
+        self.kubectl("create", "namespace", self.name)
+        self.kubectl("label", "namespace", self.name, "pod-security.kubernetes.io/enforce=baseline")
+        self.kubectl(
+            "create", "secret", "generic", "aliquot-token", "--from-file=token=/dev/stdin", input=token
+        )
+        self.kubectl("apply", "-f", MANIFESTS / "rbac.yaml")
+        eventually(lambda: "default" in self.kubectl("get", "serviceaccounts"))
+
+    def kubectl(self, *arguments, **options):
+        return output_of("kubectl", f"--namespace={self.name}", *arguments, **options)
+
+    def pods(self):
+        return self.kubectl("get", "pods", "--selector=aliquot/instance", "--output=name").split()
+
+    def pod_of(self, instance):
+        (pod,) = [name.removeprefix("pod/") for name in self.pods() if name.endswith(instance)]
+        return pod
+
+    def evict(self, instance):
+        pod = self.pod_of(instance)
+        eviction = json.dumps({"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": pod}})
+        url = f"/api/v1/namespaces/{self.name}/pods/{pod}/eviction"
+        self.kubectl("create", f"--raw={url}", "--filename=-", input=eviction)
+
+    def login(self, path):
+        config = yaml.safe_load(Path(os.environ["KUBECONFIG"]).read_text())
+        config["users"][0]["user"]["token"] = self.kubectl("create", "token", "aliquot-autoscaler").strip()
+        config["contexts"][0]["context"]["namespace"] = self.name
+        path.write_text(yaml.safe_dump(config))
+        return {"KUBECONFIG": str(path)}
+
+
+@pytest.fixture
+def namespace(token_file):
+    token_file.touch(0o600)
+    token_file.write_text(secrets.token_hex(32))
+    namespace = Namespace(token_file.read_text())
+    yield namespace
+    namespace.kubectl("delete", "deployments,pods", "--all")
+
+
+@pytest.fixture
+def autoscale(namespace, cluster, tmp_path):
+    login = namespace.login(tmp_path / "kubeconfig")
+    return lambda node_types, **settings: cluster.autoscale(PROVIDER, node_types, login, **settings)
+
+
+def test_a_program_gets_gpu_nodes_survives_losing_one_and_gives_them_back(namespace, autoscale):
+    autoscale({"pair": PAIR})
+
+    grow_survive_and_shrink([sys.executable], lambda: len(namespace.pods()))
+
+
+def test_a_program_survives_an_eviction(namespace, autoscale):
+    autoscale({"pair": PAIR})
+
+    grow_survive_and_shrink([sys.executable], lambda: len(namespace.pods()), namespace.evict)
+
+
+def test_a_quota_holds_nodes_back_only_until_it_is_raised(namespace, cluster, autoscale):
+    namespace.kubectl("create", "quota", "gpus", "--hard=requests.nvidia.com/gpu=2")
+    eventually(lambda: "0/2" in namespace.kubectl("get", "quota"))
+    autoscale({"pair": PAIR})
+    request_resources(bundles=[{"GPU": 2}] * 2)
+    cluster.wait_for_log("exceeded quota: gpus")
+    assert len(namespace.pods()) == 1
+
+    namespace.kubectl("delete", "quota", "gpus")
+
+    eventually(lambda: len(cluster.instances()) == 2)
+
+
+@pytest.mark.parametrize(
+    ("spec", "reason"),
+    [
+        (
+            {"nodeSelector": {"zone": "nowhere"}},
+            "did not join in 6 s (Unschedulable: 0/2 nodes are available",
+        ),
+        ({"containers": [{"image": "missing"}]}, "did not join in 6 s (ImagePullBackOff)"),
+        (
+            {"containers": [{"env": [{"name": "ALIQUOT_TLS_CA", "value": "x"}]}]},
+            "ended before it joined (Error",
+        ),
+        ({"nodeSelecter": {"zone": "a"}}, "nodeSelecter"),
+    ],
+    ids=["unschedulable", "no-image", "crash", "misspelt"],
+)
+def test_a_type_whose_pods_never_start_is_reported_and_another_stands_in(
+    namespace, cluster, autoscale, spec, reason
+):
+    autoscale({"cheap": {**PAIR, "cost": 0.5, "pod": {"spec": spec}}, "pair": PAIR}, start_timeout_s=6)
+
+    request_resources(bundles=[{"GPU": 1}])
+
+    (instance,) = eventually(cluster.instances)
+    assert instance.startswith("pair-") and reason in cluster.log.read_text()
+    eventually(lambda: len(namespace.pods()) == 1)
+
+
+@pytest.mark.parametrize(
+    "action", ["get secrets", "create pods --subresource=exec", "patch pods", "list pods -n default"]
+)
+def test_the_autoscalers_account_has_no_other_rights(namespace, action):
+    account = f"--as=system:serviceaccount:{namespace.name}:aliquot-autoscaler"
+
+    with pytest.raises(subprocess.CalledProcessError) as refused:
+        namespace.kubectl("auth", "can-i", account, *action.split())
+
+    assert refused.value.stdout.strip() == "no"
+
+
+def test_the_manifests_bring_up_a_cluster_that_scales(namespace):
+    manifest = (MANIFESTS / "head.yaml").read_text().replace("idle_timeout_s: 120", "idle_timeout_s: 2")
+    namespace.kubectl(
+        "label", "--overwrite", "namespace", namespace.name, "pod-security.kubernetes.io/enforce=restricted"
+    )
+
+    namespace.kubectl("apply", "--validate=strict", "--filename=-", input=manifest)
+
+    autoscaler = eventually(scaling_head)
+    kubectl_exec = ["nsenter", f"--target={autoscaler.pid}", "--net", "--uts", "--mount", "env", "-i"]
+    kubectl_exec += [f"{name}={value}" for name, value in autoscaler.environ().items()]
+    grow_survive_and_shrink([*kubectl_exec, sys.executable], lambda: len(namespace.pods()))
+
+
+def scaling_head():
+    found = [p for p in psutil.process_iter(["cmdline"]) if "autoscale" in (p.info["cmdline"] or ())]
+    return found[0] if found else None

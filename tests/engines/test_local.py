@@ -1,0 +1,83 @@
+import subprocess
+import sys
+
+import psutil
+import pytest
+
+import aliquot
+from aliquot.autoscaler.sdk import request_resources
+from tests.engines.harness import ALIQUOT, PAIR, agent_of, eventually, grow_survive_and_shrink
+
+LOCAL = {"type": "local"}
+
+
+def test_a_program_gets_gpu_nodes_survives_losing_one_and_gives_them_back(cluster):
+    autoscaler = psutil.Process(cluster.autoscale(LOCAL, {"pair": PAIR}, idle_timeout_s=1).pid)
+
+    grow_survive_and_shrink([sys.executable], lambda: len(autoscaler.children()))
+
+
+@pytest.mark.slow
+def test_a_node_stays_while_it_has_the_only_copy_of_an_object(cluster):
+    cluster.autoscale(LOCAL, {"pair": PAIR}, idle_timeout_s=1)
+    large = aliquot.remote(lambda: bytes(10**7)).remote()
+    aliquot.wait([large], fetch_local=False)
+    holder = cluster.instances()
+    request_resources(num_cpus=2)
+    eventually(lambda: len(cluster.instances()) == 2)
+
+    request_resources()
+    eventually(lambda: cluster.instances() == holder)
+
+    assert len(aliquot.get(large)) == 10**7
+    eventually(lambda: not cluster.instances())
+
+
+@pytest.mark.slow
+def test_nodes_get_different_gpus_of_the_list_and_end_with_the_autoscaler(cluster):
+    autoscaler = cluster.autoscale({**LOCAL, "gpus": [4, 5, 6, 7, 8]}, {"pair": PAIR})
+    request_resources(bundles=[{"GPU": 2}] * 3)
+    cluster.wait_for_log("provider.gpus has 1 left")
+    eventually(lambda: len(cluster.instances()) == 2)
+    agents = [agent_of(instance) for instance in cluster.instances()]
+    assert sorted(agent.environ()["CUDA_VISIBLE_DEVICES"] for agent in agents) == ["4,5", "6,7"]
+
+    autoscaler.terminate()
+
+    assert autoscaler.wait() == 0
+    eventually(lambda: not cluster.instances())
+
+
+def test_the_autoscaler_ends_with_an_error_when_the_head_is_lost(cluster):
+    autoscaler = cluster.autoscale(LOCAL, {"pair": PAIR})
+    cluster.wait_for_log("Scaling the cluster")
+
+    cluster.head.kill()
+
+    assert autoscaler.wait() == 1
+    assert f"Error: The head at {cluster.address} is gone" in cluster.log.read_text()
+
+
+def test_a_mistake_in_the_config_is_one_line_of_error(tmp_path):
+    (tmp_path / "c.yaml").write_text("address: head:7379\nprovider:\n  type: slrum\n")
+
+    done = subprocess.run([*ALIQUOT, "autoscale", "c.yaml"], cwd=tmp_path, capture_output=True, text=True)
+
+    assert done.returncode == 1
+    assert (
+        done.stderr
+        == "Error: c.yaml, line 3: provider.type: there is no provider 'slrum'. Did you mean 'slurm'?\n"
+    )
+
+
+@pytest.mark.slow
+def test_a_lost_bundle_of_a_strict_spread_group_gets_a_new_node(cluster):
+    cluster.autoscale(LOCAL, {"pair": PAIR})
+    group = aliquot.util.placement_group([{"GPU": 0.1}] * 2, "STRICT_SPREAD")
+    aliquot.get(group.ready())
+    lost, _ = cluster.instances()
+
+    agent_of(lost).kill()
+
+    eventually(lambda: lost not in cluster.instances() and len(cluster.instances()) == 2)
+    eventually(lambda: aliquot.util.placement_group_table(group)["state"] == "CREATED")
