@@ -26,7 +26,9 @@ def on_worker_exited(state: State, node: Node, exit: messages.WorkerExited) -> N
     if exit.start_error:
         workers.mark_ending(state, worker, _could_not_start(worker, exit.start_error), retriable=False)
     state.history.add_calls(state.ledger, worker, exit.history)
-    bury(state, worker, _how_it_ended(worker, exit), exit.started, exit.last_replies)
+    # A lease that was still on its way to the agent has started nothing.
+    started = exit.started if worker.lease is not None and worker.lease.id == exit.lease else 0
+    bury(state, worker, _how_it_ended(worker, exit), started, exit.last_replies)
 
 
 def bury(

@@ -217,6 +217,7 @@ class Workers:
                 board.close_lease(worker.lease),
                 board.last_replies(),
                 final_history(board),
+                worker.lease,
             )
         )
 

@@ -315,6 +315,7 @@ class WorkerExited(NamedTuple):
     started: int  # How many calls of its last lease began.
     last_replies: bytes
     history: tuple[tuple[Any, ...], ...]
+    lease: int = 0  # The last that its agent had heard of.
 
 
 class Printed(NamedTuple):
