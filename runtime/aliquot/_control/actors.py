@@ -12,6 +12,8 @@ SHUTDOWN_GRACE_SECONDS = 10.0
 
 def on_create_actor(state: State, client: Client, message: messages.CreateActor) -> None:
     spec = message.spec
+    queues.check_needs(state, spec.needs)
+    objects.check_unused(state, spec.id)
     if spec.name and (spec.namespace, spec.name) in state.actor_names:
         state.answer(Asker(client, message.reply), False)
         return

@@ -87,6 +87,8 @@ class Controller:
             FROM_AGENTS[kind](state, node, message)
         elif client := state.clients.get(client_id):
             FROM_CLIENTS[kind](state, client, message)
+        while state.unreferenced_actors:  # Now, since the next message may ask for its name.
+            actors.forget_unreferenced(state, state.unreferenced_actors.pop())
 
     def settle(self, now: float) -> list[Send]:
         """Draw every consequence of the events so far, and return what is to be sent."""

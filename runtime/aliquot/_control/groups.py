@@ -3,12 +3,17 @@
 from aliquot._control import actors, leases, queues, workers
 from aliquot._control.records import Actor, Asker, Client, Group, GroupState, Lane, Pool
 from aliquot._control.state import HISTORY, State
+from aliquot._core import MAX_BUNDLES, FrameError, NodeSet
 from aliquot._wire import messages
 from aliquot._wire.payloads import Payload, failure
+from aliquot._wire.specs import GroupSpec
+
+_STRATEGIES = ("PACK", "SPREAD", "STRICT_PACK", "STRICT_SPREAD")
 
 
 def on_create_group(state: State, client: Client, message: messages.CreateGroup) -> None:
     spec, job = message.spec, client.job
+    _check_spec(state, spec)
     if spec.name and (job.spec.namespace, spec.name) in state.group_names:
         state.answer(Asker(client, message.reply), False)
         return
@@ -49,6 +54,22 @@ def try_reserve(state: State, group: Group) -> bool:
     inside.number = state.ledger.reserve(group.shapes, group.spec.strategy, group.pool.number, nodes) or None
     group.pool.reservations += inside.number is not None
     return inside.number is not None
+
+
+def could_reserve(state: State, group: Group, after: list[int]) -> bool:
+    """Whether `try_reserve` would succeed once these grants had ended."""
+    number, shapes, nodes = group.inside.number, group.shapes, queues.bundle_nodes(state, group)
+    assert group.pool.number is not None
+    if number is not None:
+        hosts = [state.ledger.bundle_node(number, index) for index in range(len(shapes))]
+        lost = [index for index, host in enumerate(hosts) if host < 0]
+        shapes, nodes = [shapes[index] for index in lost], [nodes[index] if nodes else None for index in lost]
+        if group.spec.strategy == "STRICT_SPREAD":
+            vacant = state.nodes_by_number.keys() - hosts
+            nodes = [
+                NodeSet(node for node in vacant if allowed is None or node in allowed) for allowed in nodes
+            ]
+    return state.ledger.could_reserve(shapes, group.spec.strategy, group.pool.number, nodes, after)
 
 
 def give_back(state: State, group: Group) -> None:
@@ -106,6 +127,14 @@ def give_back_if_empty(state: State, pool: Pool) -> None:
 
 def removed(group: int) -> Payload:
     return failure("TaskPlacementGroupRemoved", f"The placement group {group:016x} was removed.")
+
+
+def _check_spec(state: State, spec: GroupSpec) -> None:
+    """The API lets none of this through. Later, in a pass over the queues, it would fail for everyone."""
+    count = len(spec.bundles)
+    is_sound = spec.strategy in _STRATEGIES and 0 < count <= MAX_BUNDLES and len(spec.selectors) in (0, count)
+    if not is_sound or not spec.id or spec.id in state.groups or spec.id in state.removed_groups:
+        raise FrameError("A group has an unknown strategy, the wrong number of bundles, or an id in use.")
 
 
 def _tell_waiters(state: State, group: Group, payload: Payload) -> None:

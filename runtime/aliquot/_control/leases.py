@@ -7,7 +7,7 @@ make way. The caller then hears how many of its calls started, and sends the res
 from aliquot._control import queues, workers
 from aliquot._control.records import Client, Lane, Lease, Node, Worker
 from aliquot._control.state import State
-from aliquot._core import WHOLE
+from aliquot._core import WHOLE, FrameError
 from aliquot._wire import messages
 from aliquot._wire.payloads import Payload, failure
 
@@ -16,6 +16,9 @@ MOST_STARTING = 4
 
 
 def on_open_lane(state: State, client: Client, message: messages.OpenLane) -> None:
+    queues.check_needs(state, message.spec.needs)
+    if message.lane in client.lanes or len(message.spec.needs.bundles) > 1:
+        raise FrameError("A lane was opened twice, or for tasks that span bundles.")
     pool = queues.pool_for(state, client.job, message.spec.needs.group)
     if pool is None or client.job.ended:
         state.tell(client, messages.LaneFailed(message.lane, job_ended() if pool else group_removed()))

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 
 from aliquot._control.records import Asker, Client, Node, SharedObject
 from aliquot._control.state import State
+from aliquot._core import FrameError
 from aliquot._wire import messages
 from aliquot._wire.payloads import Payload, failure, references_in
 
@@ -81,7 +82,13 @@ def on_locate(state: State, node: Node, message: messages.Locate) -> None:
     state.tell_agent(node, messages.Located(message.blob, tuple(holder.spec.address for holder in holders)))
 
 
+def check_unused(state: State, id: int) -> None:
+    if id in state.objects:
+        raise FrameError(f"The id {id:016x} is already in use.")
+
+
 def create(state: State, id: int, holder: Client) -> SharedObject:
+    check_unused(state, id)
     record = state.objects[id] = SharedObject({})
     hold(state, id, holder)
     return record

@@ -2,7 +2,7 @@
 
 from aliquot._control.records import Group, Job, Pool, Queue, Request
 from aliquot._control.state import State
-from aliquot._core import CLUSTER, NodeSet, Shape
+from aliquot._core import CLUSTER, FrameError, NodeSet, Shape
 from aliquot._labels import matches
 from aliquot._wire.specs import Needs, Selector
 
@@ -12,6 +12,16 @@ def pool_for(state: State, job: Job, group: int) -> Pool | None:
     if not group:
         return None if job.pool.removed else job.pool
     return state.groups[group].inside if group in state.groups else None
+
+
+def check_needs(state: State, needs: Needs) -> None:
+    """The API lets none of this through. Later, in a pass over the queues, it would fail for everyone."""
+    shape_of(state, needs)
+    if needs.group and needs.group not in state.groups:
+        return  # It was removed, which the caller is about to hear.
+    count = len(state.groups[needs.group].shapes) if needs.group else 0
+    if not all(0 <= bundle < count for bundle in needs.bundles):
+        raise FrameError(f"A request names the bundles {needs.bundles}, which its group lacks.")
 
 
 def enqueue(state: State, request: Request, needs: Needs | None, keep_age: bool = False) -> None:

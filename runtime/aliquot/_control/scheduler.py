@@ -92,7 +92,8 @@ class _Pass:
 
     def _starved_group_is_shut_out(self) -> bool:
         """A group cannot hold back part of its room, so each younger grant is checked against it."""
-        return isinstance(self.starved, Group) and not self._could_reserve(self.starved, self.awaited)
+        starved = self.starved
+        return isinstance(starved, Group) and not groups.could_reserve(self.state, starved, self.awaited)
 
     def _refuse_if_hopeless(self, queue: Queue) -> bool:
         request = queue.head
@@ -130,8 +131,9 @@ class _Pass:
         for worker in kept:
             if evicted is not None and worker.grants[0] in evicted:
                 workers.kill(self.state, worker)
+        alone = queue.head if len(queue.requests) == 1 else None  # A lane need not make way for itself.
         for worker in running:
-            if worker.lease is not None and worker.lease.lane is not queue.head:
+            if worker.lease is not None and worker.lease.lane is not alone:
                 leases.ask_to_make_way(self.state, worker.lease)
         if self.starved is None:
             self._hold_back(queue, awaited)
@@ -156,9 +158,7 @@ class _Pass:
     def _fit_after(self, queue: Queue, grants: list[int]) -> list[int] | None:
         request = queue.head
         if isinstance(request, Group):
-            return (
-                grants if request.inside.number is not None or self._could_reserve(request, grants) else None
-            )
+            return grants if groups.could_reserve(self.state, request, grants) else None
         assert queue.shape is not None
         nodes = queues.allowed_nodes(self.state, queue)
         return self.ledger.fit_after(queue.shape, self.number, self._short_bundle(queue), nodes, grants)
@@ -170,12 +170,6 @@ class _Pass:
             if self.ledger.fit_after(queue.shape, self.number, bundle, None, ()) is None:
                 return bundle
         return queues.bundle_of(queue.needs)
-
-    def _could_reserve(self, group: Group, after: list[int]) -> bool:
-        if group.inside.number is not None:
-            return True  # One that lost a node only asks tasks to make way.
-        nodes = queues.bundle_nodes(self.state, group)
-        return self.ledger.could_reserve(group.shapes, group.spec.strategy, self.number, nodes, after)
 
 
 def _grants_of(holders: list[Worker]) -> list[int]:

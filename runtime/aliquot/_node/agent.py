@@ -23,6 +23,7 @@ from aliquot._node.resources import Offer
 from aliquot._node.workers import Workers
 from aliquot._store.layout import ON_DISK
 from aliquot._wire import local, messages
+from aliquot._wire.forms import check_form
 from aliquot._wire.payloads import failure, plain
 from aliquot._wire.specs import Identity
 from aliquot.exceptions import ObjectLostError, RayError
@@ -101,7 +102,7 @@ class Agent:
         if kind is messages.Welcome:
             self._welcome(peer, message.identity)
         else:
-            peer.send(message)
+            _send_if_it_fits(peer, message)
         if kind is messages.Output and peer.unsent > MOST_UNSENT_OUTPUT:
             self.wait_for_reader(peer)
 
@@ -178,6 +179,7 @@ class Agent:
             peer.send(messages.Answer(0, failure("ConnectionError", text)))
             peer.close()
             return
+        check_form(message)
         peer.on_message = partial(self._on_message, id)
         # The environment crosses the network, which the token never does.
         environ = {name: value for name, value in message.job.environ.items() if name != "ALIQUOT_TOKEN"}
@@ -195,6 +197,7 @@ class Agent:
             peer.send(messages.Output("", 2, tuple(f"aliquot: {text}" for text in self.inventory.warnings)))
 
     def _on_message(self, client: int, message: Any) -> None:
+        check_form(message)
         self._from_clients.get(type(message), self.uplink)(client, message)
 
     def _on_connect(self, client: int, message: messages.Connect) -> None:
@@ -265,3 +268,12 @@ class Agent:
         self._slow_readers.add(peer)
         peer.on_drained = resume
         self.workers.supervisor.pause_output()
+
+
+def _send_if_it_fits(peer: Peer, message: Any) -> None:
+    try:
+        peer.send(message)
+    except FrameError as error:
+        if type(message) is not messages.Answer:
+            raise
+        peer.send(message._replace(payload=failure("RaySystemError", f"The answer is too large. {error}")))

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import asyncio
+import logging
 from collections.abc import Callable
 from typing import Any
 
 from aliquot._control.controller import Controller
 from aliquot._wire import messages
 from aliquot._wire.specs import NodeSpec
+
+log = logging.getLogger("aliquot")
 
 Deliver = Callable[[int, Any], None]  # Takes a client, or 0 for the agent, and a message.
 
@@ -40,8 +43,11 @@ class Head:
     def _settle(self, not_before: float = 0.0) -> None:
         self._settle_due = False
         for node, client, message in self.controller.settle(max(self._loop.time(), not_before)):
-            if deliver := self._nodes.get(node):
-                deliver(client, message)
+            try:
+                if deliver := self._nodes.get(node):
+                    deliver(client, message)
+            except Exception:  # The other actions are other callers' answers.
+                log.exception("aliquot: a %s could not be carried out", type(message).__name__)
         wake_at = self.controller.wake_at
         if wake_at != self._timer_at:
             if self._timer is not None:

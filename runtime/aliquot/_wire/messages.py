@@ -424,6 +424,7 @@ def _nested_records(kind: Any) -> list[tuple[int, Any]]:
 _RECORDS = [kind for kind in list(globals().values()) if _is_record(kind)]
 _NESTED = {kind: _nested_records(kind) for kind in (*_RECORDS, Needs)}
 _NUMBERS = {kind: number for number, kind in enumerate(_RECORDS)}
+_KINDS = dict(enumerate(_RECORDS))
 
 
 def to_frame(message: Message) -> tuple[int, Message]:
@@ -433,7 +434,7 @@ def to_frame(message: Message) -> tuple[int, Message]:
 def from_frame(frame: Any) -> Any:
     try:
         number, fields = frame
-        return _rebuild(_RECORDS[number], fields)
+        return _rebuild(_KINDS[number], fields)
     except (TypeError, ValueError, LookupError) as error:
         raise FrameError(f"A frame is not a message of this protocol: {error}") from None
 

@@ -1,10 +1,10 @@
 """How a value travels: as a plain scalar, or as (kind, data, ids of the references inside)."""
 
-from typing import Any, TypeAlias
+from typing import Annotated, Any, TypeAlias
 
 from aliquot._core import FIRST_FAILURE
 
-Payload: TypeAlias = Any
+Payload: TypeAlias = Annotated[Any, "payload"]
 
 PICKLED = 0  # Data is the pickle.
 STORED = 1  # Data is the id of a blob in the arena, which is also the last of the references.
