@@ -1,0 +1,204 @@
+"""The promises that can be judged only once nothing moves: no silent hang, exact demand, nothing left."""
+
+from collections import Counter
+
+from aliquot._control import groups, resources
+from aliquot._control.records import ActorState, GroupState
+from aliquot._core import CLUSTER, WHOLE
+from aliquot._wire.payloads import references_in
+from tests.simulation.violations import require
+
+
+def at_rest(world):
+    state, waiting = world.controller.state, Counter()
+    for caller in world.callers():
+        _check_calls(world, caller)
+        for lane in caller.lanes.values():
+            if lane.queue:
+                needs, group = world.checker.lanes[lane.number]
+                _check_wait(world, caller.driver, caller, lane.name, needs, group)
+                waiting[needs.amounts] += 0 if group else len(lane.queue)
+    for id, actor in state.actors.items():
+        if actor.state in (ActorState.PENDING_CREATION, ActorState.RESTARTING):
+            require(actor.queue is not None, f"{actor.name} neither runs nor waits")
+            needs, group = actor.queue.needs, world.checker.actors[id][1]
+            driver = world.drivers_by_namespace[actor.job.spec.namespace]
+            _check_wait(world, driver, None, actor.name, needs, group)
+            waiting[needs.amounts or (("CPU", WHOLE),)] += not group
+        elif actor.state is ActorState.DEPENDENCIES_UNREADY:
+            require(
+                any(_is_promised(state, id) for _, id in actor.spec.inputs), f"{actor.name} has its inputs"
+            )
+    for group in world.checker.groups.values():
+        _check_group(world, group)
+    demand = Counter()
+    for entry in resources.demand(state)["waiting"]:
+        demand[tuple(entry["amounts"].items())] += entry["count"]
+    require(+demand == +waiting, f"the demand is {demand}, but {waiting} waits")
+    _check_objects(world)
+
+
+def only_detached_work_is_left(world):
+    state = world.controller.state
+    require(not world.drivers, "a driver could not leave")
+    lasting = {actor.job for actor in state.actors.values() if actor.spec.detached and not actor.death}
+    require(set(state.jobs.values()) == lasting, "a job outlives its driver")
+    for worker in world.workers:
+        require(state.workers[worker].job in lasting, f"worker {worker} outlives its driver")
+    for group in state.groups.values():
+        require(group.spec.detached or group.job in lasting, f"group {group.name} outlives its driver")
+    at_rest(world)
+
+
+def everything_is_forgotten(world):
+    state = world.controller.state
+    records = (
+        "jobs clients workers idle_workers leases actors groups actor_names group_names objects unsettled"
+    )
+    for name in records.split():
+        require(not getattr(state, name), f"the controller still has {name}")
+    for name in ("queues", "users", "holders", "transient", "reservations"):
+        require(not getattr(state.cluster, name), f"the cluster still has {name}")
+    require(not world.checker.groups, "a removed group keeps its bundles")
+    require(world.controller.wake_at is None, "a timer runs in an empty cluster")
+    for node in state.nodes.values():
+        agent = world.agents[node.spec.id]
+        require(not (node.clients or node.idle_workers or node.blobs), f"{node.spec.id} still has records")
+        require(not (agent.clients or agent.jobs), f"{node.spec.id} still has processes or jobs")
+        require(not agent.blobs & world.checker.sealed, f"{node.spec.id} still has blobs")
+        require(state.ledger.free(CLUSTER, node.number) == node.spec.amounts, f"{node.spec.id} is not whole")
+
+
+def _check_calls(world, caller):
+    state = world.controller.state
+    for lease in caller.leases.values():
+        worker = world.workers.get(lease.worker)
+        require(worker and worker.blocked, f"lease {lease.id} has calls that nothing will answer")
+    for actor, worker in caller.actors.items():
+        record = state.actors.get(actor)
+        require(record and not record.death, f"client {caller.id} never heard that actor {actor} died")
+        require(
+            worker == (record.worker.id if record.worker else 0),
+            f"actor {actor} is not where it was said to be",
+        )
+    awaited = {asker.reply for group in state.groups.values() for asker in group.when_ready}
+    for id in caller.expected:
+        require(id in awaited or _is_promised(state, id), f"client {caller.id} never got answer {id}")
+
+
+def _is_promised(state, id):
+    return id in state.objects and state.objects[id].producer is not None
+
+
+def _check_wait(world, driver, caller, name, needs, group):
+    """It must not fit, counting kept workers as gone; and if it never will, its driver must know."""
+    holdings = world.checker.holdings
+    require(not _fits(world, needs, group, _kept_workers(world)), f"{name} waits although it fits")
+    record = world.checker.groups.get(group)
+    if not driver.alive or (record and record.state is not GroupState.CREATED):
+        return
+    said = sum(f" {name} cannot start" in line for line in driver.warnings)
+    require(said <= 1, f"{name} was warned of {said} times")
+    ancestors = _blocked_ancestors(world, caller)
+    is_deadlock = _fits(world, needs, group, set(holdings)) and not _fits(
+        world, needs, group, set(holdings) - ancestors
+    )
+    is_impossible = not _fits(world, needs, group, None)
+    require(said or not (is_impossible or (is_deadlock and not needs.soft)), f"{name} hangs in silence")
+
+
+def _blocked_ancestors(world, caller):
+    chain = set()
+    while (
+        getattr(caller, "blocked", False) and caller.id in world.checker.holdings and caller.id not in chain
+    ):
+        chain.add(caller.id)
+        caller = world.workers.get(world.checker.holdings[caller.id].caller)
+    return chain
+
+
+def _fits(world, needs, group, without):
+    """By looking at every node or bundle, as if the workers `without` had ended; with None, as if empty."""
+    state = world.controller.state
+    if group:
+        record = world.checker.groups[group]
+        if (pool := record.inside.number) is None:
+            return False
+        hosts = {index: state.ledger.bundle_node(pool, index) for index in range(len(record.shapes))}
+    else:
+        pool, hosts = CLUSTER, {number: number for number in state.nodes_by_number}
+    part = {name: units // max(len(needs.bundles), 1) for name, units in needs.amounts}
+    fitting = {
+        member
+        for member, host in hosts.items()
+        if host >= 0
+        and _allows(state.nodes_by_number[host].spec, needs, group)
+        and _has_room(part, needs.default_cpu, *_room(world, group, pool, member, without))
+    }
+    if needs.soft and not fitting and not _fits(world, needs._replace(soft=False), group, None):
+        return _fits(world, needs._replace(node="", soft=False), group, without)
+    return fitting >= set(needs.bundles) if needs.bundles else bool(fitting)
+
+
+def _allows(node, needs, group):
+    has_cpu = "CPU" in node.amounts or not needs.on_cpu_node or group
+    return has_cpu and needs.node in ("", node.id) and dict(needs.selector).items() <= node.labels.items()
+
+
+def _room(world, group, pool, member, without):
+    state, ledger = world.controller.state, world.controller.state.ledger
+    total, devices = ledger.total(pool, member), ledger.devices(pool, member)
+    if without is None:
+        return total, total, [owned for _, owned, _ in devices]
+    free, shares = Counter(ledger.free(pool, member)), {device: unused for device, _, unused in devices}
+    for worker in without:
+        holding = world.checker.holdings[worker]
+        for grant in state.workers[worker].grants if holding.group == group else ():
+            if member == (ledger.grant_bundle(grant) if group else ledger.grant_node(grant)):
+                amounts = ledger.grant_amounts(grant)
+                free.update(
+                    {name: units for name, units in amounts.items() if name != "CPU" or not holding.cpus_lent}
+                )
+                for device, share in ledger.grant_devices(grant):
+                    shares[device] += share
+    return total, free, list(shares.values())
+
+
+def _has_room(part, default_cpu, total, free, shares):
+    gpu = part.get("GPU", 0)
+    if gpu and sum(share >= min(gpu, WHOLE) for share in shares) < max(gpu // WHOLE, 1):
+        return False
+    waived = "CPU" if default_cpu and not total.get("CPU") else ""
+    return all(units <= free.get(name, 0) for name, units in part.items() if name != waived)
+
+
+def _check_group(world, group):
+    state = world.controller.state
+    require(group.state is not GroupState.REMOVED, f"the removed group {group.name} keeps its bundles")
+    if group.state is GroupState.CREATED or group.pool.number is None:
+        return
+    grants = [grant for id in _kept_workers(world) for grant in state.workers[id].grants]
+    require(not groups.could_reserve(state, group, grants), f"the group {group.name} waits although it fits")
+    is_possible = state.ledger.could_reserve(group.shapes, group.spec.strategy, group.pool.number, None, None)
+    require(group.warned or is_possible, f"the group {group.name} hangs in silence")
+
+
+def _kept_workers(world):
+    holdings = world.checker.holdings
+    return {id for id in holdings if not holdings[id].lease and not world.workers[id].birth}
+
+
+def _check_objects(world):
+    """Exactly those exist that a process, an actor's constructor or another such object refers to."""
+    state = world.controller.state
+    unvisited = [id for caller in world.callers() for id in caller.holds]
+    unvisited += [id for actor in state.actors.values() if not actor.death for id in actor.pins]
+    reachable = set()
+    while unvisited:
+        if (id := unvisited.pop()) not in reachable:
+            require(id in state.objects, f"object {id} is referred to, but was freed")
+            reachable.add(id)
+            unvisited += references_in(state.objects[id].payload)
+    require(
+        reachable == state.objects.keys(), f"the objects {state.objects.keys() - reachable} are never freed"
+    )

@@ -1,0 +1,83 @@
+import re
+
+import pytest
+
+from aliquot._control import actors, controller, leases, objects, workers
+from aliquot._wire import messages
+from tests.simulation.violations import Violation
+from tests.simulation.world import World
+
+
+@pytest.mark.parametrize("first", range(0, 40, 10))
+def test_every_promise_holds_in_seeded_histories(first):
+    for seed in range(first, first + 10):
+        assert World(seed).run().handled
+
+
+def test_a_seed_replays_its_history_exactly():
+    first, second = [], []
+    World(7, first.append).run()
+    World(7, second.append).run()
+
+    assert len(first) > 100
+    assert first == second
+
+
+def hand_over_at_the_kill_and_not_at_the_exit(patch):
+    kill = workers.kill
+
+    def hasty(state, worker, *args, **kwargs):
+        kill(state, worker, *args, **kwargs)
+        if worker.actor is not None and worker.actor.death:
+            workers.release(state, worker)
+
+    patch.setattr(workers, "kill", hasty)
+
+
+def restart_an_actor_in_any_bundle(patch):
+    patch.setattr(actors, "_needs_for_restart", lambda state, actor, worker: actor.spec.needs)
+
+
+def wake_nobody_when_a_share_comes_back(patch):
+    release = workers.release
+
+    def quiet(state, worker):
+        pool = worker.pool
+        release(state, worker)
+        state.unsettled.pop(pool, None)
+
+    patch.setattr(workers, "release", quiet)
+
+
+def keep_the_demand_of_cancelled_tasks(patch):
+    def deaf(state, client, message):
+        if message.tasks:
+            leases.on_want(state, client, message)
+
+    patch.setitem(controller.FROM_CLIENTS, messages.Want, deaf)
+
+
+def keep_what_a_freed_container_held(patch):
+    patch.setattr(objects, "_unpinned", lambda state, ids: [])
+
+
+@pytest.mark.parametrize(
+    ("plant", "complaint"),
+    [
+        (hand_over_at_the_kill_and_not_at_the_exit, "granted past 1|should have .* free|lacks"),
+        (restart_an_actor_in_any_bundle, "a restart left the actor's bundle"),
+        (wake_nobody_when_a_share_comes_back, "waits although it fits|keeps its bundles"),
+        (keep_the_demand_of_cancelled_tasks, "the demand is"),
+        (keep_what_a_freed_container_held, "never freed"),
+    ],
+)
+def test_a_planted_fault_is_caught_and_its_seed_replays_it(monkeypatch, plant, complaint):
+    plant(monkeypatch)
+
+    with pytest.raises(Violation, match=complaint) as caught:
+        for seed in range(300):
+            World(seed).run()
+    with pytest.raises(Violation) as replayed:
+        World(int(re.search(r"--seed (\d+)", str(caught.value))[1])).run()
+
+    assert str(replayed.value) == str(caught.value)

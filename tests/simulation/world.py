@@ -1,0 +1,133 @@
+"""One seeded history: the real controller and ledger among simulated agents, workers and drivers."""
+
+import itertools
+import random
+
+from aliquot._control.controller import Controller
+from aliquot._wire import messages
+from tests.simulation import audits
+from tests.simulation.checker import Checker
+from tests.simulation.network import Network, Wire
+from tests.simulation.program import Program
+from tests.simulation.violations import Violation, require
+
+ROUNDS = 4
+MOST_EVENTS_TO_REST = 100_000
+
+
+class World:
+    def __init__(self, seed, trace=None):
+        self.seed, self.trace = seed, trace
+        self.rng = random.Random(seed)
+        self.random = self.rng.random
+        self.new_id = itertools.count(1 << 20).__next__
+        self.network = Network(self.rng)
+        self.controller = Controller()
+        self.now, self.events, self.handled = 0.0, 0, 0
+        self.agents, self.drivers, self.workers = {}, {}, {}
+        self.drivers_by_namespace = {}
+        self.sleepers = {}  # Workers in a long task, or lingering on an idle lease.
+        self.deadlines = []  # Workers that are killed unless they exit first.
+        self.stillborn = set()  # Workers that have not reached their first line.
+        self._settling = Wire(self.network, self.settle)
+        self.checker = Checker(self)
+        self.program = Program(self)
+
+    def run(self):
+        try:
+            self.program.begin()
+            for _ in range(ROUNDS):
+                self._live(self.rng.choice((100, 400, 1000)))
+                self.rest()
+                audits.at_rest(self)
+            self.program.end_drivers()
+            self.rest()
+            audits.only_detached_work_is_left(self)
+            self.program.end_detached_work()
+            audits.everything_is_forgotten(self)
+        except Exception as error:
+            raise Violation(
+                f"Seed {self.seed}, event {self.events}: {error!r}\n"
+                f"Replay it with: python -m tests.simulation --seed {self.seed} --trace"
+            ) from error
+        return self
+
+    def submit(self, node, client, message):
+        """As the head does: handle the message now, and settle after those that arrive with it."""
+        if self.trace:
+            self.trace(f"{self.events:6} {node}/{client} -> {message}")
+        self.handled += 1
+        self.checker.before(node, client, message)
+        self.controller.handle(self.now, node, client, message)
+        self.checker.after(node, client, message)
+        if not self._settling.queue:
+            self._settling.send()
+
+    def settle(self):
+        actions = self.controller.settle(self.now)
+        if self.trace:
+            for node, client, message in actions:
+                self.trace(f"{self.events:6} {node}/{client} <- {message}")
+        self.checker.settled(actions)
+        for node, client, message in actions:
+            if agent := self.agents.get(node):
+                agent.downlink(client, message)
+
+    def pass_time(self, seconds):
+        until = self.now + seconds
+        while (wake_at := self.controller.wake_at) is not None and wake_at <= until:
+            self.now = wake_at
+            self.settle()
+        self.now = until
+
+    def rouse(self, worker):
+        del self.sleepers[worker]
+        worker.wake()
+
+    def rest(self):
+        """Start nothing new, and run until nothing moves, even after five seconds."""
+        limit, busy, waited = self.events + MOST_EVENTS_TO_REST, self.network.busy, False
+        while self.events < limit:
+            self.events += 1
+            if busy:
+                self.network.deliver_one()
+            elif self.sleepers:
+                self.rouse(next(iter(self.sleepers)))
+                waited = False
+            elif self.deadlines:
+                agent, worker = self.deadlines.pop()
+                if agent.alive:
+                    agent.reap(worker)
+                waited = False
+            elif waited:
+                return
+            else:
+                self.pass_time(5)
+                waited = not busy
+        require(False, "the cluster never comes to rest")
+
+    def callers(self):
+        return [*self.drivers.values(), *self.workers.values()]
+
+    def forget(self, client):
+        self.drivers.pop(client.id, None)
+        self.workers.pop(client.id, None)
+        self.sleepers.pop(client, None)
+
+    def lose(self, agent):
+        agent.vanish()
+        self.submit(agent.spec.id, 0, messages.NodeLost("it vanished"))
+
+    def _live(self, events):
+        busy, deliver, act, pace = (
+            self.network.busy,
+            self.network.deliver_one,
+            self.program.act,
+            self.program.pace,
+        )
+        for _ in range(events):
+            self.events += 1
+            if busy and self.random() > pace:
+                deliver()
+            else:
+                act()
