@@ -3,6 +3,7 @@
 from collections import Counter
 
 from aliquot._control import groups, resources
+from aliquot._control.reasons import Reasons
 from aliquot._control.records import ActorState, GroupState
 from aliquot._core import CLUSTER, WHOLE
 from aliquot._wire.payloads import references_in
@@ -31,6 +32,12 @@ def at_rest(world):
             )
     for group in world.checker.groups.values():
         _check_group(world, group)
+    reasons = Reasons(state)
+    for request in (request for pool in state.pools() for request in pool.users if request.queue):
+        cause = reasons.of(request).cause
+        require(
+            "needs" in cause or "placement group" in cause, f"{request.name} is said to wait as it {cause}"
+        )
     demand = Counter()
     for entry in resources.demand(state)["waiting"]:
         demand[tuple(entry["amounts"].items())] += entry["count"]
@@ -99,9 +106,10 @@ def _check_wait(world, driver, caller, name, needs, group):
         return
     said = sum(f" {name} cannot start" in line for line in driver.warnings)
     require(said <= 1, f"{name} was warned of {said} times")
-    ancestors = _blocked_ancestors(world, caller)
-    is_deadlock = _fits(world, needs, group, set(holdings)) and not _fits(
-        world, needs, group, set(holdings) - ancestors
+    others = holdings.keys() - _blocked_ancestors(world, caller)
+    anywhere = needs._replace(bundles=())  # Bundles may trade indices.
+    is_deadlock = (
+        caller and _fits(world, needs, group, holdings) and not _fits(world, anywhere, group, others)
     )
     is_impossible = not _fits(world, needs, group, None)
     require(said or not (is_impossible or (is_deadlock and not needs.soft)), f"{name} hangs in silence")

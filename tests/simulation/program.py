@@ -226,7 +226,9 @@ class Program:
     def look(self, caller):
         group, actor = self.pick(self.groups), self.pick(caller.actors) or 0
         name, arguments = self.pick((
-            ("nodes", {}), ("demand", {}), ("actor", {"actor_id": actor}),
+            ("nodes", {}), ("demand", {}), ("actor", {"actor_id": actor}), ("status", {"running": {}}),
+            ("identify", {"id": actor, "running": {}}), ("object_rows", {"most": 10}), ("call_history", {}),
+            ("actor_rows", {"dead_too": False}), ("group_rows", {"dead_too": False}),
             ("group_table", {"group": group.id if group else 0}),
             ("request_resources", {"bundles": [{"CPU": WHOLE}], "selectors": [{}], "additive": False}),
         ))  # fmt: skip

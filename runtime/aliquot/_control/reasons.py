@@ -3,8 +3,8 @@
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 
-from aliquot._control import queues
-from aliquot._control.records import Actor, Client, Group, GroupState, Lane, Pool, Queue, Request, Worker
+from aliquot._control import deadlocks, queues
+from aliquot._control.records import Actor, Group, GroupState, Lane, Pool, Queue, Request, Worker
 from aliquot._control.shortages import Reason, Room
 from aliquot._control.state import State
 from aliquot._core import WHOLE, NodeSet, Shape, to_units
@@ -32,6 +32,7 @@ class Reasons:
         self._state, self._ledger, self._running = state, state.ledger, running or {}
         self._rooms: dict[Pool, Room] = {}
         self._impossible: dict[Queue, Reason | None] = {}
+        self._stuck: dict[Pool, dict[Worker, None]] = {}
         self.tasks_named: dict[int, Worker] = {}
 
     def of(self, request: Request) -> Reason:
@@ -161,28 +162,20 @@ class Reasons:
         return Reason(f"needs {amounts(needed.items())}{purpose}{within}, but {lack}", fix, lasting=True)
 
     def _held_by_ancestors(self, queue: Queue, request: Request) -> Reason | None:
-        pool = request.pool
-        waiting = [worker for worker in _ancestors(request.client) if worker.pool is pool]
-        if not waiting or queue.needs is None or queue.shape is None or pool.number is None:
+        state, pool, waiting = self._state, request.pool, deadlocks.blocked_ancestors(request)
+        if not waiting or queue.needs is None or not deadlocks.fits_beside(state, queue, ()):
             return None
-        others = [
-            grant for worker in pool.holders.values() if worker not in waiting for grant in worker.grants
-        ]
-        own = [grant for worker in waiting for grant in worker.grants]
-        place = (
-            queue.shape,
-            pool.number,
-            queues.bundle_of(queue.needs),
-            queues.allowed_nodes(self._state, queue),
-        )
-        if (
-            self._ledger.fit_after(*place, others) is not None
-            or self._ledger.fit_after(*place, others + own) is None
-        ):
-            return None
+        whom = "its own blocked ancestor"
+        if deadlocks.fits_beside(state, queue, waiting):
+            if pool not in self._stuck:
+                self._stuck[pool] = deadlocks.stuck_workers(state, pool)
+            if deadlocks.fits_beside(state, queue, self._stuck[pool]):
+                return None
+            others = counted(len(self._stuck[pool].keys() - waiting), "other worker")
+            whom += f", and by {others} blocked in the same way"
         names = series([self.describe(worker) for worker in waiting])
         return Reason(
-            f"needs {amounts(queue.needs.amounts)}, which is held by {names}, its own blocked ancestor",
+            f"needs {amounts(queue.needs.amounts)}, which is held by {names}, {whom}",
             "A waiting task lends only its CPUs, and an actor nothing: have the ancestor ask for less.",
             lasting=True,
         )
@@ -267,12 +260,3 @@ def _sum(shapes: Iterable[Shape]) -> Counter[str]:
     for shape in shapes:
         total.update(shape.amounts)
     return total
-
-
-def _ancestors(client: Client | None) -> list[Worker]:
-    """The chain of workers that each wait for the one before."""
-    chain: list[Worker] = []
-    while isinstance(client, Worker) and (client.blocked or client.ending) and client not in chain:
-        chain.append(client)
-        client = client.parent
-    return chain
