@@ -47,6 +47,10 @@ def test_the_alias_wins_over_an_installed_ray_in_the_program_and_its_children_on
     assert python("-c", show, PYTHONPATH=path) == (0, "installed\n", "")
 
 
+def test_a_slurm_job_id_without_a_node_list_runs_the_program_here():
+    assert python("-m", "aliquot", "run", "-c", "print('ran')", SLURM_JOB_ID="1") == (0, "ran\n", "")
+
+
 def test_a_supervised_program_gets_signals_and_gives_its_status():
     program = "import os, signal; os.kill(os.getppid(), signal.SIGTERM); signal.pause()"
     supervisor = (
