@@ -16,7 +16,7 @@ def project(tmp_path, *names):
 
 
 def shipped(source):
-    return {os.fsdecode(name).removeprefix("project/") for name, _, _ in packages.list_files(source)}
+    return {os.fsdecode(name).removeprefix("project/") for name, *_ in packages.list_files(source)}
 
 
 def test_beside_a_script_only_modules_and_packages_are_shipped(tmp_path):
@@ -57,7 +57,9 @@ def test_files_count_as_here_only_while_they_are_the_same(tmp_path):
     source = Source(str(project(tmp_path, "a.py")))
     manifest = packages.list_files(source)
     assert packages.is_here(source, manifest)
-    (tmp_path / "project" / "a.py").write_text("an older version")
+    (tmp_path / "project" / "a.py").write_text("written to since")
+    assert packages.is_here(source, manifest)
+    (project(tmp_path, "another version") / "another version").replace(tmp_path / "project" / "a.py")
     assert not packages.is_here(source, manifest)
 
 

@@ -20,7 +20,8 @@ _MAX_DATA_FILE = 1 << 20  # In a package beside the script. Larger ones are data
 _CODE = (".py", ".so")
 _NEVER = frozenset({".git", "__pycache__"})
 
-Manifest = tuple[tuple[bytes, int, int], ...]  # Name below the source's parent, size, whole seconds of mtime.
+# For each file: its name below the source's parent, size, whole seconds of mtime, and inode.
+Manifest = tuple[tuple[bytes, int, int, int], ...]
 
 
 class Source(NamedTuple):
@@ -34,7 +35,8 @@ class Source(NamedTuple):
 def list_files(source: Source) -> Manifest:
     parent, files, total = os.path.dirname(source.path), [], 0
     for path, status in _walk(source):
-        files.append((os.fsencode(os.path.relpath(path, parent)), status.st_size, int(status.st_mtime)))
+        name = os.fsencode(os.path.relpath(path, parent))
+        files.append((name, status.st_size, int(status.st_mtime), status.st_ino))
         total += status.st_size
         if total > MAX_BYTES or len(files) > MAX_FILES:
             raise RuntimeEnvSetupError(
@@ -48,18 +50,21 @@ def list_files(source: Source) -> Manifest:
 def is_here(source: Source, manifest: Manifest) -> bool:
     """Say whether this machine has the same files at the same path, as with a shared file system."""
     parent = os.fsencode(os.path.dirname(source.path))
-    try:
-        found = ((os.stat(os.path.join(parent, name)), size, mtime) for name, size, mtime in manifest)
-        same = all((status.st_size, int(status.st_mtime)) == (size, mtime) for status, size, mtime in found)
-    except OSError:
-        return False
-    return same and os.path.exists(source.path)
+    for name, size, mtime, inode in manifest:
+        try:
+            status = os.stat(os.path.join(parent, name))
+        except OSError:
+            return False
+        written_since = status.st_ino == inode and status.st_mtime >= mtime  # The very file, such as a log.
+        if (status.st_size, int(status.st_mtime)) != (size, mtime) and not written_since:
+            return False
+    return os.path.exists(source.path)
 
 
 def pack(source: Source) -> bytes:
     parent, archive = os.fsencode(os.path.dirname(source.path)), io.BytesIO()
     with zipfile.ZipFile(archive, "w", strict_timestamps=False) as zipped:
-        for name, _, _ in list_files(source):
+        for name, *_ in list_files(source):
             try:  # Latin-1 carries any name, whatever its encoding.
                 zipped.write(os.fsdecode(os.path.join(parent, name)), name.decode("latin-1"))
             except (FileNotFoundError, PermissionError):

@@ -33,7 +33,7 @@ _SIZE = struct.Struct("<q")  # Negative before the text of a refusal.
 _STALL_SECONDS = 120.0
 _SWEEP_SECONDS = 2.0
 # Runs when the agent's end of its input closes, however the agent ends. Dying workers may still write there.
-_JANITOR = 'trap "" TERM INT HUP; read _; rm -rf -- "$0" || { sleep 1; rm -rf -- "$0"; }'
+_JANITOR = 'trap "" TERM INT HUP; read _; rm -rf -- "$0" 2>&- || { sleep 1; rm -rf -- "$0"; }'
 
 
 def sources_of(job: JobSpec, runtime_env: Mapping[str, Any]) -> list[Source]:
