@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import aliquot
+from aliquot._client.queries import ask
 from aliquot.cluster_utils import Cluster
 from aliquot.exceptions import ActorDiedError, ObjectLostError, RayError
 from aliquot.util import placement_group, placement_group_table
@@ -25,7 +26,7 @@ def held_open(started, release):
     return aliquot.get_runtime_context().get_node_id()
 
 
-@pytest.mark.parametrize("gracefully", [False, True])
+@pytest.mark.parametrize("gracefully", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_a_lost_nodes_task_actor_and_bundle_move_and_its_object_is_an_error(cluster, tmp_path, gracefully):
     doomed = cluster.add_node(num_cpus=5)
     copied, lost = (aliquot.remote(lambda: np.ones(100_000)).remote() for _ in range(2))
@@ -69,8 +70,6 @@ def test_nodes_and_their_workers_end_with_a_killed_head(cluster):
 
 
 def test_a_drained_node_exits(cluster):
-    from aliquot._client.queries import ask
-
     node = cluster.add_node()
     assert ask("drain", node=node.node_id)
     eventually(lambda: not node.remaining_processes_alive())

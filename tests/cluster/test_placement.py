@@ -1,3 +1,7 @@
+import subprocess
+import sys
+import textwrap
+
 import numpy as np
 import pytest
 
@@ -8,7 +12,7 @@ from aliquot.util.scheduling_strategies import (
     NodeAffinitySchedulingStrategy,
     PlacementGroupSchedulingStrategy,
 )
-from tests.support import eventually, run_script
+from tests.support import Gate, eventually, run_script
 
 call = aliquot.remote(lambda function, *args: function(*args))
 where = aliquot.remote(lambda: aliquot.get_runtime_context().get_node_id())
@@ -140,3 +144,26 @@ def test_a_driver_within_a_reservation_sees_and_uses_only_that(three_nodes, tmp_
     assert done.stdout.split() == ["1.0", "1", three_nodes.b.node_id, "True", "False"], done.stderr
     remove_placement_group(group)
     eventually(lambda: free_gpus() == 4)
+
+
+@pytest.mark.slow
+def test_a_flood_of_prints_from_another_node_cannot_fill_the_head(three_nodes, tmp_path):
+    done = Gate(tmp_path / "done")
+    source = f"""
+        import aliquot
+        aliquot.init({three_nodes.address!r})
+
+        @aliquot.remote
+        def flood():
+            for _ in range(300_000):
+                print("x" * 999)
+            open({done.path!r}, "w").close()
+
+        aliquot.get(flood.remote())
+    """
+    command = [sys.executable, "-c", textwrap.dedent(source)]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT) as driver:
+        done.wait()
+        output = driver.stdout.read()
+    assert len(output) < 200_000_000
+    assert b"prints were dropped" in output

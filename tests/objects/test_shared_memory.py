@@ -142,8 +142,8 @@ def test_a_full_disk_is_a_clear_error_and_nothing_is_lost(tmp_path):
 )
 def test_a_value_over_4_gib_comes_back_whole(start, make):
     size = (4 << 30) + 12345
-    if psutil.virtual_memory().available < 2.5 * size:
-        pytest.skip("this needs 11 GB of free memory")
+    if psutil.virtual_memory().available < 3.2 * size:
+        pytest.skip("this needs 14 GB of free memory")
     start(object_store_memory=size + 10 * MB)
     value = make(size)
     value[-1] = 7

@@ -29,6 +29,7 @@ from aliquot._wire.specs import Identity
 from aliquot.exceptions import ObjectLostError, RayError
 
 MOST_UNSENT_OUTPUT = 8 << 20  # Past this, workers' prints wait for the driver to read.
+MOST_KEPT_OUTPUT = 128 << 20  # Workers on other nodes do not wait, so past this their prints are dropped.
 ACCEPT_PAUSE_SECONDS = 0.1
 
 
@@ -54,6 +55,7 @@ class Agent:
         self._loop = asyncio.get_running_loop()
         self._tasks: set[asyncio.Task[None]] = set()
         self._slow_readers: set[Peer] = set()
+        self._overrun: set[Peer] = set()
         self._listener, self.address = local.listen(role)
         self.from_controller: dict[type, Callable[[Any], object]] = {
             messages.AddJob: self.workers.add_job,
@@ -101,6 +103,12 @@ class Agent:
             return
         if kind is messages.Welcome:
             self._welcome(peer, message.identity)
+        elif kind is messages.Output and peer.unsent > MOST_KEPT_OUTPUT:
+            if peer not in self._overrun:
+                self._overrun.add(peer)
+                peer.send(
+                    messages.Output("", 2, ("aliquot: some of the workers' prints were dropped, unread.",))
+                )
         else:
             _send_if_it_fits(peer, message)
         if kind is messages.Output and peer.unsent > MOST_UNSENT_OUTPUT:
@@ -262,6 +270,7 @@ class Agent:
         def resume() -> None:
             peer.on_drained = None
             self._slow_readers.discard(peer)
+            self._overrun.discard(peer)
             if not self._slow_readers:
                 self.workers.supervisor.resume_output()
 

@@ -27,7 +27,7 @@ LOST_AFTER = 9.0
 _BEAT = struct.Struct("<d")
 
 
-def _now() -> float:
+def now() -> float:
     return time.clock_gettime(time.CLOCK_BOOTTIME)  # It runs on while the machine sleeps, as the head's does.
 
 
@@ -40,15 +40,15 @@ async def echo(sock: socket.socket, on_beat: Callable[[], None]) -> None:
             await asyncio.get_running_loop().sock_sendall(sock, beat)
 
 
-async def keep_lease(sock: socket.socket, watchdog: Watchdog | None) -> str:
+async def keep_lease(sock: socket.socket, granted: float, watchdog: Watchdog | None) -> str:
     """The node's side. Returns, with the reason, when the node must end its workers."""
-    loop, granted = asyncio.get_running_loop(), _now()
+    loop = asyncio.get_running_loop()
     while True:
         if watchdog is not None:
             watchdog.kill_at(granted + KILLED_AFTER)
         try:
-            await loop.sock_sendall(sock, _BEAT.pack(_now()))
-            reply = await asyncio.wait_for(read_exactly(sock, _BEAT.size), granted + LEASE - _now())
+            await loop.sock_sendall(sock, _BEAT.pack(now()))
+            reply = await asyncio.wait_for(read_exactly(sock, _BEAT.size), granted + LEASE - now())
         except asyncio.TimeoutError:
             return f"its head has not answered for {LEASE:g} s"
         except OSError:

@@ -94,7 +94,8 @@ def unpack(source: Source, archive: bytes, folder: str) -> str:
 def _walk(source: Source) -> Iterator[tuple[str, os.stat_result]]:
     root = source.path
     if not os.path.isdir(root):
-        yield root, os.stat(root)
+        if os.path.exists(root) or not source.modules_only:  # An import path need not exist.
+            yield root, os.stat(root)
         return
     ignored = _Patterns([*(() if source.modules_only else _ignore_files(root)), *source.excludes])
     pending: list[tuple[str, bool, tuple[str, ...]]] = [(root, False, (os.path.realpath(root),))]

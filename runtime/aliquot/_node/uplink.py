@@ -9,7 +9,7 @@ from aliquot._node import heartbeat
 from aliquot._node.agent import Agent
 from aliquot._node.peer import Peer
 from aliquot._wire import messages
-from aliquot._wire.network import dial
+from aliquot._wire.network import HANDSHAKE_DEADLINE, dial
 from aliquot._wire.security import Security
 
 _MOST_UNSENT = 4 << 20  # Past this, workers' prints wait for the network.
@@ -28,15 +28,16 @@ class Uplink:
     async def join(self, agent: Agent) -> None:
         self._agent = agent
         sock = await dial(self.address, self._security, {"purpose": "join", "spec": agent.spec})
+        asked_at = heartbeat.now()  # The first lease runs from here, before the head starts its clock.
         self._peer = Peer(sock.detach(), self._on_message, self._on_end)
         try:
-            refusal = await asyncio.wait_for(asyncio.shield(self._admitted), 30)
+            refusal = await asyncio.wait_for(asyncio.shield(self._admitted), HANDSHAKE_DEADLINE + 5)
         except asyncio.TimeoutError:
             refusal = f"The head at {self.address} did not answer."
         if refusal:
             raise ConnectionError(refusal)
         self._watchdog = None if agent.spec.guest else heartbeat.Watchdog()
-        self._beating = asyncio.create_task(self._keep_lease())
+        self._beating = asyncio.create_task(self._keep_lease(asked_at))
 
     def send(self, client: int, message: Any) -> None:
         if self._agent.finished.is_set() and type(message) is not messages.Printed:
@@ -57,7 +58,7 @@ class Uplink:
         if not self.trouble:
             await asyncio.wait([asyncio.create_task(self._closed.wait())], timeout=_FAREWELL_SECONDS)
 
-    async def _keep_lease(self) -> None:
+    async def _keep_lease(self, granted: float) -> None:
         try:
             hello = {"purpose": "beat", "node": self._agent.spec.id}
             sock = await asyncio.wait_for(dial(self.address, self._security, hello), heartbeat.LEASE / 2)
@@ -65,7 +66,7 @@ class Uplink:
             self._give_up("its head is gone")
             return
         with sock:
-            self._give_up(await heartbeat.keep_lease(sock, self._watchdog))
+            self._give_up(await heartbeat.keep_lease(sock, granted, self._watchdog))
 
     def _on_message(self, message: Any) -> None:
         if type(message) is messages.Admitted:
