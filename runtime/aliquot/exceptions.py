@@ -74,7 +74,8 @@ def _combined_class(cause_class: Any) -> type[RayTaskError]:
 
 
 def _combine(error: RayTaskError, cause: BaseException) -> RayTaskError:
-    cls = _combined_class(type(cause))
+    cause_class: Any = type(cause)
+    cls = _combined_class(cause_class)
     try:
         combined = cls.__new__(cls, *cause.args)
     except TypeError:  # MemoryError's own allocator refuses a class with two bases.
