@@ -45,11 +45,12 @@ def test_a_label_that_the_output_cannot_encode_is_escaped(monkeypatch):
     assert rb"gr\xf6\xdfe=1" in output.buffer.getvalue()
 
 
-def test_a_terminal_gets_a_table_with_the_best_on_top_and_users_text_as_text(monkeypatch):
-    class Terminal(io.StringIO):
-        def isatty(self):
-            return True
+class Terminal(io.StringIO):
+    def isatty(self):
+        return True
 
+
+def test_a_terminal_gets_a_table_with_the_best_on_top_and_users_text_as_text(monkeypatch):
     monkeypatch.setattr(sys, "stdout", terminal := Terminal())
     monkeypatch.setenv("COLUMNS", "120")
     monkeypatch.setenv("LINES", "40")
@@ -57,5 +58,22 @@ def test_a_terminal_gets_a_table_with_the_best_on_top_and_users_text_as_text(mon
     sweep()
 
     best, other = terminal.getvalue().rpartition("best loss")[2].splitlines()[1:3]
-    assert best.split()[1:] == ["done", best.split()[2], "GPU", "4,6,7", "1", "1.25", r"tag=\x1b[2J\n"]
+    assert best.split()[1:] == ["done", "GPU", "4,6,7", "1", "1.25", r"tag=\x1b[2J\n"]
     assert other.split()[-2:] == ["1.5", "tag=[/red]"]
+
+
+@pytest.mark.parametrize("objective", [{}, {"metric": "mean_validation_accuracy_top_5", "mode": "max"}])
+def test_80_columns_show_each_trials_whole_id_and_devices(monkeypatch, objective):
+    def train_the_image_classifier(config):
+        return {"mean_validation_accuracy_top_5": 0.5, "mean_training_loss": 0.25}
+
+    monkeypatch.setattr(sys, "stdout", terminal := Terminal())
+    monkeypatch.setenv("COLUMNS", "80")
+    monkeypatch.setenv("LINES", "24")
+    space = {f"learning_rate_{layer}": tune.uniform(0, 1) for layer in range(4)}
+
+    (trial,) = tune.run(
+        train_the_image_classifier, config=space, resources_per_trial={"gpu": 3}, **objective
+    ).trials
+
+    assert re.search(rf"{trial.trial_id} +done +GPU 4,6,7 +1 ", terminal.getvalue())

@@ -159,3 +159,26 @@ def test_a_new_sweep_under_an_old_name_sets_the_old_results_aside(tmp_path):
     (aside,) = (tmp_path / "s").glob("results-*.jsonl")
     assert tune.Tuner.restore(aside, lambda config: 1).get_results()[0].metrics["run"] == 1
     assert [trial.last_result["run"] for trial in new.trials] == [2]
+
+
+@pytest.mark.parametrize("resources", [{"gpu": 3}, lambda config: {"gpu": 3}])
+def test_a_restored_sweep_keeps_its_gpus_unless_it_is_given_other_resources(tmp_path, resources):
+    def visible(config):
+        raise RuntimeError(f"sees [{os.environ['CUDA_VISIBLE_DEVICES']}]")
+
+    def error_on_restoring(trainable):
+        return str(tune.Tuner.restore(tmp_path / "s", trainable, restart_errored=True).fit()[0].error)
+
+    sweep(tmp_path, visible, {}, resources_per_trial=resources, raise_on_failed_trial=False)
+
+    assert "sees [4,6,7]" in error_on_restoring(visible)
+    assert "sees []" in error_on_restoring(tune.with_resources(visible, {"cpu": 1}))
+
+
+def test_a_resumed_sweep_is_ranked_by_the_metric_and_mode_in_the_call(tmp_path):
+    space = {"x": tune.grid_search([1, 2])}
+    sweep(tmp_path, lambda config: dict(config), space, metric="x", mode="min")
+
+    resumed = sweep(tmp_path, lambda config: dict(config), space, metric="x", mode="max", resume=True)
+
+    assert resumed.best_config == {"x": 2}

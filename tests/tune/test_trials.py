@@ -269,3 +269,12 @@ def test_a_bad_option_is_refused_by_name_before_anything_is_written(home, option
 def test_what_cannot_be_a_trainable_is_refused(trainable, message):
     with pytest.raises(TypeError, match=message):
         tune.Tuner(trainable)
+
+
+@pytest.mark.parametrize(
+    ("stop", "message"),
+    [(lambda result: True, r"must take \(trial_id, result\)"), (tune.Stopper, r"an instance: Stopper\(\)")],
+)
+def test_a_stop_that_cannot_be_called_is_refused_before_any_trial_starts(stop, message):
+    with pytest.raises(TypeError, match=message):
+        tune.RunConfig(stop=stop)

@@ -1,6 +1,7 @@
 """Checks that the settings of a sweep share."""
 
 import importlib
+import inspect
 import math
 from collections.abc import Mapping
 from numbers import Integral, Real
@@ -49,6 +50,20 @@ def check_number(name: str, value: Any, least: float = -math.inf) -> None:
 def check_instance(name: str, value: Any, kind: Any, described: str) -> None:
     if value is not None and not isinstance(value, kind):
         raise TypeError(f"{name} must be {described}, not {value!r}.")
+
+
+def check_arguments(name: str, function: Any, *arguments: str) -> None:
+    """Refuse now a function whose first call would end the sweep."""
+    if isinstance(function, type) and function.__module__ != "builtins":
+        raise TypeError(f"{name} is the class {function.__name__}. Give an instance: {function.__name__}().")
+    try:
+        inspect.signature(function).bind(*arguments)
+    except ValueError:
+        pass  # A built-in may have no signature.
+    except TypeError as error:
+        raise TypeError(
+            f"{name} must take ({', '.join(arguments)}), and {function!r} does not: {error}."
+        ) from None
 
 
 def check_objective(metric: Any, mode: Any) -> None:

@@ -6,7 +6,14 @@ from dataclasses import KW_ONLY, InitVar, dataclass
 from datetime import timedelta
 from typing import Any
 
-from aliquot.tune._checks import check_count, check_instance, check_number, check_objective, refuse
+from aliquot.tune._checks import (
+    check_arguments,
+    check_count,
+    check_instance,
+    check_number,
+    check_objective,
+    refuse,
+)
 from aliquot.tune._session import DEFAULT_METRIC
 from aliquot.tune.experiment import Trial
 from aliquot.tune.schedulers._scheduler import Scheduler
@@ -142,6 +149,8 @@ class RunConfig:
         check_instance("checkpoint_config", self.checkpoint_config, CheckpointConfig, "a CheckpointConfig")
         check_instance("verbose", self.verbose, int, "0, 1 or 2")
         check_instance("stop", self.stop, (Mapping, Callable), "a dict of limits, a function or a Stopper")
+        if callable(self.stop):
+            check_arguments("stop", self.stop, "trial_id", "result")
         for metric, limit in self.stop.items() if isinstance(self.stop, Mapping) else ():
             check_number(f"stop[{metric!r}]", limit)
         if "://" in str(self.storage_path):

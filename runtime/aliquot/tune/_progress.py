@@ -44,10 +44,12 @@ def reported(trial: Trial) -> str:
     return pairs({name: value for name, value in trial.last_result.items() if name not in _AUTOMATIC})
 
 
-def devices(trial: Trial) -> str:
+def devices(trial: Trial, with_node: bool = True) -> str:
     by_node: dict[str, dict[str, None]] = {}
     for bundle in trial.devices:
         by_node.setdefault(bundle["address"], {}).update(dict.fromkeys(map(str, bundle["gpu_ids"])))
+    if not with_node:
+        return text("; ".join(f"GPU {','.join(ids)}" if ids else "CPU" for ids in by_node.values()))
     return text("; ".join(f"{node} GPU {','.join(ids)}" if ids else node for node, ids in by_node.items()))
 
 
@@ -123,6 +125,7 @@ class LiveTable(Lines):
         self._console = Console()
         self._live = Live(get_renderable=self._table, console=self._console, refresh_per_second=2)
         self._live.start()
+        self._console.show_cursor()  # Hidden, it would stay so after a kill.
 
     def started(self, trial: Trial) -> None: ...
     def ended(self, trial: Trial) -> None: ...
@@ -135,20 +138,23 @@ class LiveTable(Lines):
         from rich.table import Table
         from rich.text import Text  # Unlike a string, a Text is never read as markup.
 
-        metric = self.history.metric
-        table = Table(box=None, pad_edge=False)
-        for name in (
-            "trial",
-            "state",
-            "devices",
-            "results",
-            f"best {text(metric)}" if metric else "last result",
-        ):
-            table.add_column(Text(name), no_wrap=True)
-        table.add_column("config", max_width=max(10, self._console.width - 70), no_wrap=True)
-        for trial in self._most_interesting()[: max(3, self._console.height - 6)]:
-            cells = trial, state(trial), devices(trial), len(trial.results), self._score(trial), varied(trial)
-            table.add_row(*(Text(text(cell)) for cell in cells))
+        metric, trials = self.history.metric, self._most_interesting()[: max(3, self._console.height - 6)]
+        one_node = len({bundle["address"] for trial in trials for bundle in trial.devices}) == 1
+        # Only a column with a ratio gives way in a narrow terminal, so the id and the devices stay whole.
+        table = Table(box=None, pad_edge=False, expand=True)
+        table.add_column("trial", max_width=24, no_wrap=True)
+        for name in ("state", "devices", "results"):
+            table.add_column(name, no_wrap=True)
+        if metric:
+            table.add_column(Text(f"best {text(metric)}"), max_width=12 + self._console.width // 10)
+        else:
+            table.add_column("last result", ratio=1, no_wrap=True)
+        table.add_column("config", ratio=1, no_wrap=True)
+        for trial in trials:
+            label = trial.trial_id if trial.trial_name.endswith(trial.trial_id) else trial.trial_name
+            where = devices(trial, with_node=not one_node)
+            cells = label, state(trial), where, len(trial.results), self._score(trial), varied(trial)
+            table.add_row(*(Text(text(cell), no_wrap=True) for cell in cells))
         return Group(table, Text(f"Trials: {self.counts()}. {self.best()}"))
 
     def _most_interesting(self) -> list[Trial]:
@@ -168,4 +174,4 @@ class LiveTable(Lines):
         )
 
     def _score(self, trial: Trial) -> str:
-        return reported(trial)[:40] if (value := self._best_value(trial)) is None else text(value)
+        return reported(trial) if (value := self._best_value(trial)) is None else text(value)

@@ -7,7 +7,6 @@ from typing import Any
 
 import cloudpickle
 
-from aliquot.tune._config import RunConfig, TuneConfig
 from aliquot.tune._data import SCALARS
 from aliquot.tune._history import History
 from aliquot.tune.error import TuneError
@@ -18,10 +17,10 @@ def path_for(results: Path, sweep_id: str) -> Path:
     return results.with_name(f"settings-{sweep_id}.pkl")
 
 
-def pack(space: dict[str, Any], tune_config: TuneConfig, run_config: RunConfig) -> bytes:
+def pack(**parts: Any) -> bytes:
     """Each part is pickled apart, so that a space that is given anew need not be loadable."""
     packed = {}
-    for name, part in {"param_space": space, "tune_config": tune_config, "run_config": run_config}.items():
+    for name, part in parts.items():
         try:
             packed[name] = cloudpickle.dumps(part)
         except Exception as error:

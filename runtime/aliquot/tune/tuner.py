@@ -6,7 +6,7 @@ import random
 import sys
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -96,7 +96,8 @@ class Tuner:
 
         Args:
             path: The sweep's folder.
-            trainable: The function again, wrapped as it was.
+            trainable: The function again, with its `with_parameters`. It gets the sweep's resources,
+                unless `with_resources` gives it others.
             resume_unfinished: Whether interrupted trials go on, from their last checkpoint.
             resume_errored: Whether failed trials do.
             restart_errored: Whether failed trials start over.
@@ -107,6 +108,9 @@ class Tuner:
         history = History.load(_journal.locate(path))
         tune_config, run_config = _settings.load(history, "tune_config", "run_config")
         space = _settings.load(history, "param_space")[0] if param_space is None else param_space
+        trainable = as_trainable(trainable)
+        if trainable.resources is None:
+            trainable = replace(trainable, resources=_settings.load(history, "resources")[0])
         tuner = cls(trainable, param_space=space, tune_config=tune_config, run_config=run_config)
         _settings.rebuild_configs(history, space)
         errored = resume_errored or restart_errored
@@ -138,7 +142,8 @@ class Tuner:
         """Check all that can be checked. A new sweep touches the disk only after that."""
         if self._resumption:
             store = stack.enter_context(contextlib.closing(Store.reopen(self._resumption.path)))
-            history = store.history
+            history, (metric, mode) = store.history, self._tune_config._objective()
+            history.metric, history.mode = metric or history.metric, mode or history.mode
             _settings.rebuild_configs(history, self._space)
             again = _requeue_interrupted(store, self._resumption)
         else:
@@ -150,7 +155,12 @@ class Tuner:
         queue.check_ahead()
         function = aliquot.put(self._trainable.function)
         if not self._resumption:
-            settings = _settings.pack(self._space, self._tune_config, self._run_config)
+            settings = _settings.pack(
+                param_space=self._space,
+                tune_config=self._tune_config,
+                run_config=self._run_config,
+                resources=self._trainable.resources,
+            )
             store = stack.enter_context(contextlib.closing(Store.create(history.path, header, settings)))
         self._history = store.history
         progress = _progress.show(store.history, search.total, self._run_config.verbose)
