@@ -6,6 +6,9 @@ import time
 import traceback
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from typing import Any
+
+STARTS_PROCESSES = 2.5  # The `stretch` of the rows that do.
 
 
 @dataclass(frozen=True)
@@ -20,10 +23,23 @@ class Plan:
     def from_argv(cls) -> "Plan":
         return cls(**json.loads(sys.argv[1]))
 
-    def rate(self, step: Callable[[], object], operations: int = 1) -> float:
-        """Return operations per second, after a warm-up of half the timed stretch."""
-        _steps_per_second(step, self.seconds / 2)
-        return operations * _steps_per_second(step, self.seconds)
+    def rate(
+        self,
+        step: Callable[[], Any],
+        operations: int = 1,
+        *,
+        check: Callable[[Any], None] | None = None,
+        stretch: float = 1,
+    ) -> float:
+        """Return operations per second, after a first step and a warm-up.
+
+        Args:
+            check: Is given each step's result, off the clock.
+            stretch: Lengthens the timing, for steps so slow on a peer that few would fit.
+        """
+        _steps_per_second(step, check, 0)  # Starts processes, which may take longer than the whole warm-up.
+        _steps_per_second(step, check, self.seconds / 2)
+        return operations * _steps_per_second(step, check, self.seconds * stretch)
 
     def record(self, row: str, figure: float) -> None:
         self._write({"row": row, "figure": figure})
@@ -43,11 +59,16 @@ class Plan:
             print(json.dumps(entry), file=file)
 
 
-def _steps_per_second(step: Callable[[], object], seconds: float) -> float:
+def _steps_per_second(step: Callable[[], Any], check: Callable[[Any], None] | None, seconds: float) -> float:
     clock, steps = time.perf_counter, 0
     start = clock()
     while True:
-        step()
+        result = step()
+        if check:
+            paused = clock()
+            check(result)
+            start += clock() - paused
+        del result  # Releasing it is part of the step.
         steps += 1
         if (took := clock() - start) >= seconds:
             return steps / took

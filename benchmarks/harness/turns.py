@@ -85,9 +85,12 @@ def prepare(options: argparse.Namespace) -> list[str]:
         print(f"Not installed, so left out: {', '.join(missing)}", file=sys.stderr)
     runtimes = [name for name in options.known if name in (options.on or [name]) and name not in missing]
     _pin_to_cores(options.cores)
-    _compile_bytecode(PACKAGES[name] for name in runtimes if name in PACKAGES)
+    packages = [PACKAGES[name] for name in runtimes if name in PACKAGES]
+    _compile_bytecode(packages)
     if refusal := run([sys.executable, "-c", ""], options):
         sys.exit(f"No private network could be made; --host-network runs without one.\n{refusal}")
+    for package in packages:  # Compiles what each depends on, and reads it from disk before any is timed.
+        run([sys.executable, "-c", f"import {package}"], options)
     return runtimes
 
 
@@ -165,7 +168,7 @@ def run(command: Sequence[str], options: argparse.Namespace) -> str | None:
 def _environment() -> dict[str, str]:
     path = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(PROJECT / "benchmarks")]))
     environment = {**os.environ, "PYTHONPATH": path, "RAY_USAGE_STATS_ENABLED": "0"}
-    # Workloads check their results with assert, and declare logical GPUs of their own.
-    for name in ("PYTHONOPTIMIZE", "CUDA_VISIBLE_DEVICES"):
+    # Workloads check their results with assert, declare logical GPUs of their own, and keep bytecode.
+    for name in ("PYTHONOPTIMIZE", "CUDA_VISIBLE_DEVICES", "PYTHONDONTWRITEBYTECODE"):
         environment.pop(name, None)
     return environment

@@ -43,12 +43,12 @@ class Rows:
         from distributed import as_completed
 
         def drain() -> list[Any]:
-            finished = list(as_completed(self.client.map(echo, range(BATCH), pure=False)))
-            assert len(finished) == BATCH
-            return finished
+            return list(as_completed(self.client.map(echo, range(BATCH), pure=False)))
 
-        assert sorted(self.client.gather(drain())) == list(range(BATCH))
-        return self.plan.rate(drain, BATCH)
+        def check(finished: list[Any]) -> None:
+            assert sorted(self.client.gather(finished)) == list(range(BATCH))
+
+        return self.plan.rate(drain, BATCH, check=check)
 
     def actor_sync(self) -> float:
         actor = self.client.submit(Echo, actor=True).result()
@@ -90,14 +90,11 @@ class Rows:
         return self.plan.rate(step)
 
     def put_100mb(self) -> float:
-        import numpy
+        from harness.workloads import arrays
 
-        array = numpy.ones(100_000_000 // 8)
-
-        def step() -> None:
-            assert self.client.scatter(array, hash=False, direct=True).result()[-1] == 1
-
-        return self.plan.rate(step)
+        return arrays.round_trips_per_second(
+            self.plan, lambda array: self.client.scatter(array, hash=False, direct=True).result()
+        )
 
 
 def main(plan: Plan) -> None:

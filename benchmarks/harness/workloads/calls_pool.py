@@ -13,7 +13,7 @@ def echo(value: int) -> int:
 
 def main(plan: Plan) -> None:
     began = time.perf_counter()
-    from concurrent.futures import ProcessPoolExecutor, as_completed
+    from concurrent.futures import Future, ProcessPoolExecutor, as_completed
 
     def task_sync() -> float:
         def step() -> None:
@@ -28,11 +28,13 @@ def main(plan: Plan) -> None:
         return plan.rate(step, BATCH)
 
     def wait_drain() -> float:
-        def step() -> None:
-            finished = as_completed([pool.submit(echo, value) for value in range(BATCH)])
+        def drain() -> list[Future[int]]:
+            return list(as_completed([pool.submit(echo, value) for value in range(BATCH)]))
+
+        def check(finished: list[Future[int]]) -> None:
             assert sorted(future.result() for future in finished) == list(range(BATCH))
 
-        return plan.rate(step, BATCH)
+        return plan.rate(drain, BATCH, check=check)
 
     with ProcessPoolExecutor(plan.cores) as pool:
         assert pool.submit(echo, 1).result() == 1

@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from harness.timing import Plan
+from harness.timing import STARTS_PROCESSES, Plan
 
 BATCH = 1000
 plan = Plan.from_argv()
@@ -44,7 +44,6 @@ def one_at_a_time(call: Callable[[int], Any]) -> float:
     def step() -> None:
         assert rt.get(call(7)) == 7
 
-    step()  # The process's start is not part of the warm-up.
     return plan.rate(step)
 
 
@@ -94,11 +93,12 @@ def wait_drain() -> float:
         while pending:
             ready, pending = rt.wait(pending)
             finished += ready
-        assert len(finished) == BATCH
         return finished
 
-    assert sorted(rt.get(drain())) == list(range(BATCH))
-    return plan.rate(drain, BATCH)
+    def check(finished: list[Any]) -> None:
+        assert sorted(rt.get(finished)) == list(range(BATCH))
+
+    return plan.rate(drain, BATCH, check=check)
 
 
 def put_get_small() -> float:
@@ -109,16 +109,9 @@ def put_get_small() -> float:
 
 
 def put_100mb() -> float:
-    import numpy
+    from harness.workloads import arrays
 
-    array = numpy.ones(100_000_000 // 8)
-
-    def step() -> None:
-        assert rt.get(rt.put(array))[-1] == 1
-
-    for _ in range(5):  # The first writes to a store pay for its pages.
-        step()
-    return plan.rate(step)
+    return arrays.round_trips_per_second(plan, lambda array: rt.get(rt.put(array)))
 
 
 def group_cycle() -> float:
@@ -136,7 +129,7 @@ def actor_cycle() -> float:
         assert rt.get(actor.echo.remote(7)) == 7
         rt.kill(actor)
 
-    return plan.rate(step)
+    return plan.rate(step, stretch=STARTS_PROCESSES)
 
 
 def gpu_tasks(**options: int) -> float:
@@ -153,7 +146,7 @@ def gpu_tasks(**options: int) -> float:
         assert len(set(rt.get([task.remote() for task in tasks]))) == 4
 
     try:
-        return plan.rate(step, 4)
+        return plan.rate(step, 4, stretch=STARTS_PROCESSES)
     finally:
         groups.remove_placement_group(group)
 

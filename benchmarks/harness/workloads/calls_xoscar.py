@@ -5,7 +5,7 @@ import time
 from collections.abc import Awaitable, Callable
 from typing import Any
 
-from harness.timing import Plan
+from harness.timing import STARTS_PROCESSES, Plan
 
 BATCH = 1000
 
@@ -70,7 +70,7 @@ class Rows:
             assert await actor.echo(7) == 7
             await self.pool.remove_sub_pool(address, force=True)
 
-        return self._rate(step, 1)
+        return self.plan.rate(lambda: self.run(step()), stretch=STARTS_PROCESSES)
 
 
 def main(plan: Plan) -> None:

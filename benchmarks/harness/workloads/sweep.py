@@ -32,6 +32,8 @@ def trials_per_second(trials: int, reuse_actors: bool) -> float:
         assert sorted(result.metrics["score"] for result in results) == [
             x + REPORTS - 1 for x in range(trials)
         ]
+        assert not results.errors
+        assert {result.metrics["training_iteration"] for result in results} == {REPORTS}
         assert {result.metrics["gpu"] for result in results} <= set(map(str, range(GPUS)))
     return trials / took
 
