@@ -49,3 +49,18 @@ def node_names(hostnames: Mapping[str, str]) -> dict[str, str]:
     """A short name for each node id: its hostname, and the start of the id where that is ambiguous."""
     times = Counter(hostnames.values())
     return {id: name if times[name] == 1 else f"{name}/{id[:6]}" for id, name in hostnames.items()}
+
+
+def printable(text: str) -> str:
+    """A user's text for a terminal, with its control characters spelt out."""
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
+def duration(seconds: float) -> str:
+    return (
+        f"{seconds:.1f} s"
+        if seconds < 10
+        else f"{seconds:.0f} s"
+        if seconds < 600
+        else f"{seconds / 60:.0f} min"
+    )

@@ -64,7 +64,7 @@ def test_a_full_bundle_is_named_though_another_has_room():
 
     assert explain(Holder.options(num_gpus=0.5, scheduling_strategy=inside(group, 0)).remote()) == (
         "The actor Holder needs 0.5 of one GPU in bundle 0 of the placement group pair, which is full; "
-        f"none is free, held by the actor Holder (pid {pid}). "
+        f"none is free, with all held by the actor Holder (pid {pid}). "
         "End a holder, use another bundle, or create the group with larger bundles."
     )
 
@@ -73,7 +73,7 @@ def test_a_reservation_is_named_as_the_holder_of_its_idle_gpus():
     group = placement_group([{"GPU": 1}] * 2, name="pair")
     assert group.wait()
 
-    assert "none is free, held by the placement group pair. A group keeps" in explain(
+    assert "none is free, with all held by the placement group pair. A group keeps" in explain(
         echo.options(num_gpus=1).remote()
     )
     assert explain(group) == "The placement group pair is reserved."
@@ -84,7 +84,7 @@ def test_a_reservation_is_named_as_the_holder_of_its_idle_gpus():
 def test_an_unplaced_group_speaks_for_its_ready_and_for_the_work_inside():
     _actor, pid = started(num_gpus=1)
     group = placement_group([{"GPU": 1}] * 2, name="pair")
-    cause = f"needs 2 GPUs for its 2 bundles; only 1 of 2 is free, held by the actor Holder (pid {pid})."
+    cause = f"needs 2 GPUs for its 2 bundles; only 1 of 2 is free, with the rest held by the actor Holder (pid {pid})."
 
     assert explain(group).startswith(f"The placement group pair {cause} A group is reserved whole")
     assert explain(group.ready()) == explain(group)
@@ -181,8 +181,16 @@ def test_running_tasks_are_named_by_what_they_run_now(occupy):
 
     text = explain(echo.remote())
 
-    assert text.startswith("The task echo needs 1 CPU; none is free, held by the task ")
+    assert text.startswith("The task echo needs 1 CPU; none is free, with all held by the task ")
     assert sorted(re.findall(r"the task (\w+) \(pid", text)) == ["left", "right"]
+    assert text.endswith("Its turn comes as running tasks end.")
+
+
+def test_no_turn_is_promised_that_the_end_of_tasks_would_not_bring(occupy):
+    _actors = [started(num_gpus=0.6) for _ in range(2)]
+    _running = occupy(hold.options(num_gpus=0.4))
+
+    assert explain(echo.options(num_gpus=0.5).remote()).endswith("end one, ask for less, or add a node.")
 
 
 def test_a_node_that_is_still_starting_is_named_if_it_would_help():

@@ -40,7 +40,7 @@ def get(object_refs: Any, *, timeout: float | None = None) -> Any:
         return payload if type(payload) is not tuple else object_refs._objects.load(object_refs)
     if isinstance(object_refs, ObjectRefGenerator):
         return object_refs
-    refs, client, ready = _survey(object_refs, "get", distinct=False)
+    refs, client, ready = survey(object_refs, "get", distinct=False)
     if client is None:
         return []
     if ready < len(refs):
@@ -108,7 +108,7 @@ def _wait_with_streams(
         signals = [item._signal() if isinstance(item, ObjectRefGenerator) else item for item in waitables]
     else:
         signals = waitables
-    refs, client, _ = _survey(signals, "wait", distinct=True)
+    refs, client, _ = survey(signals, "wait", distinct=True)
     if client is None:
         return [], []
     ready = set(map(id, wait(refs, num_returns=num_returns, timeout=timeout)[0]))
@@ -118,7 +118,7 @@ def _wait_with_streams(
     ]
 
 
-def _survey(given: Any, function: str, distinct: bool) -> tuple[list[ObjectRef[Any]], Client | None, int]:
+def survey(given: Any, function: str, distinct: bool) -> tuple[list[ObjectRef[Any]], Client | None, int]:
     """The references as a list, their client if there are any, and how many are ready."""
     if not isinstance(given, list | tuple):
         takes = "a list of references" if distinct else "a reference or a list of them"

@@ -28,15 +28,15 @@ def explain(subject: ObjectRef[Any] | ObjectRefGenerator[Any] | ActorHandle[Any]
     if isinstance(subject, ObjectRef):
         return explanations.of_reference(Observer(subject._objects.client), subject)
     if isinstance(subject, ActorHandle):
-        client, id = subject._aliquot_ref._objects.client, subject._actor_id
+        client, id = subject._aliquot_ref._objects.client, int(subject._actor_id)
     elif isinstance(subject, PlacementGroup):
-        client, id = subject._bound(current.client()), subject.id
+        client, id = subject._bound(current.client()), int(subject.id)
     else:
         raise TypeError(
             f"explain() takes one reference, actor handle or placement group, not {type(subject).__name__}."
         )
     client.report_exactly()
-    return explanations.of_id(Observer(client), int(id))
+    return explanations.of_id(Observer(client), id)
 
 
 def timeline(filename: str | os.PathLike[str] | None = None) -> list[dict[str, Any]] | None:

@@ -8,8 +8,8 @@ import select
 import socket
 import sys
 import uuid
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import Iterator, Mapping
+from contextlib import closing, contextmanager, suppress
 from typing import Any, NamedTuple
 
 from aliquot import __version__, _runtime_env, exceptions
@@ -62,14 +62,20 @@ def begin(settings: Settings) -> Client:
     return client
 
 
-def observe(address: str | None) -> Client:
-    """A connection that only asks questions, apart from any that `init` made. The caller closes it."""
+@contextmanager
+def observe(address: str | None) -> Iterator[Client]:
+    """A connection that only asks questions, apart from any that `init` made."""
     job = JobSpec("", sys.executable, {}, (), "", (), encode_message({}), False, "", observer=True)
     found = _choose_address(address or "auto")
     if found is None:
         raise ValueError("The address 'local' starts a new runtime. Give that of one that is running.")
-    with local.connect(found) as sock:
-        return _join(sock, job)
+    guest, sock = _reach(found, job._replace(sys_path=_absolute_sys_path()))
+    try:
+        with sock, closing(_join(sock, job)) as client:
+            yield client
+    finally:
+        if guest is not None:
+            guest.wait()
 
 
 def end() -> None:
@@ -126,7 +132,7 @@ def _describe_job(settings: Settings) -> JobSpec:
         namespace=settings.namespace or str(uuid.uuid4()),
         python=sys.executable,
         environ=dict(os.environ),
-        sys_path=tuple(os.path.abspath(path) for path in sys.path if isinstance(path, str)),
+        sys_path=_absolute_sys_path(),
         cwd=os.getcwd(),
         preload=settings.preload,
         runtime_env=encode_message(_runtime_env.merge({}, settings.runtime_env)),
@@ -141,6 +147,10 @@ def _script_folder() -> str:
     main = sys.modules.get("__main__")
     script = getattr(main, "__file__", None) if getattr(main, "__spec__", None) is None else None
     return os.path.dirname(os.path.realpath(script)) if script and os.path.isfile(script) else os.getcwd()
+
+
+def _absolute_sys_path() -> tuple[str, ...]:
+    return tuple(os.path.abspath(path) for path in sys.path if isinstance(path, str))
 
 
 def _join(sock: socket.socket, job: JobSpec) -> Client:

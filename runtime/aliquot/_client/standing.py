@@ -33,7 +33,7 @@ def by_id(client: Client, id: int) -> Standing | None:
         return {"elsewhere": client.awaited_groups[id]}
     calls = (c for c in client.unfinished_calls() if 0 <= id - c.id < max(c.template.spec.num_returns, 1))
     call = next(calls, None)
-    return call and of_call(client, call)
+    return None if call is None else of_call(client, call)
 
 
 def awaited(client: Client) -> tuple[Standing, bool] | None:

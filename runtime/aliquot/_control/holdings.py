@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from aliquot import _wording
 from aliquot._control.records import Group, Node, Pool, Worker
 from aliquot._control.state import State
 
@@ -12,7 +13,7 @@ class Holding(NamedTuple):
 
     holder: Worker | Group
     node: Node
-    member: int  # The node's number or the bundle's index; -1 if only the node is known.
+    member: int  # The node's number or the bundle's index; -1 for an inner group's bundle.
     amounts: dict[str, int]
     devices: list[tuple[int, int]]
 
@@ -25,6 +26,10 @@ def members(state: State, pool: Pool) -> dict[int, Node]:
         return {}
     places = {index: state.ledger.bundle_node(pool.number, index) for index in range(len(pool.group.shapes))}
     return {index: state.nodes_by_number[node] for index, node in places.items() if node >= 0}
+
+
+def node_names(state: State) -> dict[str, str]:
+    return _wording.node_names({node.spec.id: node.spec.hostname for node in state.nodes_by_number.values()})
 
 
 def reserved_groups(state: State) -> list[Group]:

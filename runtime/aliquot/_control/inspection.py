@@ -42,7 +42,7 @@ def on_finding(state: State, sender: Client | Node, finding: messages.Finding) -
 def informants(state: State, asker: Asker) -> Row:
     """The nodes, and the clients that may have unfinished calls, with their jobs."""
     callers = {c.id: c.job.public_id for c in state.clients.values() if c.lanes or c.watched}
-    return {"nodes": list(state.nodes), "callers": callers}
+    return {"nodes": [node.spec.id for node in state.nodes_by_number.values()], "callers": callers}
 
 
 @query
@@ -135,7 +135,7 @@ def node_rows(state: State, asker: Asker) -> list[Row]:
             "resources_total": overview.as_floats(node.spec.amounts),
             "labels": node.spec.labels,
         }
-        for node in (*state.nodes.values(), *reversed(state.lost_nodes))
+        for node in (*state.nodes_by_number.values(), *reversed(state.lost_nodes))
     ]
 
 

@@ -9,7 +9,6 @@ from aliquot._control.reasons import Reasons, kind_of
 from aliquot._control.records import ActorState, Group, Lane, Node, Queue, Request, Worker
 from aliquot._control.state import State
 from aliquot._core import WHOLE, from_units
-from aliquot._wording import node_names
 
 MOST_WAITING = 200  # Kinds of request; the oldest are shown.
 Row = dict[str, Any]
@@ -19,7 +18,7 @@ def nodes(state: State) -> list[Row]:
     shares: dict[tuple[Node, int], list[Row]] = defaultdict(list)
     for node, device, share in _shares(state):
         shares[node, device].append(share)
-    names = node_names({id: node.spec.hostname for id, node in state.nodes.items()})
+    names = holdings.node_names(state)
     return [
         {
             "node_id": node.spec.id,

@@ -43,11 +43,7 @@ class Reasons:
         if queue is None or request.pool.number is None:
             starting = isinstance(request, Lane) and request.starting
             return Reason("waits for its workers to start" if starting else "is about to get a worker")
-        reason = (
-            self.lasting(request)
-            or self._shortage(queue)
-            or Reason("has room, which is kept for an older request", "It is next once that one has started.")
-        )
+        reason = self.lasting(request) or self._passing(queue)
         if node_type := self.awaited_node(queue):
             return Reason(
                 f"waits for a node of type {node_type}, which is still starting: it {reason.cause}",
@@ -178,6 +174,29 @@ class Reasons:
             f"needs {amounts(queue.needs.amounts)}, which is held by {names}, {whom}",
             "A waiting task lends only its CPUs, and an actor nothing: have the ancestor ask for less.",
             lasting=True,
+        )
+
+    def _passing(self, queue: Queue) -> Reason:
+        reason = self._shortage(queue)
+        if reason is None:
+            return Reason("has room, which is kept for an older request", "Its turn comes after that one's.")
+        if self._fits_once_tasks_end(queue):
+            return reason._replace(fix="Its turn comes as running tasks end.")
+        return reason
+
+    def _fits_once_tasks_end(self, queue: Queue) -> bool:
+        request, number = queue.head, queue.head.pool.number
+        ending = [grant for worker in request.pool.transient.values() for grant in worker.grants]
+        if not ending or number is None:
+            return False
+        if isinstance(request, Group):
+            nodes = queues.bundle_nodes(self._state, request)
+            return self._ledger.could_reserve(request.shapes, request.spec.strategy, number, nodes, ending)
+        assert queue.needs is not None and queue.shape is not None
+        allowed = queues.allowed_nodes(self._state, queue)
+        return all(
+            self._ledger.fit_after(queue.shape, number, bundle, allowed, ending) is not None
+            for bundle in queue.needs.bundles or (-1,)
         )
 
     def _shortage(self, queue: Queue) -> Reason | None:

@@ -7,7 +7,7 @@ from aliquot._control import holdings
 from aliquot._control.records import Group, Node, Pool, Worker
 from aliquot._control.state import State
 from aliquot._core import WHOLE
-from aliquot._wording import MOST_NAMED, amount, node_names, quantity, series
+from aliquot._wording import MOST_NAMED, amount, quantity, series
 
 
 class Reason(NamedTuple):
@@ -24,7 +24,7 @@ class Room:
         self._ledger, self._number, self._describe = state.ledger, pool.number, describe
         self._group = pool.group
         self._holdings = list(holdings.holdings(state, pool))
-        self._node_names = node_names({id: node.spec.hostname for id, node in state.nodes.items()})
+        self._node_names = holdings.node_names(state)
         self.members = holdings.members(state, pool)
         self.totals = {member: self._ledger.total(self._number, member) for member in self.members}
         self.free = {member: self._ledger.free(self._number, member) for member in self.members}
@@ -46,8 +46,8 @@ class Room:
         name = lacks[nearest][0]
         return Reason(
             f"needs {series([amount(*pair) for pair in needed.items()])}{purpose} on one {self.unit}; "
-            f"{self._place(nearest)} comes nearest, with {amount(name, self.free[nearest].get(name, 0))} free"
-            f"{self.held_by(name, [nearest])}",
+            f"{self._place(nearest)} comes nearest, but has {amount(name, self.free[nearest].get(name, 0))} free"
+            f"{self._credit(self._holders(name, [nearest]))}",
             self._fix(name, [nearest]),
         )
 
@@ -56,11 +56,10 @@ class Room:
 
     def what_is_left(self, name: str, places: Collection[int]) -> str:
         free, total = self.total_free(name, places), sum(self.totals[place].get(name, 0) for place in places)
-        left = f"only {quantity(name, free)} of {quantity(name, total)} is free" if free else "none is free"
-        return left + self.held_by(name, places)
-
-    def held_by(self, name: str, places: Collection[int]) -> str:
-        return self._credit(self._holders(name, places))
+        holders = self._holders(name, places)
+        if not free:
+            return f"none is free{self._credit(holders, ', with all')}"
+        return f"only {quantity(name, free)} of {quantity(name, total)} is free{self._credit(holders)}"
 
     def _has(self, place: int, name: str, units: int) -> bool:
         if name != "GPU":
@@ -87,7 +86,7 @@ class Room:
         else:
             fix = f"Parts of different {self.unit}s do not add up: ask for less"
         return Reason(
-            f"{need}; {quantity(name, free)} is free, but as {listed}{self._credit(holders)}",
+            f"{need}; {quantity(name, free)} is free, but as {listed}{self._credit(holders, ',')}",
             f"{fix}, or end one of the holders.",
         )
 
@@ -118,14 +117,12 @@ class Room:
         here = (h for h in self._holdings if h.member in chosen or (h.member < 0 and h.node in nodes))
         return list(dict.fromkeys(holding.holder for holding in here if holding.amounts.get(name)))
 
-    def _credit(self, holders: list[Worker | Group]) -> str:
+    def _credit(self, holders: list[Worker | Group], lead: str = ", with the rest") -> str:
         named = [self._describe(holder) for holder in holders[:MOST_NAMED]]
-        return f", held by {series(named + [''] * (len(holders) - len(named)))}" if holders else ""
+        return f"{lead} held by {series(named + [''] * (len(holders) - len(named)))}" if holders else ""
 
     def _fix(self, name: str, places: Collection[int]) -> str:
         holders = self._holders(name, places)
-        if any(isinstance(holder, Worker) and (holder.actor is None or holder.ending) for holder in holders):
-            return "It gets its turn as running work ends."
         if self._group is not None:
             return "End a holder, use another bundle, or create the group with larger bundles."
         if any(isinstance(holder, Group) for holder in holders):

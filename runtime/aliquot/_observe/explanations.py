@@ -8,7 +8,7 @@ from aliquot._client import standing
 from aliquot._client.standing import Standing
 from aliquot._core import ObjectRef
 from aliquot._observe.observer import Observer, Running
-from aliquot._wording import counted, series
+from aliquot._wording import counted, duration, series
 from aliquot.exceptions import RayError
 
 MOST_STEPS = 8
@@ -139,7 +139,7 @@ class _Trail:
         if not running:
             return Account(subject, f"is on its way to or from its worker ({_where(worker)})")
         if ages := [age for id, _, age in running if id == call]:
-            account = Account(subject, f"has been running for {_duration(ages[0])} ({_where(worker)})")
+            account = Account(subject, f"has been running for {duration(ages[0])} ({_where(worker)})")
         elif actor:
             fix = "To run more calls at once, raise its max_concurrency, or add actors."
             account = Account(
@@ -184,14 +184,4 @@ def _where(worker: Standing) -> str:
 
 
 def _calls(running: list[Running]) -> str:
-    return series([f"{name or 'a call'} for {_duration(age)}" for _, name, age in running])
-
-
-def _duration(seconds: float) -> str:
-    return (
-        f"{seconds:.1f} s"
-        if seconds < 10
-        else f"{seconds:.0f} s"
-        if seconds < 600
-        else f"{seconds / 60:.0f} min"
-    )
+    return series([f"{name or 'a call'} for {duration(age)}" for _, name, age in running])

@@ -69,11 +69,8 @@ def observing(address: str | None = None, patience: float = CONTROLLER_SECONDS) 
         current.context.client.report_exactly()
         yield Observer(current.context.client, patience)
         return
-    client = session.observe(address)
-    try:
+    with session.observe(address) as client:
         yield Observer(client, patience)
-    finally:
-        client.close()
 
 
 def warn_of_silence(count: int) -> None:

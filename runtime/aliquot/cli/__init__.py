@@ -7,9 +7,15 @@ import click
 # A command's name, and its "module:attribute". A module is imported only when its command is asked for.
 _COMMANDS = {
     "autoscale": "aliquot.cli.autoscale:autoscale",
+    "dashboard": "aliquot.cli.dashboard:dashboard",
+    "explain": "aliquot.cli.explain:explain",
+    "list": "aliquot.cli.list:list_command",
+    "logs": "aliquot.cli.logs:logs",
     "run": "aliquot.cli.run:run",
     "start": "aliquot.cli.start:start",
+    "status": "aliquot.cli.status:status",
     "stop": "aliquot.cli.start:stop",
+    "timeline": "aliquot.cli.timeline:timeline",
 }
 
 

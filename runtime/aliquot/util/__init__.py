@@ -19,6 +19,7 @@ from aliquot.util.placement_group import (
 )
 
 if TYPE_CHECKING:
+    from aliquot.util._progress import progress
     from aliquot.util.actor_pool import ActorPool
     from aliquot.util.executor import Executor
     from aliquot.util.worker_group import WorkerGroup, WorkerGroupError
@@ -37,6 +38,7 @@ __all__ = [
     "list_named_actors",
     "placement_group",
     "placement_group_table",
+    "progress",
     "register_serializer",
     "remove_placement_group",
     "scheduling_strategies",
@@ -46,10 +48,11 @@ __all__ = [
 _HOMES = {
     "ActorPool": "actor_pool",
     "Executor": "executor",
+    "progress": "_progress",
     "WorkerGroup": "worker_group",
     "WorkerGroupError": "worker_group",
 }
-_SUBMODULES = ("collective", "multiprocessing", "queue")
+_SUBMODULES = ("collective", "multiprocessing", "prometheus", "queue", "state")
 
 if not TYPE_CHECKING:
 

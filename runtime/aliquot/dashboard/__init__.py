@@ -1,0 +1,1 @@
+"""The page that `aliquot dashboard` serves. It has no Python API."""
