@@ -67,6 +67,7 @@ class Client:
             messages.SpillFile: self.objects.blobs.on_spill_file,
             messages.Cancel: self.objects.on_cancel,
             messages.Connected: self.links.on_connected,
+            messages.HungUp: self.links.on_hung_up,
             messages.LeaseClosed: self.links.on_lease_closed,
             messages.WorkerGone: self.links.on_worker_gone,
             messages.Output: _print_output,

@@ -7,6 +7,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from aliquot._core import Call, ObjectRef
+from aliquot._wire.payloads import failure, overflow_of
 
 if TYPE_CHECKING:
     from aliquot._client.client import Client
@@ -24,8 +25,8 @@ class Inputs:
         self._client.objects.fetch(refs)
         missing = [ref for ref in refs if not ref._done or ref._failed]
         call.unresolved = len(missing)
-        if not missing:
-            _fill_in(call)
+        if not missing and (refusal := _fill_in(call)):
+            raise ValueError(refusal)
         call.lane.accept(call)
         for ref in missing:
             if ref._done:
@@ -54,10 +55,16 @@ def _take(call: Call, ref: ObjectRef[Any]) -> None:
         call.lane.fail_unsent(call, ref._payload, [ref] if ref._payload[2] else None)
         return
     call.unresolved -= 1
-    if not call.unresolved:
-        _fill_in(call)
+    if call.unresolved:
+        return
+    if refusal := _fill_in(call):
+        call.lane.fail_unsent(call, failure("ValueError", refusal))
+    else:
         call.lane.on_inputs_ready(call)
 
 
-def _fill_in(call: Call) -> None:
+def _fill_in(call: Call) -> str:
+    """Return why the call cannot be sent, if it cannot."""
     call.inputs = [(place, ref._payload) for place, ref in call.inputs]
+    overflow = overflow_of(call.inputs, "arguments")
+    return overflow and f"{call.template.spec.name} cannot be called: {overflow}."

@@ -98,6 +98,10 @@ class Links:
         else:
             self._on_silence(link)
 
+    def on_hung_up(self, message: messages.HungUp) -> None:
+        if link := self._links.get(message.worker):
+            self._give_up(link, self._connection_lost(link, message.reason), True)
+
     def on_lease_closed(self, message: messages.LeaseClosed) -> None:
         link = self._links.get(message.worker)
         if link is None:
@@ -137,9 +141,10 @@ class Links:
             NOTICE_SECONDS, lambda: self._give_up(link, self._connection_lost(link), True)
         )
 
-    def _connection_lost(self, link: WorkerLink) -> Payload:
+    def _connection_lost(self, link: WorkerLink, reason: str = "") -> Payload:
         error = "WorkerCrashedError" if link.owner is None else "ActorUnavailableError"
-        return failure(error, f"The connection to the call's worker broke. {link.channel.fault}".strip())
+        text = f"The connection to the call's worker broke. {reason or link.channel.fault}"
+        return failure(error, text.strip())
 
     def _give_up(self, link: WorkerLink, cause: Payload, retriable: bool) -> None:
         if self._links.get(link.worker) is not link:

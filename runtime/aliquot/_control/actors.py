@@ -4,7 +4,7 @@ from aliquot._control import objects, queues, workers
 from aliquot._control.records import Actor, ActorState, Asker, Client, Job, Pool, Worker
 from aliquot._control.state import State
 from aliquot._wire import messages
-from aliquot._wire.payloads import Payload, failure, failure_text, references_in
+from aliquot._wire.payloads import Payload, failure, failure_text, overflow_of, references_in
 from aliquot._wire.specs import Grant, Needs
 
 SHUTDOWN_GRACE_SECONDS = 10.0
@@ -83,6 +83,9 @@ def await_inputs(state: State, actor: Actor) -> None:
         if record is not None and record.producer is not None:
             record.dependents.append(actor)
             return
+    if overflow := overflow_of([objects.value_of(state, id) for _, id in actor.spec.inputs], "arguments"):
+        end(state, actor, died(actor, overflow))
+        return
     actor.state = ActorState.PENDING_CREATION
     queues.enqueue(state, actor, actor.spec.needs)
 

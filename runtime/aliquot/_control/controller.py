@@ -31,6 +31,7 @@ FROM_CLIENTS: dict[type, Callable[[State, Client, Any], None]] = {
     messages.LeaseDone: leases.on_lease_done,
     messages.Blocked: leases.on_blocked,
     messages.Started: leases.on_started,
+    messages.HungUp: workers.on_hung_up,
     messages.CreateActor: actors.on_create_actor,
     messages.WatchActor: actors.on_watch_actor,
     messages.KillActor: actors.on_kill_actor,

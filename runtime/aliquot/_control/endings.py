@@ -28,6 +28,11 @@ def on_worker_exited(state: State, node: Node, exit: messages.WorkerExited) -> N
     state.history.add_calls(state.ledger, worker, exit.history)
     # A lease that was still on its way to the agent has started nothing.
     started = exit.started if worker.lease is not None and worker.lease.id == exit.lease else 0
+    if started > 0 and exit.history and exit.history[-1][5]:
+        worker.label = exit.history[-1][2]  # A lease carries any function; this is the one that it died in.
+    if _is_out_of_memory(worker.cause):
+        work = worker.label if worker.lease or worker.actor else "an idle worker"
+        state.warn(worker.job, f"Out of memory: ended {work}. {failure_text(worker.cause)}")
     bury(state, worker, _how_it_ended(worker, exit), started, exit.last_replies)
 
 
@@ -113,17 +118,15 @@ def on_memory_short(state: State, node: Node, message: messages.MemoryShort) -> 
     if not residents or any(_is_out_of_memory(worker.cause) for worker in residents):
         return
     victim = max(residents, key=_expendability)
-    work = "an idle worker" if not (victim.lease or victim.actor) else victim.label
     reason = (
-        f"the node {node.spec.host} was using {message.used / 2**30:.2f} of its "
-        f"{message.limit / 2**30:.2f} GiB, so it ended {work} (pid {victim.pid}). "
+        f"{_OUT_OF_MEMORY} the node {node.spec.host} was using {message.used / 2**30:.2f} of its "
+        f"{message.limit / 2**30:.2f} GiB, so it ended pid {victim.pid}. "
         f"Give such work memory= or more num_cpus, so that less runs at once"
     )
-    state.warn(victim.job, f"Out of memory: {reason}.")
     if victim.actor is not None:
-        workers.kill(state, victim, actors.died(victim.actor, f"it {_OUT_OF_MEMORY} {reason}"))
+        workers.kill(state, victim, actors.died(victim.actor, f"it {reason}", "OutOfMemoryError"))
     else:
-        workers.kill(state, victim, failure("OutOfMemoryError", f"The task {_OUT_OF_MEMORY} {reason}."))
+        workers.kill(state, victim, failure("OutOfMemoryError", f"The task {reason}."))
 
 
 def _is_out_of_memory(cause: Payload) -> bool:

@@ -3,6 +3,7 @@
 from aliquot._control import endings, groups, objects, workers
 from aliquot._control.records import Client, Job, Node, Worker
 from aliquot._control.state import State
+from aliquot._core import FrameError
 from aliquot._wire import messages
 from aliquot._wire.specs import Identity
 
@@ -40,6 +41,8 @@ def on_node_lost(state: State, node: Node, message: messages.NodeLost) -> None:
 
 
 def add_driver(state: State, node: Node, client_id: int, message: messages.Join) -> None:
+    if client_id in state.clients:
+        raise FrameError("A client joined twice.")
     number = next(state.numbers)
     job = state.jobs[number] = Job(number, number, message.job, state.cluster)
     driver = job.driver = Client(client_id, node, job)

@@ -167,8 +167,7 @@ class Reasons:
                 self._stuck[pool] = deadlocks.stuck_workers(state, pool)
             if deadlocks.fits_beside(state, queue, self._stuck[pool]):
                 return None
-            others = counted(len(self._stuck[pool].keys() - waiting), "other worker")
-            whom += f", and by {others} blocked in the same way"
+            whom += ", and by other work that is blocked in the same way"
         names = series([self.describe(worker) for worker in waiting])
         return Reason(
             f"needs {amounts(queue.needs.amounts)}, which is held by {names}, {whom}",

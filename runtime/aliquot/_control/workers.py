@@ -66,6 +66,11 @@ def add_caller(worker: Worker, caller: Client) -> None:
     caller.callees[worker.id] = worker
 
 
+def on_hung_up(state: State, worker: Client, message: messages.HungUp) -> None:
+    if caller := state.clients.get(message.caller):
+        state.tell(caller, message._replace(worker=worker.id))
+
+
 def release(state: State, worker: Worker) -> None:
     """Give a worker's grants back. With a GPU among them, only once its whole tree is gone."""
     pool, worker.pool = worker.pool, None

@@ -148,6 +148,14 @@ class Blocked(NamedTuple):
     blocked: bool
 
 
+class HungUp(NamedTuple):
+    """The worker lives, but could not take or keep a caller's connection. Passed on to that caller."""
+
+    worker: int
+    caller: int
+    reason: str
+
+
 # From the controller to a client.
 
 

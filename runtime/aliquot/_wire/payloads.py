@@ -1,8 +1,9 @@
 """How a value travels: as a plain scalar, or as (kind, data, ids of the references inside)."""
 
+from collections.abc import Collection
 from typing import Annotated, Any, TypeAlias
 
-from aliquot._core import FIRST_FAILURE
+from aliquot._core import FIRST_FAILURE, MAX_FRAME, encode_message
 
 Payload: TypeAlias = Annotated[Any, "payload"]
 
@@ -11,6 +12,9 @@ STORED = 1  # Data is the id of a blob in the arena, which is also the last of t
 PLAIN = 2  # Data is the value: the controller's answers.
 RAISED = FIRST_FAILURE  # Data is the payload of what user code raised.
 FAILURE = FIRST_FAILURE + 1  # Data is (name of the exception class, message).
+
+_MOST_INLINE = MAX_FRAME - (4 << 20)  # The rest of the frame is for the call itself.
+_ALWAYS_FIT = 1000  # Each is a scalar, or at most the store's inline limit.
 
 
 def plain(value: object) -> Payload:
@@ -28,3 +32,16 @@ def failure_text(payload: Payload) -> str:
 
 def references_in(payload: Payload) -> tuple[int, ...]:
     return payload[2] if type(payload) is tuple else ()
+
+
+def overflow_of(payloads: Collection[Payload], what: str) -> str:
+    """Why these small values cannot travel in one frame together; empty if they can."""
+    if len(payloads) <= _ALWAYS_FIT:
+        return ""
+    size = sum(len(encode_message(payload)) + 8 for payload in payloads)
+    if size <= _MOST_INLINE:
+        return ""
+    return (
+        f"its {len(payloads):,} {what} come to {size:,} bytes, which is over the limit of {_MOST_INLINE:,} "
+        f"for one message. Put references to them in a list, and get() them where they are needed"
+    )

@@ -14,7 +14,7 @@ from aliquot._client.client import Client
 from aliquot._core import RESULT, Board, Call, ObjectRef, Received, Target, Waiter, block_on, is_scalar
 from aliquot._store import errors
 from aliquot._wire import calls, messages
-from aliquot._wire.payloads import RAISED, Payload, failure, references_in
+from aliquot._wire.payloads import RAISED, Payload, failure, overflow_of, references_in
 from aliquot._wire.specs import ActorSpec, Grant
 from aliquot._worker.callers import Caller
 
@@ -213,6 +213,8 @@ class Worker:
         """Pack values, and hold the references inside them in the caller's name."""
         client = self.client
         packed = list(map(client.objects.pack, values))  # All first: a failure must leave nothing held.
+        if len(values) > 1 and (overflow := overflow_of([payload for payload, _ in packed], "results")):
+            raise ValueError(f"{call.target.spec.name} cannot return: {overflow}.")
         payloads = []
         for payload, refs in packed:
             payloads.append(payload)
@@ -232,15 +234,24 @@ class Worker:
     def _on_caller(self, message: messages.Caller) -> None:
         fd = self.client.channel.take_descriptor()
         if fd < 0:
-            return  # No descriptor was free. The caller sees its socket close.
+            self._hang_up(
+                message.client, "The worker has too many open files. Close some, or raise `ulimit -n`."
+            )
+            return
         caller = Caller(self, message.client)
         self.callers.add(caller)
 
         def on_end() -> None:
             self.callers.discard(caller)
             caller.on_end()
+            if caller.channel.fault:
+                self._hang_up(message.client, caller.channel.fault)
 
         self.client.hub.add(caller.channel, fd, caller.on_frames, on_end)
+
+    def _hang_up(self, caller: int, reason: str) -> None:
+        """A closed socket alone would leave the caller waiting for news of this worker's death."""
+        self.client.send(messages.HungUp(self.client.identity.client, caller, reason))
 
     def _on_retire(self, message: messages.Retire) -> None:
         self.retiring = True
