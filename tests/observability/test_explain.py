@@ -1,6 +1,7 @@
 import os
 import re
 import signal
+from types import SimpleNamespace
 
 import pytest
 
@@ -101,7 +102,7 @@ def test_an_unplaced_group_speaks_for_its_ready_and_for_the_work_inside():
             "PACK",
             "needs 1.8 GPUs for its 3 bundles by PACK, which 1 node with 2 GPUs in all",
         ),
-        ([{"CPU": 1}] * 2, "STRICT_SPREAD", "for its 2 bundles by STRICT_SPREAD, which 1 node with 2 CPUs"),
+        ([{"CPU": 1}] * 2, "STRICT_SPREAD", "needs 2 nodes for STRICT_SPREAD, but can reach only 1"),
         (
             [{"CPU": 1}, {"disk": 1}],
             "PACK",
@@ -194,10 +195,21 @@ def test_no_turn_is_promised_that_the_end_of_tasks_would_not_bring(occupy):
 
 
 def test_a_node_that_is_still_starting_is_named_if_it_would_help():
-    starting = [{"type": "large", "resources": {"CPU": 8, "GPU": 4}, "labels": {}}]
-    ask("report_plan", plan={"launch": {}, "starting": starting, "draining": [], "reasons": []})
+    pytest.importorskip("highspy")
+    from aliquot.autoscaler._config import Config, node_types_from
+    from aliquot.autoscaler._loop import Autoscaler
+    from aliquot.autoscaler._state import Instance
 
-    assert explain(echo.options(num_gpus=3).remote()).startswith(
+    queued = []  # An engine whose machines never get their turn.
+    engine = SimpleNamespace(instances=queued.copy, launch=lambda id, kind: queued.append(Instance(id)))
+    types = node_types_from({"large": {"resources": {"CPU": 8, "GPU": 4}, "max_workers": 1}})
+    autoscaler = Autoscaler(Config("", None, {}, types, 60, 600), engine, ask)
+    ref = echo.options(num_gpus=3).remote()
+
+    eventually(lambda: autoscaler.tick() or "starting" in explain(ref))
+
+    assert len(queued) == 1
+    assert explain(ref).startswith(
         "The task echo waits for a node of type large, which is still starting: it needs 1 CPU and 3 GPUs"
     )
     assert "starting" not in explain(echo.options(num_gpus=5).remote())

@@ -114,6 +114,11 @@ class Reasons:
                     group.pool, shape.amounts, selector, -1, f" for its bundle {index}"
                 )
         room, needed = self._room(group.pool), _sum(group.shapes)
+        if spec.strategy == "STRICT_SPREAD" and len(spec.bundles) > (
+            nodes_there := len(set(room.members.values()))
+        ):
+            cause = f"needs {len(spec.bundles)} nodes for STRICT_SPREAD, but can reach only {nodes_there}"
+            return Reason(cause, "Use SPREAD, or add nodes.", lasting=True)
         there = [(name, sum(total.get(name, 0) for total in room.totals.values())) for name in needed]
         return Reason(
             f"needs {amounts(needed.items())} for its {len(spec.bundles)} bundles by {spec.strategy}, "
@@ -219,10 +224,8 @@ class Reasons:
         placed = self._room(group.inside).members if group.inside.number is not None else {}
         missing = [shape for index, shape in enumerate(group.shapes) if index not in placed]
         bundles = counted(len(missing), "lost bundle" if group.inside.number is not None else "bundle")
-        needed, fix = (
-            _sum(missing),
-            "A group is reserved whole or not at all: end other work, ask for less, or add a node.",
-        )
+        needed = _sum(missing)
+        fix = "A group is reserved whole or not at all: end other work, ask for less, or add a node."
         for name in sorted(needed, key=lambda name: name != "GPU"):
             if room.total_free(name, room.members) < needed[name]:
                 need = amount(name, needed[name])

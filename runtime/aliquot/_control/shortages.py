@@ -74,10 +74,11 @@ class Room:
             need += f" in {which} of the placement group {self._group.name}"
         free = self.total_free(name, places)
         if free < units:
-            full = (
-                "" if self._group is None else ", which is full" if len(places) == 1 else ", and each is full"
-            )
-            return Reason(f"{need}{full}; {self.what_is_left(name, places)}", self._fix(name, places))
+            if self._group is not None:
+                need += (", which is " if len(places) == 1 else ", and each is ") + (
+                    "too full" if free else "full"
+                )
+            return Reason(f"{need}; {self.what_is_left(name, places)}", self._fix(name, places))
         pieces, holders = self._pieces(name, units, places)
         pieces.sort(key=lambda piece: -piece[0])
         listed = series([f"{quantity(name, part)} on {where}" for part, where in pieces])

@@ -1,0 +1,54 @@
+"""The controller's views, taken after every step of the simulator's seeded histories."""
+
+from collections import Counter
+
+import pytest
+
+from aliquot._control import inspection
+from aliquot._control.controller import Controller
+from aliquot._core import CLUSTER, WHOLE, encode_message
+from tests.simulation.world import World
+
+
+def look(state, causes):
+    status = inspection.status(state, None, running={})
+    rows = [query(state, None, dead_too=True) for query in (inspection.actor_rows, inspection.group_rows)]
+    rows += [inspection.identify(state, None, id, {}) for id in (*state.actors, *state.groups)]
+    encode_message(
+        [status, rows, inspection.object_rows(state, None, 100), inspection.call_history(state, None)]
+    )
+    for node in status["nodes"]:
+        devices = state.ledger.devices(CLUSTER, state.nodes[node["node_id"]].number)
+        assert [gpu["free"] for gpu in node["gpus"]] == [free / WHOLE for _, _, free in devices]
+    causes.update(row["cause"] for row in status["waiting"])
+
+
+@pytest.fixture
+def causes(monkeypatch):
+    causes, settle = Counter(), Controller.settle
+
+    def settle_and_look(controller, now):
+        actions = settle(controller, now)
+        look(controller.state, causes)
+        return actions
+
+    monkeypatch.setattr(Controller, "settle", settle_and_look)
+    return causes
+
+
+def test_the_map_adds_up_to_the_ledger_and_every_wait_has_a_reason(causes):
+    for seed in range(4):
+        World(seed).run()
+
+    assert len(causes) > 20
+    assert all(cause.startswith(("needs ", "waits for ", "has room")) for cause in causes)
+
+
+def test_looking_changes_nothing(request):
+    unwatched, watched = [], []
+    World(3, unwatched.append).run()
+
+    request.getfixturevalue("causes")
+    World(3, watched.append).run()
+
+    assert watched == unwatched
