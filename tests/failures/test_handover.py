@@ -1,7 +1,10 @@
 """A GPU share passes on only once its holder's whole tree is gone, and pending work ends at once."""
 
+import atexit
 import os
 import signal
+import threading
+import time
 
 import pytest
 
@@ -45,13 +48,9 @@ def waiting_demand():
 
 @pytest.mark.parametrize("ending", ["crash", "kill", "exit_actor", "last handle", "group removed"])
 def test_an_actors_gpu_passes_on_only_after_its_whole_tree(ending):
-    group = placement_group([{"GPU": 1}])
-    actor = Host.options(num_gpus=0.5, **within(group)).remote()
+    group = placement_group([{"GPU": 1}]) if ending == "group removed" else None
+    actor = Host.options(num_gpus=0.5, **(within(group) if group else {})).remote()
     pids = get(actor.call.remote(start_stubborn_family))
-    if ending != "group removed":
-        remove_placement_group(group)
-        actor = Host.options(num_gpus=0.5).remote()
-        pids = get(actor.call.remote(start_stubborn_family))
     survivors = survivors_at_handover(pids)
 
     if ending == "crash":
@@ -75,14 +74,17 @@ def test_a_tasks_gpu_passes_on_only_after_its_whole_tree(max_calls):
     assert get(survivors_at_handover(pids)) == []
 
 
-def test_a_thread_that_never_ends_does_not_keep_a_finished_tasks_gpu():
-    def leave_a_thread():
-        import threading
+@pytest.mark.parametrize(
+    "linger",
+    [
+        pytest.param(lambda: threading.Thread(target=time.sleep, args=[100]).start(), id="thread"),
+        pytest.param(lambda: atexit.register(time.sleep, 100), id="exit hook", marks=pytest.mark.slow),
+    ],
+)
+def test_what_a_finished_task_left_running_does_not_keep_its_gpu(linger):
+    pids = get(call.options(num_gpus=1).remote(lambda: [linger(), os.getpid()][1:]))
 
-        threading.Thread(target=threading.Event().wait).start()
-        return [os.getpid()]
-
-    assert get(survivors_at_handover(get(call.options(num_gpus=1).remote(leave_a_thread)))) == []
+    assert get(survivors_at_handover(pids)) == []
 
 
 def test_removing_a_group_that_waits_ends_every_wait_for_it_and_its_demand():

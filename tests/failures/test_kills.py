@@ -15,7 +15,16 @@ import aliquot
 from aliquot._wire import local
 from aliquot.exceptions import RayError, RaySystemError
 from aliquot.util import placement_group
-from tests.failures.work import Host, call, devices, get, start_stubborn_family, stay, wait_until_whole
+from tests.failures.work import (
+    Host,
+    call,
+    devices,
+    get,
+    start_stubborn_family,
+    stay,
+    the_agent,
+    wait_until_whole,
+)
 from tests.support import Gate, eventually, is_running
 
 DRIVER = """
@@ -72,21 +81,12 @@ def marked(mark):
     return found
 
 
-def the_agent(parent=None):
-    (agent,) = [child for child in psutil.Process(parent).children() if "aliquot-agent" in child.cmdline()]
-    return agent
-
-
 @pytest.mark.parametrize("moment", ["starting", "spawning", "busy", "forked"])
 def test_a_killed_driver_leaves_no_process_file_or_socket(tmp_path, moment):
     with driver_at(moment, tmp_path) as driver:
-        agent = eventually(lambda: psutil.Process(driver.pid).children())[0]
-        forks = [
-            child
-            for child in psutil.Process(driver.pid).children()
-            if moment == "forked" and DRIVER in child.cmdline()
-        ]
-        agent = the_agent(driver.pid) if forks else agent
+        children = eventually(psutil.Process(driver.pid).children)
+        forks = [child for child in children if moment == "forked" and DRIVER in child.cmdline()]
+        (agent,) = [child for child in children if child not in forks]
         driver.kill()
 
         eventually(lambda: marked(tmp_path) == forks, seconds=10)

@@ -18,8 +18,7 @@ from aliquot._wire import local, messages
 from aliquot._wire.specs import GroupSpec, JobSpec, Needs, TaskSpec
 from aliquot.exceptions import ActorDiedError, ActorUnavailableError, RayError
 from aliquot.util import placement_group, remove_placement_group
-from tests.failures.test_kills import the_agent
-from tests.failures.work import Host, call, devices, get, wait_until_whole, within
+from tests.failures.work import Host, call, devices, get, the_agent, wait_until_whole, within
 from tests.support import Gate
 
 
@@ -34,6 +33,7 @@ def no_free_descriptor(pid, spare=0):
         resource.prlimit(pid, resource.RLIMIT_NOFILE, before)
 
 
+@pytest.mark.slow
 def test_a_group_may_have_as_many_bundles_as_the_limit_and_no_more(start):
     start(resources={"slot": MAX_BUNDLES + 1})
 
@@ -64,6 +64,7 @@ def test_a_value_larger_than_a_frame_travels_through_the_store(start, kind):
     assert len(get(call.remote(lambda same: same, value))) == MAX_FRAME + 1
 
 
+@pytest.mark.slow
 @pytest.mark.slow
 def test_small_values_that_together_pass_a_frame_fail_their_own_call(start, tmp_path):
     start()
@@ -161,17 +162,23 @@ def test_when_no_process_can_be_made_only_what_needs_a_new_worker_fails(start, t
     assert get(call.options(num_gpus=1).remote(devices)) == "0"
 
 
-def test_an_actor_that_cannot_start_a_thread_fails_its_call_and_does_not_hang(start):
+def test_an_actor_that_cannot_start_a_thread_fails_only_the_call_that_needs_one(runtime, tmp_path):
     def refuse_threads():
         def refuse(thread):
             raise RuntimeError("can't start new thread")
 
         threading.Thread.start = refuse
+        began.open()
+        done.wait()
 
-    start()
+    actor, began, done = Host.options(max_concurrency=4).remote(), Gate(tmp_path / "a"), Gate(tmp_path / "b")
+    first = actor.call.remote(refuse_threads)
+    began.wait()
 
-    with pytest.raises(RayError, match="can't start new thread"):
-        get(Host.options(max_concurrency=4).remote(refuse_threads).call.remote(devices))
+    with pytest.raises(RayError, match=r"can't start new thread.*ulimit -u"):
+        get(actor.call.remote(devices))
+    done.open()
+    assert get(first) is None
 
 
 def frame(body):

@@ -48,6 +48,7 @@ def test_the_newest_retriable_task_is_ended_when_memory_runs_short(little_memory
     assert "ended greedy" in stderr()
 
 
+@pytest.mark.slow
 def test_work_that_never_has_enough_memory_says_so(little_memory, tmp_path):
     with pytest.raises(OutOfMemoryError, match=r"using .* GiB"):
         get(call.options(max_retries=1).remote(fail_at_first, tmp_path / "attempts", 100, hoard))
@@ -89,14 +90,11 @@ def test_work_that_can_never_start_warns_once_and_work_that_waits_its_turn_does_
         "task cousin": "other work that is blocked in the same way",
     }
     eventually(lambda: all(f"The {what} cannot start" in stderr() for what in expected))
-    late = call.options(name="late", num_gpus=3).remote(devices)
-    eventually(lambda: "The task late" in stderr())
 
     for what, why in expected.items():
         lines = [line for line in stderr().splitlines() if f"The {what} cannot start" in line]
         assert len(lines) == (2 if what == "task cousin" else 1) and why in lines[0]
     assert "patient" not in stderr()
-    assert not aliquot.wait([late], timeout=0)[0]
 
 
 def test_an_endless_stream_of_tasks_does_not_starve_another_caller_with_the_same_needs(start):

@@ -1,8 +1,11 @@
 import asyncio
+import contextlib
 import ctypes
 import faulthandler
 import os
 import signal
+import sys
+import threading
 import time
 
 import pytest
@@ -13,6 +16,7 @@ from aliquot.exceptions import (
     ActorUnavailableError,
     OwnerDiedError,
     RayActorError,
+    RayError,
     RayTaskError,
     WorkerCrashedError,
 )
@@ -29,7 +33,7 @@ from tests.failures.work import (
     stay,
     within,
 )
-from tests.support import Gate, eventually
+from tests.support import Gate
 
 pytestmark = pytest.mark.usefixtures("runtime")
 
@@ -67,6 +71,41 @@ def test_an_exception_is_retried_only_if_it_is_listed(log, retry_on, runs):
 
     assert isinstance(caught.value, RayTaskError)
     assert attempts(log) == runs
+
+
+def test_a_method_is_retried_for_a_listed_exception_without_a_restart(log):
+    actor = Host.remote()
+    flaky = actor.call.options(max_task_retries=2, retry_exceptions=[KeyError])
+
+    assert get(flaky.remote(fail_at_first, log, 2, raise_key_error)) == 3
+
+
+def throw(error):
+    raise error
+
+
+class NeedsTwo(Exception):
+    def __init__(self, first, second):
+        super().__init__(first + second)
+
+
+@pytest.mark.parametrize(
+    ("work", "error"),
+    [
+        pytest.param(threading.Lock, RayTaskError, id="a result that cannot be pickled"),
+        pytest.param(lambda: throw(OSError(threading.Lock())), RayError, id="nor its error"),
+        pytest.param(lambda: throw(NeedsTwo("a", "b")), RayError, id="an error that cannot be rebuilt"),
+        pytest.param(lambda: throw(KeyError("\udc80")), KeyError, id="a lone surrogate"),
+        pytest.param(lambda: next(iter([])), RayTaskError, id="StopIteration"),
+        pytest.param(lambda: sys.exit(0), WorkerCrashedError, id="a clean exit"),
+    ],
+)
+def test_an_awkward_ending_is_an_error_and_the_next_call_works(work, error):
+    with pytest.raises(error) as caught:
+        get(call.options(max_retries=0).remote(work))
+
+    assert not isinstance(caught.value, TimeoutError)
+    assert get(call.remote(abs, -1)) == 1
 
 
 def test_a_crash_costs_the_tasks_queued_behind_it_no_retry():
@@ -268,11 +307,10 @@ def test_results_are_right_while_workers_are_killed_at_random(tmp_path):
     killed = set()
     for done in range(20, 400, 40):
         aliquot.wait(refs, num_returns=done, timeout=40)
-        for pid in sorted(eventually(lambda: os.listdir(tmp_path)))[::-1]:
-            if pid not in killed and os.path.exists(f"/proc/{pid}"):
-                killed.add(pid)
+        for pid in sorted(set(os.listdir(tmp_path)) - killed)[:1]:
+            killed.add(pid)
+            with contextlib.suppress(ProcessLookupError):
                 os.kill(int(pid), signal.SIGKILL)
-                break
 
     assert get(refs) == wanted
     assert killed

@@ -6,6 +6,8 @@ import subprocess
 import sys
 import time
 
+import psutil
+
 import aliquot
 from aliquot.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 from tests.support import eventually
@@ -78,3 +80,8 @@ def start_stubborn_family():
 
 def wait_until_whole():
     eventually(lambda: aliquot.available_resources() == aliquot.cluster_resources())
+
+
+def the_agent():
+    (agent,) = [child for child in psutil.Process().children() if "aliquot-agent" in child.cmdline()]
+    return agent

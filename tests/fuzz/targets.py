@@ -35,9 +35,11 @@ STORIES = [
      messages.Want(1, 5, 0, "f"), messages.TakeBack(7), messages.KillLease(7), messages.ReturnLease(7)),
     (GROUP, messages.OpenLane(1, TaskSpec(Needs(HALF_GPU, True, 2, (1,)), b"", 0, True)),
      messages.Want(1, 3, 0, "f"), messages.Ask(5, "group_table", {"group": 2}), messages.RemoveGroup(2)),
-    (GROUP, SHARE, actor(Needs(HALF_GPU, False, 2, (0, 1))), messages.WatchActor(4), messages.KillActor(4, False)),
+    (GROUP, SHARE, actor(Needs(HALF_GPU, False, 2, (0, 1))), messages.WatchActor(4),
+     messages.KillActor(4, False)),
     (messages.Share(3, False, None), actor(Needs((), node="n", soft=True)), messages.Fetch((3,)),
-     messages.Cancel(3, False, True), messages.Promise((3,)), messages.Resolve(3, 1.5), messages.Drop(((4, 1),))),
+     messages.Cancel(3, False, True), messages.Promise((3,)), messages.Resolve(3, 1.5),
+     messages.Drop(((4, 1),))),
     (SHARE, messages.Share(6, True, ENVELOPE), messages.Hold((3, 6), SENDER), messages.Seal(5, 7, 100),
      messages.Ask(5, "status", {"running": {}}), messages.Drop(((3, 1), (6, 2)))),
 ]  # fmt: skip

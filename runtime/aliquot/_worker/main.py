@@ -2,6 +2,7 @@
 
 import atexit
 import os
+import signal
 import traceback
 from typing import Any
 
@@ -16,6 +17,8 @@ from aliquot._wire.specs import Identity
 from aliquot._worker.actor_host import ActorHost
 from aliquot._worker.task_host import TaskHost
 from aliquot._worker.worker import Worker
+
+EXIT_HOOK_SECONDS = 10
 
 
 def main(payload: bytes, fds: list[int]) -> None:
@@ -34,6 +37,9 @@ def main(payload: bytes, fds: list[int]) -> None:
     finally:
         if current.worker is worker:  # Not in a child that user code forked, and let return.
             worker.flush_before_exit()
+    # A hook that never returns, as when multiprocessing joins a child, must not keep this worker's GPU.
+    signal.signal(signal.SIGALRM, signal.SIG_DFL)
+    signal.alarm(EXIT_HOOK_SECONDS)
     atexit._run_exitfuncs()
 
 

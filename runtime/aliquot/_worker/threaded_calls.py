@@ -7,6 +7,7 @@ import threading
 
 from aliquot._client import current
 from aliquot._core import Received
+from aliquot._wire.payloads import failure
 from aliquot._worker.worker import Worker
 
 
@@ -20,10 +21,15 @@ class ThreadGroup:
         self._free = threading.Semaphore(0)
 
     def accept(self, call: Received) -> None:
-        self._calls.put(call)
         if self._unstarted and not self._free.acquire(blocking=False):
+            try:
+                threading.Thread(target=self._serve, name=self._name, daemon=True).start()
+            except RuntimeError as error:
+                text = f"The call did not run: {error}. Lower max_concurrency, or raise `ulimit -u`."
+                self._worker.refuse(call, failure("RaySystemError", text))
+                return
             self._unstarted -= 1
-            threading.Thread(target=self._serve, name=self._name, daemon=True).start()
+        self._calls.put(call)
 
     def _serve(self) -> None:
         while True:

@@ -154,6 +154,11 @@ class Worker:
             if action is not None:
                 action()
 
+    def refuse(self, call: Received, cause: Payload) -> None:
+        """Fail a call that has not begun. Needs the guard."""
+        if call.caller.unanswered.pop(call.id, None) is not None:
+            call.caller.channel.send((calls.FAILED, call.id, cause, False))
+
     def block(self, wait: Callable[[float], bool], timeout: float) -> bool:
         """Wait, and tell the controller if it takes more than a moment."""
         quiet = self.quiet_wait if timeout < 0 else min(timeout, self.quiet_wait)
