@@ -92,9 +92,9 @@ def cost_of(counts, node_types):
 
 
 def measure(bundles, node_types, ray_plan):
-    started = time.perf_counter()
+    started = time.process_time()
     counts = sdk.plan(bundles, node_types)
-    seconds = time.perf_counter() - started
+    seconds = time.process_time() - started
 
     requests = dict(tally(Counter(Request.of(units_of(bundle, "bundle")) for bundle in bundles)))
     offers = offers_for(node_types_from(node_types), {})
@@ -237,9 +237,9 @@ def main():
     options = parser.parse_args()
 
     requests = read_requests(options.trace)
-    header = "| types | requests | above bound | proven optimal | seconds, mean / max | no HiGHS |"
+    header = "| types | requests | above bound | proven optimal | CPU s, mean / max | no HiGHS |"
     if options.ray_python:
-        header += " Ray | Ray cheaper, cannot fit | Ray cheaper, may fit | Ray seconds |"
+        header += " Ray | Ray cheaper, cannot fit | Ray cheaper, may fit | Ray CPU s |"
     print(header, "|---" * (header.count("|") - 1) + "|", sep="\n")
     for catalogue in options.catalogues:
         node_types = CATALOGUES[catalogue]

@@ -10,7 +10,7 @@ from ray.autoscaler.v2.utils import ResourceRequestUtil
 
 
 def plan(bundles, node_types):
-    started = time.perf_counter()
+    started = time.process_time()
     configs = {
         name: NodeTypeConfig(
             name, 0, len(bundles), resources={k: v for k, v in kind["resources"].items() if v}
@@ -24,7 +24,7 @@ def plan(bundles, node_types):
         )
     )
     assert not reply.infeasible_resource_requests
-    return {launch.instance_type: launch.count for launch in reply.to_launch}, time.perf_counter() - started
+    return {launch.instance_type: launch.count for launch in reply.to_launch}, time.process_time() - started
 
 
 if __name__ == "__main__":

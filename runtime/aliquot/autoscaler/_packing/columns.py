@@ -1,6 +1,7 @@
 """Column generation: a linear program chooses among loads, and its dual prices suggest better ones."""
 
 from collections import Counter
+from collections.abc import Sequence
 
 import highspy
 import numpy as np
@@ -10,7 +11,8 @@ from aliquot.autoscaler._packing.pricing import Filler, Floats
 from aliquot.autoscaler._packing.problem import Load, Packing, Problem, load_of
 
 _FIRST_ROUNDS = 20
-_LARGE = 2000  # Requests. With more, the dives decide little of the cost and get less effort.
+_ROUNDS_AFTER_LEAP = 8  # When most requests were just fixed, the loads found so far suit the rest poorly.
+_ROUNDS_AFTER_STEP = 2
 _NEW_PER_ROUND = 100
 _MAX_DIVES = 24
 
@@ -21,11 +23,12 @@ def pack_by_columns(problem: Problem, start: Packing) -> Packing:
     master.add(list(start))
     fixed: Packing = Counter()
     rest = problem
-    rounds_per_dive = 1 if sum(problem.counts) > _LARGE else 2
-    for dive in range(_MAX_DIVES):
-        chosen = _round(rest, master.improve(rest, rounds_per_dive if dive else _FIRST_ROUNDS))
+    rounds = _FIRST_ROUNDS
+    for _ in range(_MAX_DIVES):
+        chosen = _round(rest, master.improve(rest, rounds))
         fixed += chosen
-        rest = rest.after(chosen)
+        before, rest = sum(rest.counts), rest.after(chosen)
+        rounds = _ROUNDS_AFTER_LEAP if 3 * sum(rest.counts) < before else _ROUNDS_AFTER_STEP
         if not chosen or not any(rest.counts):
             break
     return fixed + best_fit_decreasing(rest)
@@ -38,13 +41,16 @@ def _round(rest: Problem, usage: dict[Load, float]) -> Packing:
     counts, limits = list(rest.counts), [kind.limit for kind in rest.bins]
     chosen: Packing = Counter()
     for load in sorted(whole or usage, key=lambda load: -usage[load]):
-        copies = min(whole.get(load, 1), quota, limits[load.bin])
-        copies = min(copies, *(counts[item] // count for item, count in load.contents))
-        quota -= copies
-        limits[load.bin] -= copies
-        for item, count in load.contents:
-            counts[item] -= count * copies
-        chosen[load] += copies
+        wanted = min(whole.get(load, 1), quota, limits[load.bin])
+        while wanted and load.contents:
+            copies = min(wanted, *(counts[item] // count for item, count in load.contents))
+            for item, count in load.contents:
+                counts[item] -= count * copies
+            chosen[load] += copies
+            limits[load.bin] -= copies
+            quota -= copies
+            # The solution may cover a request more often than it is made. Those bins are still needed.
+            wanted, load = wanted - copies if whole else 0, _clipped(load, counts)
     return +chosen
 
 
@@ -121,5 +127,5 @@ class _Master:
             self._highs.addCol(cost, 0, highspy.kHighsInf, len(rows), rows, values)
 
 
-def _clipped(load: Load, counts: tuple[int, ...]) -> Load:
+def _clipped(load: Load, counts: Sequence[int]) -> Load:
     return Load(load.bin, tuple((at, min(count, counts[at])) for at, count in load.contents if counts[at]))
