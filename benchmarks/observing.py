@@ -72,9 +72,8 @@ def main() -> None:
     address = aliquot.init("local")["address"]
     record = min(record_seconds() for _ in range(5))
     print(f"One record takes {record * 1e9:.0f} ns.\n")
-    print(
-        "| Batch | Calls/s | Record / CPU time | Record / clock time | Calls/s, watched |\n|---|--:|--:|--:|--:|"
-    )
+    print("| Batch | Calls/s | Record / CPU time | Record / clock time | Calls/s, watched |")
+    print("|---|--:|--:|--:|--:|")
     for name, call in {"tasks": echo.remote, "actor calls": Echo.remote().echo.remote}.items():
         seconds_per_call(call)
         rounds = [(*seconds_per_call(call), while_watched(call, address)) for _ in range(ROUNDS)]

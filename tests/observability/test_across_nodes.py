@@ -59,7 +59,7 @@ def test_calls_and_output_are_gathered_from_every_node(cluster, names, occupy):
     tracks = {event["args"]["name"] for event in aliquot.timeline() if event["name"] == "process_name"}
 
     assert {task.node_id for task in running} == {cluster.a.node_id, cluster.b.node_id}
-    assert tracks >= {f"{name} GPU 0" for name in names}
+    assert tracks >= {f"GPU 0 ({name})" for name in names}
     assert "which is busy with Holder.hold" in explain(actors[1].pid.remote())
     eventually(lambda: list(state.get_log(node_id=cluster.b.node_id)) == ["hello\n"])
 

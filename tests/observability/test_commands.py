@@ -61,6 +61,14 @@ def test_names_stay_text_in_a_terminal(run):
         assert "[red]{0}\\x1b[2J\\n" in run(*command)
 
 
+def test_a_terminal_without_unicode_gets_the_map_in_ascii(address):
+    _actor = started(num_gpus=0.5, name="名")
+
+    result = CliRunner(charset="ascii").invoke(main, ["status", "--address", address])
+
+    assert f"{'#' * 10}{'.' * 10} 0.5 free 0.5 actor \\u540d" in words(result.output)
+
+
 def test_explain_takes_an_id_a_repr_a_name_or_nothing(run):
     assert run("explain") == "Nothing is waiting or running.\n"
     ref, actor = echo.options(num_gpus=3).remote(), Holder.options(num_gpus=3).remote()

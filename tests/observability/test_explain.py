@@ -85,7 +85,8 @@ def test_a_reservation_is_named_as_the_holder_of_its_idle_gpus():
 def test_an_unplaced_group_speaks_for_its_ready_and_for_the_work_inside():
     _actor, pid = started(num_gpus=1)
     group = placement_group([{"GPU": 1}] * 2, name="pair")
-    cause = f"needs 2 GPUs for its 2 bundles; only 1 of 2 is free, with the rest held by the actor Holder (pid {pid})."
+    holder = f"the actor Holder (pid {pid})"
+    cause = f"needs 2 GPUs for its 2 bundles; only 1 of 2 is free, with the rest held by {holder}."
 
     assert explain(group).startswith(f"The placement group pair {cause} A group is reserved whole")
     assert explain(group.ready()) == explain(group)

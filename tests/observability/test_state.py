@@ -176,7 +176,7 @@ def test_the_timeline_has_a_track_for_each_gpu_and_no_overlap_on_a_row(occupy, t
     aliquot.timeline(tmp_path / "trace.json")
 
     events = json.loads((tmp_path / "trace.json").read_text())
-    tracks = {e["pid"]: e["args"]["name"].partition(" ")[2] for e in events if e["name"] == "process_name"}
+    tracks = {e["pid"]: e["args"]["name"].partition(" (")[0] for e in events if e["name"] == "process_name"}
     slices = {e["name"]: e for e in events if e["ph"] == "X" and e["args"]["task_id"] in ids}
     assert list(tracks.values()) == ["GPU 0", "GPU 1", "CPU"]
     assert {name: tracks[e["pid"]] for name, e in slices.items()} == {

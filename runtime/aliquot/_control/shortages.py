@@ -46,7 +46,8 @@ class Room:
         name = lacks[nearest][0]
         return Reason(
             f"needs {series([amount(*pair) for pair in needed.items()])}{purpose} on one {self.unit}; "
-            f"{self._place(nearest)} comes nearest, but has {amount(name, self.free[nearest].get(name, 0))} free"
+            f"{self._place(nearest)} comes nearest, "
+            f"but has {amount(name, self.free[nearest].get(name, 0))} free"
             f"{self._credit(self._holders(name, [nearest]))}",
             self._fix(name, [nearest]),
         )

@@ -13,6 +13,7 @@ from aliquot.exceptions import RayError
 
 MOST_STEPS = 8
 POLL_SECONDS = 0.01  # A `get` with a shorter timeout is a poll, which must stay cheap.
+OVERTIME_SECONDS = 2.0  # How long a `get` that has timed out waits for the controller.
 
 
 class Account(NamedTuple):
@@ -31,7 +32,7 @@ def after_timeout(ref: ObjectRef[Any], timeout: float) -> str:
     if timeout < POLL_SECONDS:
         return "aliquot.explain(ref) says why."
     try:
-        return of_reference(Observer(ref._objects.client, min(max(timeout, 0.5), 2)), ref)
+        return of_reference(Observer(ref._objects.client, OVERTIME_SECONDS, hurried=True), ref)
     except (TimeoutError, RayError) as error:
         return str(error)
 

@@ -81,7 +81,7 @@ def parse_id(text: object, what: str) -> int:
         id = int(text, 16)  # type: ignore[call-overload]
     except (TypeError, ValueError):
         id = -1
-    if not 0 <= id < 1 << 63:
+    if not 0 <= id < 1 << 64:
         raise ValueError(f"{what} is {text!r}, but an id is a string of 16 hexadecimal digits.")
     return id
 

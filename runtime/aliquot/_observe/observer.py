@@ -14,14 +14,16 @@ from aliquot._core import ObjectRef, block_on
 
 CONTROLLER_SECONDS = 30.0
 INFORMANT_SECONDS = 2.0
+HURRIED_SECONDS = 0.5
 
 Target = TypeVar("Target", int, str)  # A client or a node.
 Running = tuple[int, str, float]  # A call's id, name and age.
 
 
 class Observer:
-    def __init__(self, client: Client, patience: float = CONTROLLER_SECONDS) -> None:
+    def __init__(self, client: Client, patience: float = CONTROLLER_SECONDS, hurried: bool = False) -> None:
         self.client, self._patience = client, patience
+        self._informant_patience = min(patience, HURRIED_SECONDS if hurried else INFORMANT_SECONDS)
 
     def ask(self, name: str, /, **arguments: object) -> Any:
         answer = self.client.ask_later(name, **arguments)
@@ -36,7 +38,7 @@ class Observer:
             target: self.client.ask_later("inquire", target=target, topic=topic, arguments=arguments)
             for target, arguments in questions.items()
         }
-        self._await(list(asked.values()), min(self._patience, INFORMANT_SECONDS))
+        self._await(list(asked.values()), self._informant_patience)
         return {target: self.client.objects.load(ref) for target, ref in asked.items() if ref._done}
 
     def running(self, workers: Iterable[tuple[str, int]]) -> dict[int, list[Running]]:

@@ -30,13 +30,13 @@ def trace_events(runs: Sequence[Run]) -> list[Event]:
     events, now, threads = [], time.time(), len(tracks)
     for pid, (track, its_runs) in enumerate(sorted(tracks.items()), start=1):
         gpu = track.position[1]
-        events.append(
-            _label("process_name", pid, pid, name=f"{track.node} " + (f"GPU {gpu}" if gpu else "CPU"))
-        )
+        # Perfetto appends the pid, so a title must not end in a number.
+        title = f"GPU {gpu} ({track.node})" if gpu else f"CPU ({track.node})"
+        events.append(_label("process_name", pid, pid, name=title))
         events.append(_label("process_sort_index", pid, pid, sort_index=pid))
-        for title, row in _rows(its_runs, now, by_worker=not gpu):
+        for name, row in _rows(its_runs, now, by_worker=not gpu):
             threads += 1
-            events.append(_label("thread_name", pid, threads, name=title))
+            events.append(_label("thread_name", pid, threads, name=name))
             events += [_slice(run, now) | {"pid": pid, "tid": threads} for run in row]
     return events
 
@@ -53,7 +53,7 @@ def _rows(runs: list[Run], now: float, by_worker: bool) -> Iterator[tuple[str, l
             free.append(run)
     for choices in rows.values():
         for number, row in enumerate(choices, start=1):
-            yield f"pid {row[0].worker.pid}" if by_worker else f"share {number}", row
+            yield f"worker (pid {row[0].worker.pid})" if by_worker else f"calls (row {number})", row
 
 
 def _span(run: Run, now: float) -> tuple[int, int]:

@@ -1,5 +1,7 @@
 """What the commands that only look at a runtime have in common."""
 
+import io
+import sys
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -18,6 +20,8 @@ json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON."
 @contextmanager
 def observed(address: str | None) -> Iterator[Observer]:
     """Errors and warnings reach the user as plain lines."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # A name may not fit the terminal's encoding.
     with warnings.catch_warnings():
         warnings.showwarning = lambda message, *where, **rest: click.echo(message, err=True)
         try:

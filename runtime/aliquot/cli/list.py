@@ -102,7 +102,7 @@ def list_command(kind: str, filters: tuple[str, ...], limit: int, as_json: bool,
         rows, count = list_rows(observer, kind, parsed, limit)
     click.echo(json.dumps(rows, indent=2) if as_json else _table(_COLUMNS[kind], rows))
     if count > limit:
-        click.echo(f"That is {limit:,} of {count:,}. Raise --limit, or use --filter.", err=True)
+        click.echo(f"That is {limit:,} of at least {count:,}. Raise --limit, or use --filter.", err=True)
 
 
 def _parse(text: str) -> Filter:

@@ -106,7 +106,9 @@ def _lister(kind: str, name: str, summary: str) -> _Lister:
         with observing(address, timeout) as observer:
             rows, count = listings.list_rows(observer, kind, filters or (), limit)
         if count > limit:
-            warnings.warn(f"{count:,} {kind} match, and limit={limit} leaves the rest out.", stacklevel=2)
+            warnings.warn(
+                f"At least {count:,} {kind} match; limit={limit} leaves the rest out.", stacklevel=2
+            )
         return [Record(row) for row in rows]
 
     list_records.__name__ = list_records.__qualname__ = name
