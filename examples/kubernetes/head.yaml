@@ -61,7 +61,7 @@ spec:
       containers:
         - name: head
           image: aliquot
-          # With no CPUs here, no task runs beside the autoscaler's credentials.
+          # With no CPUs here, work that asks for any cannot slow the head down.
           command: [sh, -ec]
           args:
             - |

@@ -65,6 +65,25 @@ def test_start_refuses_bad_settings_with_the_fix(here, options, message):
     assert "Traceback" not in done.stderr
 
 
+def test_stop_with_an_address_that_is_no_head_names_the_heads_and_stops_nothing(here):
+    assert "No other machine can reach" in here.check(*ALIQUOT, "start", "--head", *SMALL)
+    assert "Give one of: 127.0.0.1:7379" in here.run(*ALIQUOT, "stop", "--address=127.0.0.1:7400").stderr
+    assert here.check(*ALIQUOT, "stop") == "Stopped 1 agent.\n"
+
+
+def test_nodes_announce_addresses_that_the_other_machines_can_reach(here, there):
+    there.check("ip", "addr", "add", "10.98.0.2/32", "dev", "lo")  # Listed first, and with no route to it.
+    here.start_agent("--head", "--host=0.0.0.0")
+    here.start_agent("--address=localhost:7379")
+    there.start_agent("--address", HEAD, "--host=0.0.0.0")
+    source = """
+        import aliquot
+        aliquot.init(address="auto")
+        print(*(node["NodeManagerAddress"] for node in aliquot.nodes()))
+    """
+    assert here.check(*here.script(source)) == "10.99.0.1 10.99.0.1 10.99.0.2\n"
+
+
 def test_a_node_and_a_driver_with_another_token_are_refused(here, there):
     here.start_agent("--head", "--host=0.0.0.0")
     there.environ["ALIQUOT_TOKEN"] = "the token of another cluster"

@@ -76,9 +76,10 @@ async def _serve_head(plan: Plan, on_ready: Callable[[Agent], None]) -> str:
 
 
 async def _serve_node(plan: Plan, on_ready: Callable[[Agent], None]) -> str:
-    head_host, head_port = split_address(plan.head)
+    head_host, head_port = split_address(_as_the_head_puts_it(plan.head))
     head_ip = resolve(head_host)[0]
-    neighbours, host, address = _listen(plan.host or _route_to(head_ip), plan.port, create_token=False)
+    facing = _route_to(head_ip)
+    neighbours, host, address = _listen(plan.host or facing, plan.port, create_token=False, facing=facing)
     if _is_loopback(host) and not _is_loopback(head_ip):
         raise ValueError(
             f"No other machine can reach {host}. Leave --host out, or give this machine's address."
@@ -97,6 +98,12 @@ async def _serve_node(plan: Plan, on_ready: Callable[[Agent], None]) -> str:
     return uplink.trouble
 
 
+def _as_the_head_puts_it(address: str) -> str:
+    """A node that joined a head on every interface by way of loopback would be out of the others' reach."""
+    roles = map(local.role_of, local.find_started(address))
+    return next((role.head for role in roles if role and role.kind == "head"), address)
+
+
 def _begin(agent: Agent, on_ready: Callable[[Agent], None]) -> None:
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, agent.finished.set)
@@ -104,7 +111,7 @@ def _begin(agent: Agent, on_ready: Callable[[Agent], None]) -> None:
     on_ready(agent)
 
 
-def _listen(asked: str, port: int, create_token: bool) -> tuple[Neighbours, str, str]:
+def _listen(asked: str, port: int, create_token: bool, facing: str = "") -> tuple[Neighbours, str, str]:
     """Also returns the host and the address by which others reach this agent."""
     bound = resolve(asked)[0]
     security = Security.from_environment(create=create_token)
@@ -116,7 +123,9 @@ def _listen(asked: str, port: int, create_token: bool) -> tuple[Neighbours, str,
         raise ValueError(
             f"Could not listen on {join_address(asked, port)}: {os.strerror(error.errno or 0)}. {fix}"
         ) from None
-    host = _outward_address(bound) if ipaddress.ip_address(bound).is_unspecified else bound
+    host = bound
+    if ipaddress.ip_address(bound).is_unspecified:
+        host = facing if facing and _family(facing) == _family(bound) else _outward_address(bound)
     return neighbours, host, join_address(host, neighbours.listener.port)
 
 

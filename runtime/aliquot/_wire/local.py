@@ -13,6 +13,7 @@ from typing import NamedTuple
 from aliquot._wire.addresses import resolve, split_address
 
 SCHEME = "unix:"
+_THIS_MACHINE = {"127.0.0.1", "::1", "0.0.0.0", "127.0.1.1"}  # Debian gives the host's name the last.
 
 
 class Role(NamedTuple):
@@ -76,7 +77,7 @@ def find_started(head: str | None = None) -> list[str]:
     ips = resolve(host)
     hosts = {address: at[0] for address in found if (at := split_address(roles[address].head))[1] == port}
     exact = [address for address, ip in hosts.items() if ip in ips]
-    if not exact and {"127.0.0.1", "::1", "0.0.0.0"} & set(ips):  # A head that listens on every interface.
+    if not exact and _THIS_MACHINE & set(ips):  # A head that listens on every interface.
         return [address for address in hosts if roles[address].kind == "head"]
     return exact
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ipaddress
 import json
 import os
 import signal
@@ -95,11 +96,14 @@ def _invitation(agent: Agent) -> str:
     from aliquot._wire.security import Security
 
     token = Security.from_environment().source
+    reach = ""
+    if ipaddress.ip_address(agent.spec.host).is_loopback:  # As Debian makes a machine's own name.
+        reach = "\nNo other machine can reach that address. For them, give --host this machine's IP address."
     return (
         f"The head is running at {agent.spec.address}. Its token is in {token}.\n"
         f"  Add a node:  aliquot start --address {agent.spec.address}\n"
         f'  Use it:      aliquot.init(address="auto")\n'
-        f"  End it:      aliquot stop"
+        f"  End it:      aliquot stop{reach}"
     )
 
 
@@ -165,9 +169,14 @@ def stop(address: str | None) -> None:
         while any(map(_is_running, processes)) and time.monotonic() < deadline:
             time.sleep(0.02)
     count = len(processes)
-    click.echo(
-        f"Stopped {count} agent{'s' * (count != 1)}." if count else "No agent of yours is running here."
-    )
+    if count:
+        click.echo(f"Stopped {count} agent{'s' * (count != 1)}.")
+    elif address and (heads := {role.head for role in map(local.role_of, local.find_started()) if role}):
+        raise click.ClickException(
+            f"No agent of yours here has its head at {address}. Give one of: {', '.join(sorted(heads))}."
+        )
+    else:
+        click.echo("No agent of yours is running here.")
 
 
 def _is_running(process: Any) -> bool:
