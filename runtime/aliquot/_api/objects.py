@@ -45,6 +45,8 @@ def get(object_refs: Any, *, timeout: float | None = None) -> Any:
         return []
     if ready < len(refs):
         _wait_for_all(client, refs, timeout)
+    if client.objects.blobs.may_be_remote and not any(ref._failed for ref in refs):
+        client.objects.blobs.prefetch(ref._payload for ref in refs)
     return load_all(refs, client.objects.load)
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Iterable
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -10,7 +11,8 @@ from aliquot._core import ObjectRef
 from aliquot._store.layout import ON_DISK
 from aliquot._store.mapping import ArenaMapping
 from aliquot._store.serialization import Pickled
-from aliquot._wire import messages
+from aliquot._wire import local, messages
+from aliquot._wire.payloads import STORED, Payload
 
 if TYPE_CHECKING:
     from aliquot._client.client import Client
@@ -33,6 +35,7 @@ class _Pin:
 class Blobs:
     def __init__(self, client: Client, arena_fd: int) -> None:
         self._client = client
+        self.may_be_remote = local.role_of(client.identity.address) is not None
         self._fd = arena_fd
         self._spill_fd = -1
         self._spilled = ArenaMapping(-1, 0)
@@ -54,6 +57,12 @@ class Blobs:
         client.await_answer(sealed)
         client.promises_fenced = max(promises, client.promises_fenced)
         return blob
+
+    def prefetch(self, payloads: Iterable[Payload]) -> None:
+        """Have the agent start copying from other nodes what is about to be read one by one."""
+        blobs = {payload[1]: None for payload in payloads if type(payload) is tuple and payload[0] == STORED}
+        if len(blobs) > 1:
+            self._client.send(messages.Prefetch(tuple(blobs)))
 
     def pin(self, blob: int) -> ObjectRef[Any]:
         """A reference that resolves once the blob is in this node's memory."""

@@ -78,8 +78,9 @@ def on_blob_copied(state: State, node: Node, message: messages.BlobCopied) -> No
 
 
 def on_locate(state: State, node: Node, message: messages.Locate) -> None:
-    holders = record.locations if (record := state.objects.get(message.blob)) else ()
-    state.tell_agent(node, messages.Located(message.blob, tuple(holder.spec.address for holder in holders)))
+    record = state.objects.get(message.blob)
+    addresses = tuple(holder.spec.address for holder in record.locations) if record else ()
+    state.tell_agent(node, messages.Located(message.blob, addresses, record.size if record else 0))
 
 
 def check_unused(state: State, id: int) -> None:

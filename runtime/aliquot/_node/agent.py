@@ -10,7 +10,7 @@ from __future__ import annotations
 import asyncio
 import os
 import socket
-from collections.abc import Awaitable, Callable, Coroutine
+from collections.abc import Awaitable, Callable, Coroutine, Sequence
 from functools import partial
 from typing import Any, Protocol
 
@@ -36,6 +36,7 @@ ACCEPT_PAUSE_SECONDS = 0.1
 class Remote(Protocol):
     async def dial_worker(self, address: str, worker: int, caller: int) -> socket.socket: ...
     async def fetch(self, blob: int) -> None: ...
+    async def prefetch(self, blobs: Sequence[int], client: int) -> None: ...
 
 
 class Agent:
@@ -71,6 +72,7 @@ class Agent:
             messages.Allocate: self._on_allocate,
             messages.Seal: self._on_seal,
             messages.Pin: self._on_pin,
+            messages.Prefetch: self._on_prefetch,
             messages.Unpin: lambda client, message: self.store.unpin(message.blob, client),
         }
 
@@ -245,6 +247,10 @@ class Agent:
         if offset >= ON_DISK and (peer := self.clients.get(client)):
             peer.send(messages.SpillFile(), os.dup(self.store.spill_fd))
         return offset, size
+
+    def _on_prefetch(self, client: int, message: messages.Prefetch) -> None:
+        if self.remote is not None:
+            self.spawn(self.remote.prefetch(message.blobs, client))
 
     def _on_seal(self, client: int, message: messages.Seal) -> None:
         self.store.seal(message.blob)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import random
 import socket
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 
 from aliquot._node import heartbeat, shipping
@@ -18,6 +18,7 @@ from aliquot._wire.security import Security
 from aliquot.exceptions import ObjectLostError
 
 _MOST_DIALS = 32  # At once to one agent, which gives each unproved connection only so much room.
+_MOST_PREFETCHES = 16  # At once for one request.
 # Before each attempt to reach a worker. By the last, a node that is lost has been declared so.
 _DIAL_PAUSES = (0.0, 0.2, heartbeat.LOST_AFTER + 0.5)
 
@@ -36,7 +37,7 @@ class Neighbours:
             "code": shipping.serve_own,
         }
         self._dials: dict[str, asyncio.Semaphore] = {}
-        self._locating: dict[int, asyncio.Future[tuple[str, ...]]] = {}
+        self._locating: dict[int, asyncio.Future[messages.Located]] = {}
         self._copies: dict[asyncio.Task[None], str] = {}
 
     def serve(self, agent: Agent, head: str) -> None:
@@ -59,25 +60,47 @@ class Neighbours:
         raise failure
 
     async def fetch(self, blob: int) -> None:
-        located = self._locating[blob] = asyncio.get_running_loop().create_future()
-        self.agent.report(messages.Locate(blob))
-        holders = [address for address in await located if address != self.agent.spec.address]
+        """Asks again after each failure, since another node may have made a copy meanwhile."""
         failure = ObjectLostError(
             "The object was lost with the node that held its only copy. Run the call that made it again."
         )
-        for address in random.sample(holders, len(holders)):  # So that copies share the load.
+        tried = {self.agent.spec.address}
+        while holders := [each for each in (await self._locate(blob)).addresses if each not in tried]:
+            address = random.choice(holders)  # So that copies share the load.
             copy = asyncio.create_task(self._fetcher.fetch(blob, address))
             self._copies[copy] = address
             await asyncio.wait([copy])
             del self._copies[copy]
+            if copy.cancelled():  # A node was lost. If the address is listed again, it is a new agent's.
+                continue
             try:
-                if not copy.cancelled():
-                    copy.result()
-                    self.agent.report(messages.BlobCopied(blob))
-                    return
+                copy.result()
             except ObjectLostError as error:
                 failure = error
+                tried.add(address)
+            else:
+                self.agent.report(messages.BlobCopied(blob))
+                return
         raise failure
+
+    async def prefetch(self, blobs: Sequence[int], client: int) -> None:
+        """Copy several at once, but no more than would crowd the first ones out before they are read."""
+        store = self.agent.store
+        if not (absent := [blob for blob in blobs if not store.holds(blob)]):
+            return
+        room, waiting = store.unpinned_room // 2, iter(absent)
+
+        async def copy_in_turn() -> None:
+            nonlocal room
+            for blob in waiting:
+                size = (await self._locate(blob)).size
+                room -= size
+                if room < 0 or client not in self.agent.clients:
+                    return
+                await store.preload(blob)
+
+        # A failure is met again, and reported, when the client pins that blob.
+        await asyncio.gather(*(copy_in_turn() for _ in absent[:_MOST_PREFETCHES]), return_exceptions=True)
 
     def forget(self, gone: messages.AgentGone) -> None:
         self._dials.pop(gone.address, None)
@@ -86,8 +109,14 @@ class Neighbours:
             if address == gone.address:
                 copy.cancel()
 
+    def _locate(self, blob: int) -> Awaitable[messages.Located]:
+        if blob not in self._locating:
+            self._locating[blob] = asyncio.get_running_loop().create_future()
+            self.agent.report(messages.Locate(blob))
+        return self._locating[blob]
+
     def _on_located(self, message: messages.Located) -> None:
-        self._locating.pop(message.blob).set_result(message.addresses)
+        self._locating.pop(message.blob).set_result(message)
 
     def _on_peer(self, sock: socket.socket, hello: Hello) -> None:
         self.agent.spawn(self._attend(sock, hello))

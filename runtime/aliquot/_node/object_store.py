@@ -141,6 +141,15 @@ class ObjectStore:
         for blob in [blob for blob, entry in self._unsealed.items() if entry.writer == client]:
             self._drop(blob)
 
+    async def preload(self, blob: int) -> None:
+        """Bring a blob from elsewhere for a reader to come. It is not pinned, so it may be spilled."""
+        if blob not in self._blobs:
+            await self._load(blob)
+
+    @property
+    def unpinned_room(self) -> int:
+        return self.capacity - self._pinned_bytes()
+
     def holds(self, blob: int) -> bool:
         return blob in self._blobs
 

@@ -84,8 +84,15 @@ class BlobFetcher:
             sock.close()
 
     async def _fetch(self, blob: int, address: str, writer: object) -> None:
-        idle = self._idle[address]
-        sock = idle.pop() if idle else await self._connect(address)
+        if idle := self._idle[address]:
+            try:
+                return await self._copy(idle.pop(), blob, address, writer)
+            except ConnectionError:  # It may have been dropped while idle, which says nothing about the node.
+                self._store.forget_client(writer)
+                self.forget(address)
+        await self._copy(await self._connect(address), blob, address, writer)
+
+    async def _copy(self, sock: socket.socket, blob: int, address: str, writer: object) -> None:
         try:
             await asyncio.get_running_loop().sock_sendall(sock, _REQUEST.pack(blob))
             # No deadline yet: the peer may be reading a huge blob back from its disk.

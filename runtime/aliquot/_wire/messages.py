@@ -288,6 +288,12 @@ class Pin(NamedTuple):
     blob: int
 
 
+class Prefetch(NamedTuple):
+    """These are about to be pinned, in this order. It has no answer."""
+
+    blobs: tuple[int, ...]
+
+
 class Unpin(NamedTuple):
     blob: int
 
@@ -384,6 +390,7 @@ class Dismiss(NamedTuple):
 class Located(NamedTuple):
     blob: int
     addresses: tuple[str, ...]  # Of the agents that have it.
+    size: int
 
 
 # Between the head and the agents of other nodes.

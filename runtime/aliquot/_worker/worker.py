@@ -6,7 +6,7 @@ import os
 import select
 import time
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from aliquot._client import current
@@ -90,9 +90,11 @@ class Worker:
             args = self.fill_in(args, kwargs, inputs)
         return target.function(*args, **kwargs)
 
-    def fill_in(self, args: Iterable[Any], kwargs: dict[str, Any], inputs: Iterable[Any]) -> list[Any]:
+    def fill_in(self, args: Iterable[Any], kwargs: dict[str, Any], inputs: Sequence[Any]) -> list[Any]:
         """Put the values of reference arguments in their places, and return the positional ones."""
-        positional = list(args)
+        positional, blobs = list(args), self.client.objects.blobs
+        if blobs.may_be_remote:
+            blobs.prefetch(payload for _, payload in inputs)
         for place, payload in inputs:
             (kwargs if isinstance(place, str) else positional)[place] = self.client.objects.unpack(payload)
         return positional
