@@ -139,6 +139,8 @@ def exit_actor() -> NoReturn:
 
 
 def _find(name: str, namespace: str | None) -> ActorHandle[Any] | None:
+    if not isinstance(name, str) or not isinstance(namespace, str | None):
+        raise TypeError(f"An actor's name and namespace must be strings, not {name!r} and {namespace!r}.")
     client = current.client()
     with client.guard:
         client.background.run_chores()  # A handle that was just dropped takes its name along.
@@ -204,6 +206,7 @@ def _interface(code: _Class, options: Mapping[str, Any], concurrent: bool) -> me
         options.get("max_pending_calls", -1),
         options.get("max_task_retries", 0),
         groups,
+        options.get("enable_task_events", True),
     )
 
 

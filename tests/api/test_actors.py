@@ -1,4 +1,5 @@
 import asyncio
+import contextvars
 import os
 import pickle
 import threading
@@ -268,3 +269,50 @@ def test_an_actor_knows_itself():
     journal = Journal.options(name="me").remote()
     assert aliquot.get(journal.call.remote(look)) == (journal, journal._actor_id.hex(), "me", "Journal.call")
     assert aliquot.get_runtime_context().get_actor_id() is None
+
+
+def test_an_attribute_does_not_hide_the_method_of_the_same_name():
+    @aliquot.remote
+    class Counter:
+        def __init__(self):
+            self.value = 7
+
+        def value(self):
+            return self.value
+
+    assert aliquot.get(Counter.remote().value.remote()) == 7
+
+
+def test_each_async_call_starts_from_the_context_variables_that_the_constructor_left():
+    @aliquot.remote(max_concurrency=1)
+    class Server:
+        def __init__(self):
+            self.request = contextvars.ContextVar("request")
+            self.request.set("none")
+
+        async def serve(self, request):
+            before = self.request.get()
+            self.request.set(request)
+            return before
+
+    server = Server.remote()
+
+    for _ in range(2):
+        assert aliquot.get([server.serve.remote(n) for n in range(3)]) == ["none"] * 3
+
+
+def test_enable_task_events_on_a_class_is_the_default_of_its_methods():
+    @aliquot.remote(enable_task_events=False)
+    class Quiet:
+        def hidden(self):
+            pass
+
+        @aliquot.method(enable_task_events=True)
+        def shown(self):
+            pass
+
+    quiet = Quiet.remote()
+    aliquot.get([quiet.hidden.remote(), quiet.shown.remote()])
+
+    names = {event["name"] for event in aliquot.timeline() if event["ph"] == "X"}
+    assert {name for name in names if name.startswith("Quiet.")} == {"Quiet.shown"}

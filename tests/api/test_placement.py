@@ -223,3 +223,20 @@ def test_demand_keeps_waiting_work_apart_from_the_request_and_forgets_a_killed_a
     request_resources(bundles=[])
     assert demand().requested == []
     aliquot.kill(full)
+
+
+def test_a_reserved_group_says_so_however_short_the_wait():
+    group = reserve([{"CPU": 1}])
+    assert group.wait(None)
+
+    assert all(group.wait(0) and group.devices(timeout=0) for _ in range(200))
+
+
+@pytest.mark.parametrize(
+    "option", [{"placement_group_bundle_index": 1}, {"placement_group_capture_child_tasks": True}]
+)
+def test_an_older_group_option_beside_a_strategy_is_refused_not_dropped(option):
+    strategy = InGroup(reserve([{"CPU": 1}] * 2))
+
+    with pytest.raises(ValueError, match=next(iter(option))):
+        call.options(scheduling_strategy=strategy, **option).remote(visible)

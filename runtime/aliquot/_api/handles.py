@@ -47,7 +47,7 @@ class ActorMethod:
         if client.failure is not None:
             client.objects.unpack(client.failure)
         method, signature = methods.decode(interface.class_name, interface.methods)[self._name]
-        options = {**method.options, **self._options}
+        options = {"enable_task_events": interface.recorded, **method.options, **self._options}
         name = f"{interface.class_name}.{self._name}"
         spec = requests.call_spec(name, options, method.is_generator, client)._replace(method=self._name)
         check_concurrency_group(name, spec.concurrency_group, interface.concurrency_groups)

@@ -26,6 +26,7 @@ class Interface(NamedTuple):
     max_pending_calls: int
     max_task_retries: int
     concurrency_groups: tuple[str, ...]
+    recorded: bool
 
 
 _BUILT_IN = {

@@ -67,9 +67,9 @@ def wait(
     ready = count_ready(refs, first._objects, True) if type(first) is ObjectRef else -1
     if ready < 0:
         return _wait_with_streams(refs, num_returns, timeout)
-    if not 0 < num_returns <= len(refs):
+    if not (hasattr(num_returns, "__index__") and 0 < num_returns <= len(refs)):
         raise ValueError(
-            f"num_returns is {num_returns}, but must be from 1 to the {len(refs)} references given."
+            f"num_returns is {num_returns!r}, but must be from 1 to the {len(refs)} references given."
         )
     if ready < num_returns:
         refs[0]._objects.client.block(refs, num_returns, _seconds(timeout), False)
@@ -151,6 +151,6 @@ def _refuse(refs: list[Any], function: str) -> NoReturn:
 def _seconds(timeout: float | None) -> float:
     if timeout is None:
         return -1
-    if not timeout >= 0:
-        raise ValueError(f"timeout is {timeout}, but must be None or at least 0.")
+    if not (hasattr(timeout, "__float__") and timeout >= 0):
+        raise ValueError(f"timeout is {timeout!r}, but must be None, or a number of seconds from 0 up.")
     return timeout

@@ -96,6 +96,7 @@ def _group_of(
     """The group, the bundles in it, and whether children follow."""
     strategy = options.get("scheduling_strategy")
     if isinstance(strategy, PlacementGroupSchedulingStrategy):
+        _refuse_older_options(options, strategy)
         group, index = strategy.placement_group, strategy.placement_group_bundle_index
         span, captures = strategy.bundle_indices, strategy.placement_group_capture_child_tasks
     else:
@@ -109,6 +110,16 @@ def _group_of(
             raise ValueError(f"A bundle index ({bundles[0]}) was given without a placement group. Give both.")
         return None, (), False
     return group, bundles, bool(context.captured_group) if captures is None else captures
+
+
+def _refuse_older_options(options: Mapping[str, Any], strategy: PlacementGroupSchedulingStrategy) -> None:
+    defaults = {"placement_group_bundle_index": -1, "placement_group_capture_child_tasks": None}
+    for name, default in defaults.items():
+        if options.get(name, default) not in (default, getattr(strategy, name)):
+            raise ValueError(
+                f"{name}={options[name]!r} has no effect beside scheduling_strategy=. "
+                f"Give it to PlacementGroupSchedulingStrategy instead."
+            )
 
 
 def _check_room(name: str, needs: Needs, group: PlacementGroup, client: Client) -> None:

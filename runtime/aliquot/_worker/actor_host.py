@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import contextvars
+import inspect
 import traceback
 from collections.abc import Callable
 from functools import partial
 from typing import Any, Protocol
 
+from aliquot._api.methods import Interface
 from aliquot._client import current
 from aliquot._client.client import Client
 from aliquot._core import Board, Received, Target
@@ -61,6 +64,9 @@ class ActorHost(Worker):
             return lambda: True
         if name == "__ray_terminate__":
             return partial(self.exit, "__ray_terminate__ was called")
+        declared: Any = inspect.getattr_static(type(self.instance), name, None)
+        if hasattr(declared, "__get__"):  # An attribute of the same name does not hide a method.
+            return declared.__get__(self.instance, type(self.instance))
         return getattr(self.instance, name)
 
     def accept(self, arrived: list[Received]) -> None:
@@ -95,7 +101,8 @@ class ActorHost(Worker):
         assert self._birth is not None
         spec, inputs, unpack = self._birth.spec, self._birth.inputs, self.client.objects.unpack
         self._birth = None
-        slot = self.board.begin(spec.id, 0, f"{spec.class_name}.__init__".encode(errors="replace"))
+        label = f"{spec.class_name}.__init__" if Interface(*spec.interface).recorded else ""
+        slot = self.board.begin(spec.id, 0, label.encode(errors="replace"))
         try:
             cls, (args, kwargs) = unpack(spec.cls), unpack(spec.arguments)
             self.instance = cls(*self.fill_in(args, kwargs, inputs), **kwargs)
@@ -131,6 +138,7 @@ class ActorHost(Worker):
             if not self._construct():
                 main.stop()
                 return
+            main.context = contextvars.copy_context()
             groups = {name: EventLoopGroup(self, limit).run_on_thread(name) for name, limit in others.items()}
             self._open({"": main, **groups})
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import contextvars
 import os
 import threading
 from collections import deque
@@ -27,6 +28,7 @@ class EventLoopGroup:
         use_uvloop = os.environ.get("RAY_USE_UVLOOP", "1").lower() not in ("0", "false")
         self._loop: asyncio.AbstractEventLoop = (uvloop if use_uvloop else asyncio).new_event_loop()
         self._loop.set_exception_handler(self._report_unless_exiting)
+        self.context = contextvars.copy_context()  # Each call starts from this, not from the call before.
         self._thread = 0
         self._reader: LoopReader | None = None
         self._waiting: deque[Received] = deque()
@@ -72,7 +74,7 @@ class EventLoopGroup:
         self._start_due = False
         while self._waiting and len(self._running) < self._size:
             call = self._waiting.popleft()
-            self._running[call] = self._loop.create_task(self._run(call))
+            self._running[call] = self.context.run(self._loop.create_task, self._run(call))
 
     async def _run(self, call: Received) -> None:
         worker, client, frame = self._worker, self._worker.client, None

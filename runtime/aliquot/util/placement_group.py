@@ -81,18 +81,17 @@ class PlacementGroup:
                 placed._listen(lambda answer: ready._resolve(answer._payload if answer._failed else payload))
         return ready
 
-    def wait(self, timeout_seconds: float = 30) -> bool:
+    def wait(self, timeout_seconds: float | None = 30) -> bool:
         """Whether the group is reserved within the time."""
-        client = self._bound(current.client())
-        placed = self._ask_placed(client)
-        return client.block([placed], 1, max(timeout_seconds, 0.001), False) and not placed._failed
+        placed = self._await_placed(self._bound(current.client()), timeout_seconds)
+        return placed._done and not placed._failed
 
     def devices(self, timeout: float | None = None) -> list[BundleDevices]:
         """Each bundle's node and GPUs, once the group is reserved. From then on, bundle indices are final."""
         client = self._bound(current.client())
         while True:  # A node can be lost between the two questions.
-            placed = self._ask_placed(client)
-            if not client.block([placed], 1, -1 if timeout is None else max(timeout, 0.001), False):
+            placed = self._await_placed(client, timeout)
+            if not placed._done:
                 raise GetTimeoutError(f"{self!r} was not reserved within {timeout} seconds.")
             client.objects.load(placed)
             places = [
@@ -126,6 +125,12 @@ class PlacementGroup:
         if self._amounts is None:
             self._amounts = [dict(bundle) for bundle in client.ask("group_bundles", group=int(self.id)) or ()]
         return self._amounts
+
+    def _await_placed(self, client: Client, timeout: float | None) -> ObjectRef[Any]:
+        placed = self._ask_placed(client)
+        if not client.block([placed], 1, -1 if timeout is None else max(timeout, 0), False):
+            client.ask("fence")  # However short the time, a group that is reserved already says so.
+        return placed
 
     def _ask_placed(self, client: Client) -> ObjectRef[Any]:
         """Programs poll, so a question that is still open is not asked again."""
@@ -210,6 +215,10 @@ def placement_group_table(placement_group: PlacementGroup | None = None) -> dict
     While it waits, `["stats"]["scheduling_state"]` is "NO_RESOURCES", or "INFEASIBLE" if the present nodes
     could not hold it even when empty.
     """
+    if not isinstance(placement_group, PlacementGroup | None):
+        raise TypeError(
+            f"placement_group_table() takes a placement group or nothing, not {placement_group!r}."
+        )
     found = current.client().ask(
         "group_table", group=0 if placement_group is None else int(placement_group.id)
     )
