@@ -13,30 +13,41 @@ from cpython.pythread cimport (
 )
 
 import threading
+from _signal import SIGALRM, SIGINT, SIGTERM, getsignal
 
 cdef extern from *:
     """
     #include <signal.h>
-    static struct sigaction usual_sigint;
-    static volatile sig_atomic_t sigint_was_deferred;
-    static void note_sigint(int) { sigint_was_deferred = 1; }
-    static void defer_sigint() {
+    static struct sigaction usual_actions[32];
+    static volatile sig_atomic_t signal_was_deferred[32];
+    static unsigned deferred_signals;  // A bit for each.
+    static void note_signal(int number) { signal_was_deferred[number] = 1; }
+    static void defer_signal(int number) {
+        if (deferred_signals & 1u << number) return;
+        deferred_signals |= 1u << number;
         struct sigaction noting = {};
-        noting.sa_handler = note_sigint;
-        sigaction(SIGINT, &noting, &usual_sigint);
+        noting.sa_handler = note_signal;
+        sigaction(number, &noting, &usual_actions[number]);
     }
-    static void resume_sigint() {
-        sigaction(SIGINT, &usual_sigint, nullptr);
-        if (sigint_was_deferred) { sigint_was_deferred = 0; raise(SIGINT); }
+    static void resume_signals() {
+        for (; deferred_signals; deferred_signals &= deferred_signals - 1) {
+            int number = __builtin_ctz(deferred_signals);
+            sigaction(number, &usual_actions[number], nullptr);
+            if (signal_was_deferred[number]) { signal_was_deferred[number] = 0; raise(number); }
+        }
     }
     """
-    void defer_sigint()
-    void resume_sigint()
+    void defer_signal(int number)
+    void resume_signals()
+
+# Those whose handlers commonly raise, or call the API: Ctrl-C, pre-emption and time limits.
+cdef tuple interrupting_signals = (SIGINT, SIGTERM, SIGALRM)
+cdef object handler_of = getsignal
 
 
 @cython.final
 cdef class Guard:
-    """A re-entrant lock that also holds Ctrl-C back, so that no update is left half done.
+    """A re-entrant lock that also holds signals back, so that no update is left half done.
 
     The GIL protects the counters; the real lock is touched only when threads meet.
     """
@@ -63,11 +74,14 @@ cdef class Guard:
         self.release()
 
     cdef int enter(self) except -1:
+        PyErr_CheckSignals()  # A handler that calls `shutdown` must not have the lock.
         self.acquire()
         if self.owner == self.main_thread and not self.deferred_at:
             self.deferred_at = self.depth
-            defer_sigint()
             try:
+                for number in interrupting_signals:
+                    if callable(handler_of(number)):
+                        defer_signal(number)
                 PyErr_CheckSignals()  # One that arrived a moment ago is raised before any change.
             except BaseException:
                 self.release()
@@ -94,11 +108,18 @@ cdef class Guard:
     cdef void release(self) noexcept:
         if self.deferred_at == self.depth:
             self.deferred_at = 0
-            resume_sigint()
+            resume_signals()
         self.depth -= 1
         if not self.depth and self.lock_is_held:
             self.lock_is_held = False
             PyThread_release_lock(self.lock)
+
+    cdef void reset_after_fork(self) noexcept:
+        """The thread that had the lock, and those that waited for it, are not in this process."""
+        self.lock, self.waiting, self.lock_is_held = PyThread_allocate_lock(), 0, False
+        if not self.held_here():
+            self.depth = self.deferred_at = 0
+            resume_signals()
 
     cdef bint held_here(self) noexcept:
         return self.depth and self.owner == <long>PyThread_get_thread_ident()

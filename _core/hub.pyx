@@ -100,7 +100,7 @@ cdef class Hub:
 
     def __dealloc__(self):
         if self.pacer and not self.closed:
-            return  # The pacer's thread, or its ghost after a fork, still owns these.
+            return  # The pacer's thread still owns these.
         del self.pacer
         for fd in (self.fd, self.outer, self.reader_bell, self.background_bell, self.pacer_bell):
             if fd > 0:
@@ -123,6 +123,8 @@ cdef class Hub:
         channel.close()
 
     def flush(self):
+        if self.closed:
+            return True
         self.pacer.lock()
         self.pacer.flush_all()
         cdef bint sent = self.pacer.all_sent()
@@ -144,6 +146,9 @@ cdef class Hub:
 
     def abandon(self):
         """In a forked child: let go of the sockets without touching what the parent shares."""
+        self.closed = True
+        self.pacer = NULL  # Its thread is not here to be stopped.
+        self.guard.reset_after_fork()
         for channel in self.channels.values():
             (<Channel>channel).pacer = NULL
             channel.close()

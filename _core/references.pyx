@@ -176,6 +176,9 @@ def block_on(Hub hub, list refs, Py_ssize_t needed, double timeout, bint ends_on
             hub.guard.release()
         if unfetched is not None:
             (<ObjectRef>unfetched[0])._objects.fetch(unfetched)
+        if hub.closed:  # In a forked child, nothing else would end these.
+            for ref in refs:
+                ref._resolve(ref._objects.client.failure)
         return hub.wait(waiter, timeout)
     finally:
         for ref in refs:

@@ -114,6 +114,8 @@ class Awaiting:
 
     def future(self, ref: ObjectRef[Any]) -> Future[Any]:
         future: Future[Any] = Future()
+        if self._client.hub.closed:
+            ref._resolve(self._client.failure)
         if ref._done:
             self._complete(ref, future)
             return future
@@ -132,7 +134,9 @@ class Awaiting:
 
     def _listen(self, ref: ObjectRef[Any], listener: Any) -> bool:
         with self._client.guard:
-            if ref._unfetched:
+            if self._client.hub.closed:  # In a forked child, nothing else would end it.
+                ref._resolve(self._client.failure)
+            elif ref._unfetched:
                 self._client.objects.fetch([ref])
             if not ref._done:
                 ref._listen(listener)

@@ -224,7 +224,7 @@ class Client:
 
     def close(self) -> None:
         with self.guard:
-            self.fail_everything("The runtime was shut down before this value was ready.")
+            self.fail_everything("The runtime was shut down, and its calls, actors and objects with it.")
             self.background.stopped = True
             self.hub.close()
         self.background.join()

@@ -108,8 +108,10 @@ class Objects:
         """Return the value, or raise the error that stands in its place."""
         if type(payload) is not tuple:
             return payload
-        kind, data, _ = payload
+        kind, data, inside = payload
         if kind == PICKLED:
+            if inside and self.client.hub.closed:  # In another runtime, their ids are other objects'.
+                self.unpack(self.client.failure)
             return loads(data)
         if kind == STORED:
             return self.blobs.read(self.blobs.pin(data))

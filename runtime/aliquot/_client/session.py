@@ -88,7 +88,7 @@ def end() -> None:
             with client.guard:
                 client.background.run_chores()
                 left = client.ask_later("leave")
-                client.fail_calls("The runtime was shut down before this value was ready.")
+                client.fail_calls("The runtime was shut down, and its calls, actors and objects with it.")
             block_on(client.hub, [left], 1, LEAVE_SECONDS, False)  # Workers' last prints come first.
         finally:
             current.context = _embedded = None
