@@ -109,10 +109,13 @@ cdef class Link:
 
     cdef define(self, Template template):
         if len(self.defined) >= TEMPLATES_PER_LINK:
-            self.defined.clear()
-            self.channel.write(encode_message((FORGET_FRAME,)), False)
+            self.forget(0)
         self.channel.write(encode_message((DEFINE_FRAME, template.number, template.spec)), False)
         self.defined.add(template.number)
+
+    cpdef forget(self, int64_t function):
+        self.defined.clear()
+        self.channel.post((FORGET_FRAME, function))
 
     def on_frames(self, list frames):
         cdef tuple frame
@@ -141,7 +144,8 @@ cdef class Lane:
     cdef public Py_ssize_t patience  # Calls that may still wait before `on_backlog` hears of it.
     cdef public Py_ssize_t cancelled_in_queue
     cdef public bint has_backlog, direct
-    cdef double microseconds_per_call
+    cdef readonly double microseconds_per_call
+    cdef readonly int64_t results
 
     def __init__(self, Guard guard, Py_ssize_t window, Py_ssize_t widest_window):
         self.guard = guard
@@ -210,6 +214,7 @@ cdef class Lane:
                 self.roomy.appendleft(link)
 
     cdef void note_duration(self, double microseconds) noexcept:
+        self.results += 1
         if self.widest_window:
             self.microseconds_per_call += (microseconds + 1 - self.microseconds_per_call) / 4
             self.window = max(1, min(<Py_ssize_t>(PIPELINE_MICROSECONDS / self.microseconds_per_call),

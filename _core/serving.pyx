@@ -65,6 +65,9 @@ cdef class Inbox:
         self.channel = Channel()
         self.targets, self.unanswered = {}, {}
 
+    def is_receiving(self):
+        return not self.channel.decoder.partial.empty()
+
     def on_frames(self, list frames):
         cdef list arrived = []
         cdef tuple frame

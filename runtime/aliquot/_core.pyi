@@ -283,6 +283,9 @@ class Link:
     lease: int
     turns: int
 
+    def forget(self, function: int) -> None:
+        """Have the worker drop this caller's templates, and the function with this id."""
+
     def on_frames(self, frames: list[Any]) -> None: ...
 
 class Lane:
@@ -296,6 +299,8 @@ class Lane:
     turn_limit: int
     patience: int
     cancelled_in_queue: int
+    microseconds_per_call: Final[float]  # A moving average.
+    results: Final[int]
     has_backlog: bool
     direct: bool  # Whether compiled code may submit without the subclass's checks.
 
@@ -401,6 +406,8 @@ class Inbox:
 
     def __init__(self, client: int, accept: Callable[[list[Received]], None]) -> None: ...
     def on_frames(self, frames: list[Any]) -> None: ...
+    def is_receiving(self) -> bool:
+        """Whether part of a call has come."""
 
 # Shared memory.
 

@@ -201,3 +201,42 @@ def test_a_finished_tasks_cpu_shows_as_available_at_once():
     eventually(lambda: aliquot.available_resources()["CPU"] == 4)
     aliquot.get(echo.remote())
     assert aliquot.available_resources()["CPU"] == 4
+
+
+@pytest.mark.slow
+def test_a_call_that_takes_longer_to_arrive_than_an_idle_lease_lasts_still_runs():
+    refs = [aliquot.put(bytes(90_000))] * 2500
+    aliquot.get(call.remote(len, ()))
+
+    assert aliquot.get(call.remote(lambda *parts: sum(map(len, parts)), *refs)) == 90_000 * 2500
+
+
+@pytest.mark.slow
+def test_a_flood_of_short_tasks_that_ask_for_nothing_does_not_start_a_process_for_each():
+    def nap():
+        time.sleep(0.002)
+        return os.getpid()
+
+    free = aliquot.remote(num_cpus=0)(nap)
+
+    assert len(set(aliquot.get([free.remote() for _ in range(5000)]))) < 40 + os.cpu_count()
+
+
+def test_tasks_that_ask_for_nothing_all_run_at_once_even_behind_short_ones(tmp_path):
+    def meet(rank, size):
+        (tmp_path / str(rank)).touch()
+        return eventually(lambda: len(os.listdir(tmp_path)) == size)
+
+    free, size = call.options(num_cpus=0), 16
+    aliquot.get([free.remote(abs, n) for n in range(100)])
+    short = [free.remote(abs, n) for n in range(100)]
+
+    assert aliquot.get([*short, *(free.remote(meet, rank, size) for rank in range(size))])[-1]
+
+
+@pytest.mark.parametrize("option", [{"timeout": "1"}, {"num_returns": None}, {"num_returns": 1.0}])
+def test_wait_names_an_argument_of_the_wrong_type(tmp_path, option):
+    gate = Gate(tmp_path / "gate")
+    with pytest.raises(ValueError, match=next(iter(option))):
+        aliquot.wait([call.remote(gate.wait)], **option)
+    gate.open()

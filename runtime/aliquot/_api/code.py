@@ -4,10 +4,25 @@ from __future__ import annotations
 
 import os
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 from aliquot._client.client import Client
 from aliquot._wire.payloads import Payload
+
+
+class _Captured(list[object]):
+    """The references in a function. Once nothing here can call it, workers let go of them too."""
+
+    def __init__(self, refs: Sequence[object], client: Client, function: int) -> None:
+        super().__init__(refs)
+        self._client, self._function = client, function
+
+    def __del__(self) -> None:
+        self._client.background.defer(partial(self._client.links.unload, self._function))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return list, (list(self),)
 
 
 class Code:
@@ -22,7 +37,8 @@ class Code:
         """The payload, and the references that its closure and globals hold."""
         packed = self._packed
         if packed is None or packed[0] is not client:
-            packed = self._packed = (client, *client.objects.pack(self.target))
+            payload, refs = client.objects.pack(self.target)
+            packed = self._packed = (client, payload, _Captured(refs, client, self.id) if refs else ())
         return packed[1:]
 
     def __getstate__(self) -> dict[str, Any]:

@@ -83,6 +83,11 @@ class Links:
     def calls_in_flight(self) -> Iterator[Call]:
         return (call for link in self._links.values() for call in link.in_flight.values())
 
+    def unload(self, function: int) -> None:
+        for link in self._links.values():
+            if link.owner is None:
+                link.forget(function)
+
     def on_connected(self, message: messages.Connected) -> None:
         fd = self._client.channel.take_descriptor() if message.has_socket else -1
         link = self._links.get(message.worker)

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from aliquot._client.streams import ObjectRefGenerator, Stream
 from aliquot._core import Call, Invoker, ObjectRef, are_scalars, argument_shape
 from aliquot._wire.calls import STREAMING, CallSpec
+from aliquot.exceptions import PendingCallsLimitExceeded
 
 if TYPE_CHECKING:
     from aliquot._client.client import Client
@@ -61,12 +62,16 @@ def _submit(client: Client, invoker: Invoker, args: tuple[Any, ...], kwargs: dic
     call.pins = (invoker.pins, carried, inputs) if carried or inputs else invoker.pins
     call.parent = client.host.running() if client.host is not None else None
     result = attach_returns(client, call)
-    with client.guard:
-        if inputs:
-            call.inputs = inputs
-            client.inputs.submit(call)
-        else:
-            call.lane.accept(call)
+    try:
+        with client.guard:
+            if inputs:
+                call.inputs = inputs
+                client.inputs.submit(call)
+            else:
+                call.lane.accept(call)
+    except (PendingCallsLimitExceeded, ValueError):  # It was refused.
+        call.returns = None  # The collector cannot see this cycle, which would keep its actor and arguments.
+        raise
     return result
 
 

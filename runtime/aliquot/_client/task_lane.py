@@ -6,6 +6,8 @@ lease is closed, which its agent does in shared memory, and the unstarted tasks 
 
 from __future__ import annotations
 
+import os
+import time
 from typing import TYPE_CHECKING
 
 from aliquot._client.lanes import CallLane, Contained
@@ -23,6 +25,11 @@ REPORT_SECONDS = 0.01  # How stale the controller's count of waiting tasks can b
 TAKE_BACK_SECONDS = 0.003  # Longer than a full window of short tasks takes.
 GROWTH_REPORTED = 8  # A backlog that has grown this many times is reported without delay.
 
+# Nothing in the ledger limits tasks that ask for no resource. While they are this short and results
+# keep coming, processes beyond a few would only take turns on the same cores.
+SHORT_MICROSECONDS = 50_000
+STALL_SECONDS = 0.1
+
 
 class TaskLane(CallLane):
     can_force = True
@@ -36,6 +43,9 @@ class TaskLane(CallLane):
         self._leases_seen = 0
         self._reported = 0  # What the controller believes is waiting.
         self._report_due = self._take_back_due = False
+        self._enough_leases = 0 if spec.needs.amounts else max(4, len(os.sched_getaffinity(0)))
+        self._results_seen, self._progress_at = 0, float("-inf")
+        self._holds_back = False  # It reports fewer tasks than wait.
 
     def on_leased(self, message: messages.Leased) -> None:
         self._leases_seen += 1
@@ -57,7 +67,7 @@ class TaskLane(CallLane):
         if not self._reported or waiting >= self._reported * GROWTH_REPORTED:
             self.report()
         self._report_soon()
-        self.patience = self._reported * GROWTH_REPORTED - waiting
+        self.patience = calls.EVERYTHING if self._holds_back else self._reported * GROWTH_REPORTED - waiting
         self._take_back_soon()
 
     def on_progress(self, link: WorkerLink) -> None:
@@ -71,6 +81,10 @@ class TaskLane(CallLane):
     def report(self) -> None:
         waiting = len(self.queue) - self.cancelled_in_queue + self._pipelined()
         self.has_backlog = waiting > 0
+        self._holds_back = self.has_backlog and self._enough_leases > 0 and self._drains_quickly()
+        if self._holds_back:
+            waiting = min(waiting, max(0, self._enough_leases - len(self.leased)))
+            self._report_soon()  # To notice a stall.
         if waiting != self._reported and self.failure is None:
             self._reported = waiting
             name = self.queue[0].template.spec.name if self.queue else ""
@@ -108,6 +122,12 @@ class TaskLane(CallLane):
         super().refuse(cause)
         for link in list(self.leased):
             link.detach()
+
+    def _drains_quickly(self) -> bool:
+        now = time.monotonic()
+        if self.results != self._results_seen:
+            self._results_seen, self._progress_at = self.results, now
+        return now - self._progress_at < STALL_SECONDS and self.microseconds_per_call < SHORT_MICROSECONDS
 
     def _pipelined(self) -> int:
         return sum(len(link.in_flight) - 1 for link in self.leased if link.in_flight)

@@ -10,7 +10,7 @@ __all__ = ["CALL", "DEFINE", "FORGET", "RESULT"]
 # To the worker:
 #   CALL     call, template, scalar arguments or None, payload of (args, kwargs), inputs
 #   DEFINE   template, CallSpec
-#   FORGET   (every template)
+#   FORGET   id of a function to unload, or 0; every template goes too
 LEASE = 4  # lease: the calls that follow belong to it
 CANCEL = 5  # call, recursive
 CONSUMED = 6  # call, number of its stream's items that were read

@@ -28,6 +28,7 @@ class Caller(Inbox):
             self.targets[number] = Target(CallSpec(*detail))
         elif kind == calls.FORGET:
             self.targets.clear()
+            self.worker.unload(number)
         elif kind == calls.LEASE:
             self.lease = number
         elif kind not in (calls.CANCEL, calls.CONSUMED):

@@ -48,6 +48,7 @@ class TaskHost(Worker):
             call = ready.popleft()
             if not claim(call.lease):
                 self._drop(call)
+                del call
                 continue
             is_special = call.target.is_special
             if is_special or self._captures:
@@ -59,18 +60,23 @@ class TaskHost(Worker):
                 self._count_call(call)
             if self._contended and time.monotonic() > self._began_at + TURN_SECONDS:
                 self._end_lease(call.lease)
+            del call  # It holds its function, and all that this has captured.
         if self.grant.gpus:
             bequest.leave_unsent_calls(self.client)
         self.finish_own_calls()
 
     def load(self, target: Target) -> Callable[..., Any]:
         functions, id = self._functions, target.spec.function_id
-        if id not in functions:
-            functions[id] = self.client.objects.unpack(target.spec.function)
-            if len(functions) > MOST_FUNCTIONS:
-                functions.popitem(last=False)
-        functions.move_to_end(id)
-        return functions[id]
+        function = functions.pop(id, None)  # In one step, because `unload` runs on any thread.
+        if function is None:
+            function = self.client.objects.unpack(target.spec.function)
+        functions[id] = function
+        if len(functions) > MOST_FUNCTIONS:
+            functions.popitem(last=False)
+        return function
+
+    def unload(self, function: int) -> None:
+        self._functions.pop(function, None)
 
     def accept(self, arrived: list[Received]) -> None:
         if arrived[-1].lease > self._newest_lease:
@@ -92,8 +98,12 @@ class TaskHost(Worker):
             return
         if not lease:
             self.client.hub.wait(self.news)
-        elif self._closed or not self.client.hub.wait(self.news, self._patience()):
+        elif self._closed or not (self.client.hub.wait(self.news, self._patience()) or self._is_receiving()):
             self._end_lease(lease)
+
+    def _is_receiving(self) -> bool:
+        """A call that takes longer to arrive than a lease waits would be sent again for ever."""
+        return any(caller.is_receiving() for caller in list(self.callers))
 
     def _patience(self) -> float:
         if not self._served:
