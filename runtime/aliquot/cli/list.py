@@ -50,7 +50,7 @@ _COLUMNS: dict[str, dict[str, str | Callable[[Row], object]]] = {
         "NAME": "name",
         "STATE": "state",
         "NODE": _node,
-        "PID": "pid",
+        "PID": lambda actor: actor["pid"] or None,
         "GPU:SHARE": _gpus,
         "RESTARTS": "num_restarts",
     },
