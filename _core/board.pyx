@@ -47,6 +47,10 @@ cdef inline bint is_of_lease(uint64_t word, uint64_t lease) noexcept:
     return (word ^ (lease << LEASE_SHIFT)) >> LEASE_SHIFT == 0
 
 
+cdef str name_in(CallRecord* record):
+    return (<bytes>record.name[:NAME_BYTES]).partition(b"\0")[0].decode(errors="ignore")
+
+
 @cython.final
 cdef class Board:
     cdef BoardMemory* memory
@@ -95,16 +99,19 @@ cdef class Board:
         record.failed, record.ended_ns = failed, wall_clock_ns()
         return max(record.ended_ns - record.started_ns, 0) // 1000
 
+    def latest_name(self):
+        cdef uint64_t begun = board_load(&self.memory.calls_begun)
+        return name_in(&self.memory.history[(begun - 1) % HISTORY_CALLS]) if begun else ""
+
     def history(self):
         cdef uint64_t slot, begun = board_load(&self.memory.calls_begun)
         cdef CallRecord* record
         calls = []
         for slot in range(begun - min(begun, <uint64_t>HISTORY_CALLS), begun):
             record = &self.memory.history[slot % HISTORY_CALLS]
-            name = (<bytes>record.name[:NAME_BYTES]).partition(b"\0")[0].decode(errors="ignore")
             ended = record.ended_ns != 0
             calls.append(
-                (record.id, record.caller, name, record.started_ns / 1e9,
+                (record.id, record.caller, name_in(record), record.started_ns / 1e9,
                  record.ended_ns / 1e9 if ended else None, ended and record.failed != 0)
             )
         return calls

@@ -352,6 +352,7 @@ class Board:
     def end(self, slot: int, failed: bool) -> int:
         """Return the call's duration in microseconds."""
 
+    def latest_name(self) -> str: ...
     def history(self) -> list[tuple[int, int, str, float, float | None, bool]]:
         """(call, caller, name, start, end, failed) for the most recent calls, oldest first."""
 

@@ -113,3 +113,10 @@ def test_a_preloaded_module_is_there_before_any_call_and_each_worker_has_its_own
     draw = call.options(max_calls=1)
     draws = aliquot.get([draw.remote(lambda: sys.modules["numpy.random"].random()) for _ in range(3)])
     assert len(set(draws)) == 3
+
+
+def test_a_print_carries_the_name_of_the_function_that_made_it(start, capsys):
+    start(num_cpus=1)
+    aliquot.get([call.options(name="quiet").remote(int), call.options(name="loud").remote(print, "hello")])
+    aliquot.shutdown()
+    assert capsys.readouterr().out.startswith("(loud pid=")

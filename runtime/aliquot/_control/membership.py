@@ -56,9 +56,12 @@ def add_driver(state: State, node: Node, client_id: int, message: messages.Join)
 
 def on_printed(state: State, node: Node, message: messages.Printed) -> None:
     worker = state.workers.get(message.worker)
-    if worker is not None:
-        state.history.add_output(worker, message)
-    if worker is None or worker.job.driver is None or not worker.job.spec.log_to_driver:
+    if worker is None:
+        return
+    if worker.actor is None and message.call:
+        worker.label = message.call
+    state.history.add_output(worker, message)
+    if worker.job.driver is None or not worker.job.spec.log_to_driver:
         return
     where = "" if worker.node is worker.job.driver.node else f", ip={node.spec.host}"
     label = f"{worker.label} pid={message.pid}{where}"

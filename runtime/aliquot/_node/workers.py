@@ -195,7 +195,8 @@ class Workers:
         return {**env, "RAY_ADDRESS": self._agent.address, "ALIQUOT_ADDRESS": None}
 
     def _on_output(self, id: int, pid: int, stream: int, lines: list[str]) -> None:
-        self._agent.report(messages.Printed(id, pid, stream, tuple(lines)))
+        call = self.running[id].board.latest_name()
+        self._agent.report(messages.Printed(id, pid, stream, tuple(lines), call))
 
     def _on_exit(self, id: int, exit: Exit) -> None:
         worker = self.running.pop(id)

@@ -337,6 +337,7 @@ class Printed(NamedTuple):
     pid: int
     stream: int
     lines: tuple[str, ...]
+    call: str = ""  # The name of its latest call. One lease can carry many functions.
 
 
 class MemoryShort(NamedTuple):
