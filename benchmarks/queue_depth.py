@@ -24,9 +24,9 @@ class Plug:
 
 
 def private_bytes() -> int:
-    """Of the driver and all the runtime's processes."""
+    """Of the driver and the agent. Workers come and go, and hold no queue."""
     driver, total = psutil.Process(), 0
-    for process in (driver, *driver.children(recursive=True)):
+    for process in (driver, *driver.children()):
         with contextlib.suppress(psutil.NoSuchProcess):
             memory = process.memory_info()
             total += memory.rss - memory.shared

@@ -70,6 +70,15 @@ def test_a_full_bundle_is_named_though_another_has_room():
     )
 
 
+def test_a_bundle_with_too_little_cpu_is_not_mistaken_for_room():
+    group = placement_group([{"CPU": 0.5, "GPU": 1}, {"GPU": 1}], name="pair")
+    _holder = started(num_gpus=1, scheduling_strategy=inside(group, 1))
+
+    waiting = echo.options(num_gpus=0.5, scheduling_strategy=inside(group, -1)).remote()
+
+    assert "in bundle 1 of the placement group pair, which is full" in explain(waiting)
+
+
 def test_a_reservation_is_named_as_the_holder_of_its_idle_gpus():
     group = placement_group([{"GPU": 1}] * 2, name="pair")
     assert group.wait()

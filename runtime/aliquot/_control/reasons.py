@@ -210,11 +210,13 @@ class Reasons:
         assert queue.needs is not None and queue.shape is not None
         needed, nodes = dict(queue.shape.amounts), queues.allowed_nodes(self._state, queue)
         for bundle in queue.needs.bundles or (-1,):
-            if queue.needs.default_cpu and not all(
-                room.totals[place].get("CPU") for place in room.members if bundle in (-1, place)
-            ):
-                needed.pop("CPU", None)
-            if reason := room.shortage(needed, _places(room, needed, nodes, bundle)):
+            lacking, places = needed, _places(room, needed, nodes, bundle)
+            if queue.needs.default_cpu:  # It is waived only where there is no CPU at all.
+                rest = {name: units for name, units in needed.items() if name != "CPU"}
+                if waived := [p for p in _places(room, rest, nodes, bundle) if not room.totals[p].get("CPU")]:
+                    with_cpu = [place for place in places if room.free[place]["CPU"] >= needed["CPU"]]
+                    lacking, places = rest, sorted(waived + with_cpu)
+            if reason := room.shortage(lacking, places):
                 return reason
         return None
 
