@@ -10,7 +10,7 @@ from aliquot.autoscaler._packing.problem import Packing, Problem
 
 _EXACT_REQUESTS = 50
 _TAIL_REQUESTS = 24
-_TAIL_MATTERS_UP_TO = 500  # Requests. Beyond, a node more or less is a small part of the cost.
+_TAIL_MATTERS_UP_TO = 2000  # Requests. Beyond, a node more or less is a small part of the cost.
 _MAX_SOLVER_BINS = 24
 
 
