@@ -132,6 +132,7 @@ def test_a_queued_task_takes_under_a_kilobyte(start):
     assert size / len(refs) < 1000
 
 
+@pytest.mark.slow
 def test_a_flood_of_output_that_is_not_utf8_stops_no_call(start, capsys):
     start()
 
