@@ -1,5 +1,6 @@
 import gc
 import os
+import pickle
 import subprocess
 import sys
 import threading
@@ -9,7 +10,7 @@ import psutil
 import pytest
 
 import aliquot
-from aliquot.exceptions import RaySystemError
+from aliquot.exceptions import ObjectLostError, RaySystemError
 from tests.support import Gate, is_running, run_script
 
 
@@ -120,3 +121,12 @@ def test_a_print_carries_the_name_of_the_function_that_made_it(start, capsys):
     aliquot.get([call.options(name="quiet").remote(int), call.options(name="loud").remote(print, "hello")])
     aliquot.shutdown()
     assert capsys.readouterr().out.startswith("(loud pid=")
+
+
+def test_a_reference_pickled_in_one_runtime_names_nothing_in_the_next(start):
+    start()
+    stale = pickle.dumps(aliquot.put("old"))
+    start()
+    pickle.dumps(aliquot.put("new"))
+    with pytest.raises(ObjectLostError, match="shut down"):
+        aliquot.get(pickle.loads(stale))

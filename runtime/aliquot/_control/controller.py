@@ -65,8 +65,8 @@ FROM_AGENTS: dict[type, Callable[[State, Node, Any], None]] = {
 class Controller:
     """Call `handle` for each event that has arrived, then `settle`; and `settle` again at `wake_at`."""
 
-    def __init__(self) -> None:
-        self.state = State()
+    def __init__(self, first_number: int = 1) -> None:
+        self.state = State(first_number)
 
     @property
     def wake_at(self) -> float | None:

@@ -30,11 +30,11 @@ REVIEW_SECONDS = 1.0
 
 
 class State:
-    def __init__(self) -> None:
+    def __init__(self, first_number: int = 1) -> None:
         self.now = 0.0
         self.review_at: float | None = None
         self.actions: list[Send] = []
-        self.numbers = itertools.count(1)  # For workers, leases, jobs, ages and blocks of ids.
+        self.numbers = itertools.count(first_number)  # For workers, leases, jobs, ages and blocks of ids.
 
         self.ledger = Ledger()
         self.cluster = Pool(CLUSTER)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import os
 import logging
 from collections.abc import Callable
 from typing import Any
@@ -18,7 +19,8 @@ Deliver = Callable[[int, Any], None]  # Takes a client, or 0 for the agent, and 
 
 class Head:
     def __init__(self) -> None:
-        self.controller = Controller()
+        # Random, so that a reference pickled in one runtime does not name another object in the next.
+        self.controller = Controller(1 + int.from_bytes(os.urandom(3), "big") * 32)
         self._loop = asyncio.get_running_loop()
         self._nodes: dict[str, Deliver] = {}
         self._settle_due = False
