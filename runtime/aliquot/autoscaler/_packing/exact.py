@@ -21,7 +21,7 @@ _MAX_SINGLE_BINS = 32
 _MAX_DIVISIONS = 10_000  # Ways to divide one device.
 _MAX_VARIABLES = 4000
 _MAX_SEARCH_NODES = 300
-_LAST_RESORT_S = 20.0  # Effort is counted in search nodes, so that a plan does not depend on the clock.
+_LAST_RESORT_S = 120.0  # Effort is counted in search nodes, so that a plan does not depend on the clock.
 
 
 class _TooLarge(Exception):
