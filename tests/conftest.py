@@ -1,3 +1,5 @@
+import signal
+
 import pytest
 
 import aliquot
@@ -7,6 +9,7 @@ from tests.support import SMALL_STORE
 @pytest.fixture(autouse=True, scope="session")
 def _clean_environment():
     """Tests start their own runtimes, on logical GPUs, whatever the shell that runs them has set."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background job ignores Ctrl-C.
     with pytest.MonkeyPatch.context() as patch:
         for name in ("RAY_ADDRESS", "ALIQUOT_ADDRESS", "OMP_NUM_THREADS", "SLURM_JOB_ID"):
             patch.delenv(name, raising=False)
