@@ -120,7 +120,7 @@ def test_an_agent_without_descriptors_fails_only_what_needs_a_new_worker(start):
     known = Host.remote()
     get(known.call.remote(devices))
 
-    for spare in range(8):  # Each step of starting a worker takes its turn to fail.
+    for spare in range(0, 40, 5):
         with no_free_descriptor(the_agent().pid, spare):
             for ref in (call.options(num_gpus=1).remote(abs, -1), Host.remote().call.remote(abs, -1)):
                 try:
@@ -131,6 +131,20 @@ def test_an_agent_without_descriptors_fails_only_what_needs_a_new_worker(start):
 
     assert get(call.options(num_gpus=1).remote(devices)) == "0"
     wait_until_whole()
+
+
+@pytest.mark.parametrize("spare", range(56, 60))  # A worker takes four, so these leave each remainder.
+def test_a_burst_of_actors_leaves_the_agent_descriptors_to_reach_those_that_start(start, spare):
+    start()
+    reached = 0
+    with no_free_descriptor(the_agent().pid, spare):
+        actors = [Host.remote() for _ in range(20)]
+        for actor in actors:
+            try:
+                reached += get(actor.call.remote(abs, -1))
+            except ActorDiedError as error:
+                assert "ulimit -n" in str(error)
+    assert 0 < reached < len(actors)
 
 
 FORK_REFUSER = """

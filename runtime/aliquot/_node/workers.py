@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import asyncio
+import errno
 import os
+import resource
 import signal
 import socket
 from collections.abc import Mapping
@@ -27,6 +29,8 @@ from aliquot.exceptions import RuntimeEnvSetupError
 if TYPE_CHECKING:
     from aliquot._node.agent import Agent
     from aliquot._node.shipping import CodeCopies
+
+_KEPT_DESCRIPTORS = 32  # No new worker gets these, so that callers can still reach the present ones.
 
 _KEEP_LIST = tuple(f"RAY_EXPERIMENTAL_NOSET_{name}" for name in DEVICE_VARIABLES[:3])
 
@@ -170,6 +174,9 @@ class Workers:
             undo.callback(os.close, arena)
             memory = os.memfd_create("aliquot-board")
             undo.callback(os.close, memory)
+            # The kernel gives out the lowest free number, so a high one means that few are left.
+            if memory >= resource.getrlimit(resource.RLIMIT_NOFILE)[0] - _KEPT_DESCRIPTORS:
+                raise OSError(errno.EMFILE, os.strerror(errno.EMFILE))
             os.ftruncate(memory, BOARD_SIZE)
             board = Board(memory)
             undo.pop_all()
