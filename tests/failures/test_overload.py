@@ -139,3 +139,5 @@ def test_a_flood_of_output_that_is_not_utf8_stops_no_call(start, capsys):
     assert get(call.remote(lambda: sum(os.write(2, b"\xff" * 999 + b"\n") for _ in range(3000)))) == 3_000_000
     assert get(call.remote(lambda: print("y" * 3_000_000))) is None
     assert get(call.remote(abs, -1)) == 1
+    aliquot.shutdown()  # Prints arrive by then.
+    assert capsys.readouterr().err.count("\n") == 3000
