@@ -35,12 +35,16 @@ class Echo:
 
 
 def record_seconds(count: int = 200_000) -> float:
+    """A worker makes the record from compiled code, so the cost of two calls from Python is taken off."""
     memory = os.memfd_create("board")
     os.ftruncate(memory, BOARD_SIZE)
     board, began = Board(memory), time.thread_time()
     for call in range(count):
         board.end(board.begin(call, 1, b"Echo.echo"), False)
-    return (time.thread_time() - began) / count
+    recorded = time.thread_time()
+    for _ in range(count):
+        board.open_lease(board.claim(1))  # Next to no work.
+    return (2 * recorded - began - time.thread_time()) / count
 
 
 def cpu_seconds() -> float:

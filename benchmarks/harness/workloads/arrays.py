@@ -14,7 +14,7 @@ def round_trips_per_second(plan: Plan, put_and_get: Callable[[np.ndarray], np.nd
         array[-1] += 1  # Or a store's reused pages would hold the right answer without being written.
         assert put_and_get(array)[-1] == array[-1]
 
-    for _ in range(5):  # The first writes to a store pay for its pages.
+    for _ in range(30):  # The first writes pay for a store's pages, and a peer may walk through all of them.
         step()
     rate = plan.rate(step)
     array += 1
