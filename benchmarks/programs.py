@@ -14,6 +14,8 @@ def main() -> None:
     parser = turns.command_line(__doc__, list(LAUNCHERS))
     parser.add_argument("paths", nargs="+", type=Path, help="programs, or folders of them")
     options = parser.parse_args()
+    if options.publish:
+        parser.error("--publish: the docs have no table for your own programs")
     programs = []
     for path in options.paths:
         found = [path] if path.is_file() else sorted(path.glob("*.py"))
