@@ -98,7 +98,8 @@ def test_list_prints_a_line_for_each_row(run):
 def test_an_actor_without_a_process_is_listed_without_a_pid(run):
     _unplaced = Holder.options(num_gpus=3).remote()
 
-    assert words(run("list", "actors")).endswith("PENDING_CREATION - - - 0")
+    (row,) = [line for line in run("list", "actors").splitlines() if "PENDING_CREATION" in line]
+    assert words(row).endswith("PENDING_CREATION - - - 0")
 
 
 def test_logs_and_timeline_show_an_actor_that_has_ended(run, tmp_path):
