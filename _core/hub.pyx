@@ -154,14 +154,15 @@ cdef class Hub:
             channel.close()
         self.channels.clear()
 
-    cpdef bint wait(self, Waiter waiter, double timeout=-1) except -1:
+    cpdef bint wait(self, Waiter waiter, double timeout=-1, double longest_sleep=LONGEST_SLEEP_MS) except -1:
         cdef int64_t deadline = monotonic_ns() + <int64_t>(min(timeout, 1e9) * 1e9)
         cdef double left = timeout if timeout >= 0 else LONGEST_SLEEP_MS
         while waiter.missing > 0 and not self.closed:
             if self.has_reader and not self.guard.held_here():
-                self.sleep_behind_reader(waiter, left)
+                self.sleep_behind_reader(waiter, min(left, longest_sleep))
+                PyErr_CheckSignals()
             else:
-                self.read_once(waiter, left)
+                self.read_once(waiter, min(left, longest_sleep))
             if timeout >= 0:
                 left = (deadline - monotonic_ns()) / 1e9
                 if left <= 0:

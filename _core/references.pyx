@@ -13,6 +13,9 @@ cdef enum:
 
 FIRST_FAILURE = FIRST_FAILURE_KIND
 
+# A signal that lands just before a sleep, or on another thread, does not end the sleep.
+cdef double SIGNAL_CHECK_SECONDS = 0.25
+
 cdef uint64_t last_survey = 0
 
 
@@ -179,7 +182,7 @@ def block_on(Hub hub, list refs, Py_ssize_t needed, double timeout, bint ends_on
         if hub.closed:  # In a forked child, nothing else would end these.
             for ref in refs:
                 ref._resolve(ref._objects.client.failure)
-        return hub.wait(waiter, timeout)
+        return hub.wait(waiter, timeout, SIGNAL_CHECK_SECONDS)
     finally:
         for ref in refs:
             if not ref._done:

@@ -93,3 +93,15 @@ def test_ctrl_c_interrupts_get_and_loses_no_result(tmp_path):
         timer.join()
         assert aliquot.get(refs, timeout=30) == [[i] for i in range(500)]
     gate.open()
+
+
+def test_ctrl_c_interrupts_get_when_the_signal_lands_on_another_thread(tmp_path):
+    gate = Gate(tmp_path / "gate")
+    never = call.remote(gate.wait)
+    timer = threading.Timer(0.3, signal.raise_signal, (signal.SIGINT,))
+    with pytest.raises(KeyboardInterrupt):
+        timer.start()
+        aliquot.get(never)
+    timer.join()
+    assert aliquot.wait([never], timeout=0)[0] == []
+    gate.open()
