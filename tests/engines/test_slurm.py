@@ -153,4 +153,5 @@ def test_killing_run_ends_the_agents_on_every_node():
         run.kill()
 
         eventually(lambda: not agents(), seconds=15)
-        job.stdin.close()
+        job.communicate("\n")  # salloc can hang if a signal reaches it just as its command ends.
+        assert job.returncode == 0

@@ -48,10 +48,10 @@ def span_allocation() -> Iterator[dict[str, str]]:
 
 
 def _has_other_nodes(environ: Mapping[str, str]) -> bool:
-    if "SLURM_JOB_NODELIST" not in environ or environ.get("ALIQUOT_ADDRESS") or environ.get("RAY_ADDRESS"):
+    if environ.get("ALIQUOT_ADDRESS") or environ.get("RAY_ADDRESS"):
         return False
     if "SLURM_JOB_NODELIST" not in environ:
-        return False  # A container that was given only the job's id.
+        return False  # No job, or a container that was given only the job's id.
     if "SLURM_STEP_NUM_TASKS" in environ and "SLURM_PTY_PORT" not in environ:
         return False  # One task of `srun aliquot run`, which has only its own share.
     return int(environ.get("SLURM_JOB_NUM_NODES", 1)) > 1 or "SLURMD_NODENAME" not in environ
