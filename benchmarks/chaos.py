@@ -30,7 +30,8 @@ from aliquot.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 ROUNDS = 10
 SHARES = (0.25, 1 / 3, 0.5, 0.57, 1, 2)
 HANG_SECONDS = 120
-SPARE_MEGABYTES, SPARE_DESCRIPTORS = 10, 16  # Allocators keep pages, and idle workers come and go.
+REMEMBERED = 1000  # The dead actors, and the removed groups, that the agent keeps records of.
+SPARE_MEGABYTES, SPARE_DESCRIPTORS = 2, 16  # Allocators keep pages, and idle workers come and go.
 GUEST = """
 import time, aliquot
 aliquot.init(address={address!r})
@@ -91,6 +92,11 @@ class Model:
     def apply(self, number: int) -> tuple[int, tuple[str, ...]]:
         time.sleep(0.005)
         return number + self.size, self.devices
+
+
+@aliquot.remote(num_cpus=1)
+class Bystander:
+    pass
 
 
 def get(references: Any) -> Any:
@@ -219,13 +225,22 @@ def sample_at_rest(agent: psutil.Process, folder: Path) -> Sample:
     return Sample(*private, *(process.num_fds() for process in processes))  # type: ignore[arg-type]
 
 
+def fill_histories() -> None:
+    """They are bounded, but while they fill, they look like a leak, and could hide one."""
+    for _ in range(REMEMBERED):
+        group = placement_group([{"CPU": 1}, {"GPU": 0.5}])
+        place = PlacementGroupSchedulingStrategy(group, 0)
+        get(Bystander.options(scheduling_strategy=place).remote().__ray_ready__.remote())
+        remove_placement_group(group)
+
+
 def growth(samples: list[Sample]) -> list[str]:
-    """Histories fill in the first half of the run, so the second must stay within what that reached."""
+    """The second half of the run must stay within what the first reached."""
     spare = (SPARE_MEGABYTES, SPARE_MEGABYTES, SPARE_DESCRIPTORS, SPARE_DESCRIPTORS)
     return [
-        f"{name} grew from {max(values[: ROUNDS // 2]):.0f} to {values[-1]:.0f}"
+        f"{name} grew from {max(values[: ROUNDS // 2]):.1f} to {max(values):.1f}"
         for name, values, slack in zip(Sample._fields, zip(*samples, strict=True), spare, strict=True)
-        if values[-1] > max(values[: ROUNDS // 2]) + slack
+        if max(values) > max(values[: ROUNDS // 2]) + slack
     ]
 
 
@@ -233,6 +248,7 @@ def run(minutes: float, rng: random.Random, folder: Path) -> list[str]:
     (agent,) = psutil.Process().children()
     counts: Counter[str] = Counter()
     samples = []
+    fill_histories()
     print("round  results  kills  driver MB  agent MB  driver fds  agent fds")
     for number in range(1, ROUNDS + 1):
         until = time.monotonic() + minutes * 60 / ROUNDS

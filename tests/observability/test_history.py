@@ -16,7 +16,7 @@ def test_the_calls_of_the_workers_that_ended_first_go_first():
     for id in range(100):
         kept.add_calls(None, worker(id), [()] * 2000)
 
-    assert [facts.id for facts, _ in kept.calls] == list(range(90, 100))
+    assert [facts.id for facts, _ in kept.calls()] == list(range(90, 100))
 
 
 def test_output_is_bounded_however_short_or_long_its_lines():

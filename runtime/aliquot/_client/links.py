@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import weakref
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
@@ -142,9 +143,13 @@ class Links:
             self._give_up_later(link)
 
     def _give_up_later(self, link: WorkerLink) -> None:
-        self._client.background.call_later(
-            NOTICE_SECONDS, lambda: self._give_up(link, self._connection_lost(link), True)
-        )
+        watched = weakref.ref(link)  # Nearly every link finishes long before, and need not be kept.
+
+        def give_up() -> None:
+            if unfinished := watched():
+                self._give_up(unfinished, self._connection_lost(unfinished), True)
+
+        self._client.background.call_later(NOTICE_SECONDS, give_up)
 
     def _connection_lost(self, link: WorkerLink, reason: str = "") -> Payload:
         error = "WorkerCrashedError" if link.owner is None else "ActorUnavailableError"

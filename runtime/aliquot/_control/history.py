@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from aliquot._control.records import Worker
-from aliquot._core import Ledger
+from aliquot._core import Ledger, decode_message, encode_message
 from aliquot._wire import messages
 from aliquot._wire.specs import Printout, WorkerFacts
 
@@ -30,7 +30,8 @@ def facts_of(ledger: Ledger, worker: Worker) -> WorkerFacts:
 
 class History:
     def __init__(self) -> None:
-        self.calls: deque[tuple[WorkerFacts, Sequence[Any]]] = deque()
+        # Each worker's calls and their number. Packed, they take a quarter of the memory.
+        self._calls: deque[tuple[WorkerFacts, bytes, int]] = deque()
         self.output: deque[Printout] = deque()
         self.printouts = 0
         self._call_count = self._output_size = 0
@@ -38,10 +39,13 @@ class History:
     def add_calls(self, ledger: Ledger, worker: Worker, calls: Sequence[Any]) -> None:
         if not calls:
             return
-        self.calls.append((facts_of(ledger, worker), calls))
+        self._calls.append((facts_of(ledger, worker), encode_message(calls), len(calls)))
         self._call_count += len(calls)
         while self._call_count > MOST_CALLS:
-            self._call_count -= len(self.calls.popleft()[1])
+            self._call_count -= self._calls.popleft()[2]
+
+    def calls(self) -> list[tuple[WorkerFacts, Sequence[Any]]]:
+        return [(facts, decode_message(packed)) for facts, packed, _ in self._calls]
 
     def add_output(self, worker: Worker, printed: messages.Printed) -> None:
         lines = printed.lines

@@ -99,7 +99,7 @@ def worker_standing(state: State, asker: Asker, worker: int) -> Row | None:
 @query
 def call_history(state: State, asker: Asker) -> Row:
     living = [history.facts_of(state.ledger, worker) for worker in state.workers.values()]
-    return {"living": living, "ended": list(state.history.calls)}
+    return {"living": living, "ended": state.history.calls()}
 
 
 @query
