@@ -3,8 +3,6 @@
 #pragma once
 
 #include <poll.h>
-#include <pthread.h>
-#include <signal.h>
 #include <sys/epoll.h>
 #include <sys/eventfd.h>
 #include <sys/socket.h>
@@ -19,6 +17,8 @@
 #include <string>
 #include <thread>
 #include <vector>
+
+#include "threads.hpp"
 
 namespace aliquot {
 
@@ -124,16 +124,7 @@ class Pacer {
 
     // The background thread sleeps on `outer`, which holds `inner`, which holds the sockets.
     Pacer(int outer, int inner, int bell) : outer_(outer), inner_(inner), bell_(bell) {
-        sigset_t all, before;
-        sigfillset(&all);
-        pthread_sigmask(SIG_SETMASK, &all, &before);
-        try {
-            thread_ = std::thread([this] { run(); });
-        } catch (...) {
-            pthread_sigmask(SIG_SETMASK, &before, nullptr);
-            throw;
-        }
-        pthread_sigmask(SIG_SETMASK, &before, nullptr);
+        thread_ = thread_without_signals([this] { run(); });
     }
 
     void stop() {

@@ -19,6 +19,9 @@ cdef extern from "<fcntl.h>" nogil:
     enum: FALLOC_FL_KEEP_SIZE, FALLOC_FL_PUNCH_HOLE, MADV_POPULATE_READ
     int fallocate(int fd, int mode, off_t offset, off_t size)
 
+cdef extern from "copying.hpp" namespace "aliquot" nogil:
+    void copy_bulk(char* target, const char* source, size_t size)
+
 
 @cython.final
 @cython.no_gc
@@ -59,7 +62,7 @@ cdef class Region:
                 memcpy(self.start + offset, source.buf, source.len)
             else:
                 with nogil:
-                    memcpy(self.start + offset, source.buf, source.len)
+                    copy_bulk(self.start + offset, <const char*>source.buf, source.len)
         finally:
             PyBuffer_Release(&source)
 

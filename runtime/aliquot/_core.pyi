@@ -431,7 +431,7 @@ class Region:
         """Fault in a range that starts on a page boundary, in one call."""
 
     def write(self, offset: int, data: bytes | bytearray | memoryview) -> None:
-        """Copy `data` in, without the GIL if it is large."""
+        """Copy `data` in: without the GIL if it is large, and on several cores if it is huge."""
 
     def __buffer__(self, flags: int, /) -> memoryview: ...
 

@@ -3,19 +3,16 @@
 from __future__ import annotations
 
 import os
-import threading
 import traceback
 from collections.abc import Callable
 from typing import Any
 
 from aliquot._core import Region
-from aliquot._store.layout import Chunk, Pickled, unpack
+from aliquot._store.layout import Pickled, unpack
 
 # Linux allows a process 65,530 mappings by default, and malloc needs its share. Later reads are copies.
 _MAX_MAPPINGS = 30_000
 _GRANULE = 1 << 18
-_BYTES_PER_THREAD = 16 << 20
-_MAX_COPY_THREADS = 4
 
 
 class ArenaMapping:
@@ -38,7 +35,7 @@ class ArenaMapping:
             region.populate(offset, pickled.size)
             self._touched.update(granules)
         for start, chunk in pickled.parts:
-            _copy_in(region, offset + start, chunk)
+            region.write(offset + start, chunk)
 
     def read(self, offset: int, size: int, on_release: Callable[[], None]) -> Any:
         """Load an object, and call `on_release` once, when nothing points into the arena any more.
@@ -79,25 +76,3 @@ class ArenaMapping:
                 raise EOFError(f"The arena ends before the object of {size} bytes at {offset} does.")
             done += count
         return view
-
-
-def _copy_in(region: Region, offset: int, chunk: Chunk) -> None:
-    """One core cannot use all of the memory's bandwidth, so a large chunk is shared among a few."""
-    count = min(len(chunk) // _BYTES_PER_THREAD, _MAX_COPY_THREADS)
-    if count < 2 or (count := min(count, len(os.sched_getaffinity(0)))) < 2:
-        region.write(offset, chunk)
-        return
-    view, step = memoryview(chunk), -(-len(chunk) // count)
-    helpers = []
-    try:
-        for start in range(step, len(view), step):
-            helper = threading.Thread(target=region.write, args=(offset + start, view[start : start + step]))
-            try:
-                helper.start()
-                helpers.append(helper)
-            except RuntimeError:  # No thread is to be had.
-                helper.run()
-        region.write(offset, view[:step])
-    finally:
-        for helper in helpers:
-            helper.join()

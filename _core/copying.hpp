@@ -1,0 +1,79 @@
+// Copies that are too large for the processor's caches. Nothing here touches Python.
+#pragma once
+
+#include <sched.h>
+
+#include <algorithm>
+#include <atomic>
+#include <cstdint>
+#include <cstring>
+#include <thread>
+#include <vector>
+
+#if defined(__x86_64__)
+#include <immintrin.h>
+#endif
+
+#include "threads.hpp"
+
+namespace aliquot {
+
+constexpr size_t CACHE_LINE = 64;
+constexpr size_t COPY_BLOCK = 1 << 20;
+constexpr size_t BYTES_PER_COPIER = 8 << 20;  // Less than this is better left in the cache, for its reader.
+constexpr size_t MOST_COPIERS = 4;
+
+#if defined(__x86_64__)
+// An ordinary store first reads the line that it replaces; these do not. glibc's memcpy uses them only
+// above a size that it derives from the cache, which on a large server is hundreds of megabytes.
+__attribute__((target("avx"))) inline void stream_lines(char* target, const char* source, size_t size) {
+    for (size_t at = 0; at < size; at += sizeof(__m256i)) {
+        __m256i bytes = _mm256_loadu_si256(reinterpret_cast<const __m256i*>(source + at));
+        _mm256_stream_si256(reinterpret_cast<__m256i*>(target + at), bytes);
+    }
+    _mm_sfence();  // Unlike other stores, they could pass the message that announces them.
+}
+#endif
+
+inline void copy_past_cache(char* target, const char* source, size_t size) {
+#if defined(__x86_64__)
+    if (__builtin_cpu_supports("avx")) {
+        size_t head = std::min(size, -reinterpret_cast<uintptr_t>(target) % CACHE_LINE);
+        size_t lines = (size - head) / CACHE_LINE * CACHE_LINE;
+        std::memcpy(target, source, head);
+        stream_lines(target + head, source + head, lines);
+        target += head + lines, source += head + lines, size -= head + lines;
+    }
+#endif
+    std::memcpy(target, source, size);
+}
+
+inline size_t usable_cores() {
+    cpu_set_t cores;
+    return sched_getaffinity(0, sizeof cores, &cores) ? MOST_COPIERS : CPU_COUNT(&cores);
+}
+
+// One core cannot use all of the memory's bandwidth. A few take blocks in turn, so that one which has
+// other work to do holds nobody up.
+inline void copy_bulk(char* target, const char* source, size_t size) noexcept {
+    if (size < BYTES_PER_COPIER) {
+        std::memcpy(target, source, size);
+        return;
+    }
+    std::atomic<size_t> next{0};
+    auto copy_blocks = [&] {
+        for (size_t at; (at = next.fetch_add(COPY_BLOCK)) < size;)
+            copy_past_cache(target + at, source + at, std::min(COPY_BLOCK, size - at));
+    };
+    size_t copiers = std::min({size / BYTES_PER_COPIER, MOST_COPIERS, usable_cores()});
+    std::vector<std::thread> helpers;
+    try {
+        helpers.reserve(copiers);
+        while (helpers.size() + 1 < copiers) helpers.push_back(thread_without_signals(copy_blocks));
+    } catch (const std::exception&) {  // No thread is to be had, so this one does more.
+    }
+    copy_blocks();
+    for (std::thread& helper : helpers) helper.join();
+}
+
+}  // namespace aliquot

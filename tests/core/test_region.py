@@ -1,0 +1,36 @@
+"""Writes into mapped memory, at the sizes where the way of copying changes."""
+
+import os
+import random
+
+import pytest
+
+from aliquot._core import Region
+
+MIB = 1 << 20
+NOISE = memoryview(random.Random(0).randbytes(33 * MIB))
+
+
+@pytest.fixture
+def region():
+    fd = os.memfd_create("test")
+    os.ftruncate(fd, len(NOISE))
+    yield Region.map(fd, 0, len(NOISE), shared=True)
+    os.close(fd)
+
+
+@pytest.mark.parametrize("size", [0, 1, 8 * MIB - 1, 8 * MIB, 8 * MIB + 1, 16 * MIB + 63, 32 * MIB + 4097])
+@pytest.mark.parametrize(("offset", "skew"), [(0, 0), (64, 5), (33, 0)])
+def test_a_write_changes_its_range_and_nothing_else_however_it_is_aligned(region, size, offset, skew):
+    data = NOISE[skew : skew + size]
+
+    region.write(offset, data)
+
+    written = bytes(region)
+    is_exact = written == bytes(offset) + data + bytes(region.size - offset - size)
+    assert is_exact  # Named first, or a failure would print 33 MiB.
+
+
+def test_a_write_past_the_end_is_refused(region):
+    with pytest.raises(ValueError, match="do not fit"):
+        region.write(1, NOISE)
