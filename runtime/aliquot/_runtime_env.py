@@ -13,6 +13,9 @@ from typing import Any
 
 from aliquot._spelling import hint
 
+DEVICE_LISTS = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES")
+DEVICE_VARIABLES = (*DEVICE_LISTS, "GPU_DEVICE_ORDINAL")
+
 _ARCHIVES = (".whl", ".zip", ".egg")
 NSIGHT_DEFAULT = {"t": "cuda,cudnn,cublas,nvtx", "o": "worker_process_%p", "stop-on-exit": "true"}
 _CONFIG_TYPES = {"setup_timeout_seconds": int, "eager_install": bool, "log_files": list}
@@ -128,6 +131,12 @@ def check_config(config: object) -> None:
             raise ValueError(f"{key!r} is not a key of runtime_env['config']. {hint(key, _CONFIG_TYPES)}")
         if value is not None:
             _expect(value, _CONFIG_TYPES[key], f"config']['{key}", f"of type {_CONFIG_TYPES[key].__name__}")
+
+
+def chooses_own_devices(settings: Mapping[str, str]) -> bool:
+    """Whether these variables ask that a worker's device list be left as it is."""
+    flags = (settings.get(f"RAY_EXPERIMENTAL_NOSET_{name}", "") for name in DEVICE_LISTS)
+    return any(flag.lower() not in ("", "0", "false") for flag in flags)
 
 
 def _load_hook(hook: bytes | str) -> Callable[[], object]:

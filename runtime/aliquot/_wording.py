@@ -9,6 +9,10 @@ MOST_NAMED = 4
 _IN_BYTES = ("memory", "object_store_memory")
 
 
+def as_floats(amounts: Mapping[str, int]) -> dict[str, float]:
+    return {name: from_units(units) for name, units in amounts.items()}
+
+
 def quantity(resource: str, units: int) -> str:
     """An amount whose resource the sentence has already named."""
     return size(from_units(units)) if resource in _IN_BYTES else f"{from_units(units):.12g}"

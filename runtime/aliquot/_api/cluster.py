@@ -1,11 +1,10 @@
 """The nodes and their resources, with Ray's keys."""
 
 from collections import Counter
-from collections.abc import Mapping
 from typing import Any
 
 from aliquot._client.queries import ask
-from aliquot._core import from_units
+from aliquot._wording import as_floats
 
 
 def nodes() -> list[dict[str, Any]]:
@@ -19,7 +18,7 @@ def nodes() -> list[dict[str, Any]]:
             "NodeManagerHostname": node["hostname"],
             "NodeName": node["host"],
             "DeathReasonMessage": node["death"],
-            "Resources": _as_floats(node["total"]),
+            "Resources": as_floats(node["total"]),
             "Labels": node["labels"],
         }
         for node in ask("nodes")
@@ -40,8 +39,4 @@ def _summed(field: str) -> dict[str, float]:
     total: Counter[str] = Counter()
     for node in ask("nodes"):
         total.update(node[field])
-    return _as_floats(total)
-
-
-def _as_floats(amounts: Mapping[str, int]) -> dict[str, float]:
-    return {name: from_units(units) for name, units in amounts.items()}
+    return as_floats(total)

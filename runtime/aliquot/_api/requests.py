@@ -25,7 +25,6 @@ _PLACEMENT_OPTIONS = (
     "placement_group_bundle_index",
     "placement_group_capture_child_tasks",
 )
-_DEVICE_LISTS = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES")
 
 
 class Request(NamedTuple):
@@ -175,18 +174,15 @@ def _show(amounts: Mapping[str, int]) -> str:
 def _runtime_env_for(name: str, options: Mapping[str, Any], needs: Needs, client: Client) -> bytes:
     merged = _runtime_env.merge(client.runtime_env, options.get("runtime_env"))
     variables = merged.get("env_vars", {})
-    lists: Sequence[str] = [each for each in _DEVICE_LISTS if each in variables]
-    if lists and "GPU" in dict(needs.amounts) and not _keeps_device_list(variables):
+    lists: Sequence[str] = [each for each in _runtime_env.DEVICE_LISTS if each in variables]
+    if (
+        lists
+        and "GPU" in dict(needs.amounts)
+        and not _runtime_env.chooses_own_devices(os.environ | variables)
+    ):
         raise ValueError(
             f"{name} asks for a GPU and also sets {lists[0]} in env_vars, so it could run on a device "
             f"that is someone else's. Remove one, or choose devices yourself by setting "
             f"RAY_EXPERIMENTAL_NOSET_{lists[0]}=1."
         )
     return encode_message(merged) if "runtime_env" in options else client.identity.runtime_env
-
-
-def _keeps_device_list(variables: Mapping[str, str]) -> bool:
-    names = [f"RAY_EXPERIMENTAL_NOSET_{each}" for each in _DEVICE_LISTS]
-    return any(
-        variables.get(name, os.environ.get(name, "")).lower() not in ("", "0", "false") for name in names
-    )

@@ -19,7 +19,7 @@ from aliquot._core import Call, Channel, Hub, Ids, ObjectRef, Template, block_on
 from aliquot._wire import messages
 from aliquot._wire.calls import CallSpec
 from aliquot._wire.messages import Message, from_frame, to_frame
-from aliquot._wire.payloads import Payload, failure
+from aliquot._wire.payloads import Payload, failure, group_removed
 from aliquot._wire.specs import Identity, TaskSpec
 
 MOST_TEMPLATES = 4096
@@ -158,7 +158,7 @@ class Client:
         """Needs the guard. No later task slips onto a lease in a group that this process has removed."""
         for lane in self.task_lanes.values():
             if lane.spec.needs.group == group:
-                lane.refuse(failure("TaskPlacementGroupRemoved", "The task's placement group was removed."))
+                lane.refuse(group_removed())
 
     def unfinished_calls(self) -> list[Call]:
         """Call under the guard."""

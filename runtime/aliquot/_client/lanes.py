@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from aliquot._core import Call, Lane, ObjectRef
 from aliquot._wire import calls
-from aliquot._wire.payloads import Payload, failure
+from aliquot._wire.payloads import Payload, cancellation
 
 if TYPE_CHECKING:
     from aliquot._client.client import Client
@@ -68,7 +68,7 @@ class CallLane(Lane):
         for call in reversed(returned):
             call.link = None
             if call.cancelled:
-                self.fail(call, _cancelled(call))
+                self.fail(call, cancellation(call.template.spec.name))
             elif self.failure is not None:
                 self.fail(call, self.failure)
             else:
@@ -115,7 +115,7 @@ class CallLane(Lane):
             call.cancelled = True
             call.link.channel.send((calls.CANCEL, call.id, recursive))
         elif not call.cancelled:
-            self.fail_unsent(call, _cancelled(call))
+            self.fail_unsent(call, cancellation(call.template.spec.name))
 
     def refuse(self, cause: Payload) -> None:
         """Fail every call that has not been sent, and every later one."""
@@ -141,7 +141,3 @@ class CallLane(Lane):
 
 def _let_go(call: Call) -> None:
     call.returns = call.pins = call.arguments = call.packed = call.inputs = call.parent = None
-
-
-def _cancelled(call: Call) -> Payload:
-    return failure("TaskCancelledError", f"The call to {call.template.spec.name} was cancelled.")

@@ -148,7 +148,7 @@ def _forget_job_if_gone(state: State, job: Job) -> None:
         state.answer(asker, None)
     for node in job.nodes.values():
         state.tell_agent(node, messages.DropJob(job.id))
-    job.when_gone, job.nodes = [], {}
+    job.when_gone, job.nodes, job.driver = [], {}, None
     state.jobs.pop(job.id, None)
 
 

@@ -5,7 +5,7 @@ from aliquot._control.records import Actor, Asker, Client, Group, GroupState, La
 from aliquot._control.state import HISTORY, State
 from aliquot._core import MAX_BUNDLES, FrameError, NodeSet
 from aliquot._wire import messages
-from aliquot._wire.payloads import Payload, failure
+from aliquot._wire.payloads import Payload, failure, group_removed
 from aliquot._wire.specs import GroupSpec
 
 _STRATEGIES = ("PACK", "SPREAD", "STRICT_PACK", "STRICT_SPREAD")
@@ -103,7 +103,7 @@ def remove(state: State, group: Group) -> None:
     _tell_waiters(state, group, removed(spec.id))
     for user in list(inside.users):
         if isinstance(user, Lane):
-            leases.close_lane(state, user, leases.group_removed())
+            leases.close_lane(state, user, group_removed())
         elif isinstance(user, Actor):
             actors.end(state, user, actors.group_removed(user))
         elif isinstance(user, Group):
@@ -112,7 +112,7 @@ def remove(state: State, group: Group) -> None:
         workers.kill(state, worker)
     state.removed_groups[spec.id] = group
     if len(state.removed_groups) > HISTORY:
-        state.removed_groups.popitem(last=False)
+        _forget(state.removed_groups.popitem(last=False)[1])
     give_back_if_empty(state, inside)
 
 
@@ -127,6 +127,12 @@ def give_back_if_empty(state: State, pool: Pool) -> None:
 
 def removed(group: int) -> Payload:
     return failure("TaskPlacementGroupRemoved", f"The placement group {group:016x} was removed.")
+
+
+def _forget(group: Group) -> None:
+    """Break its cycle with its pool, or forgotten groups would pile up between full collections."""
+    if group.inside.number is None:
+        group.inside = Pool(None)
 
 
 def _check_spec(state: State, spec: GroupSpec) -> None:

@@ -9,7 +9,7 @@ from aliquot._control.records import Client, Lane, Lease, Node, Worker
 from aliquot._control.state import State
 from aliquot._core import WHOLE, FrameError
 from aliquot._wire import messages
-from aliquot._wire.payloads import Payload, failure
+from aliquot._wire.payloads import Payload, failure, group_removed
 
 # Tasks that need next to nothing would get a process each; this lets the first few drain the queue.
 MOST_STARTING = 4
@@ -133,10 +133,6 @@ def close_lane(state: State, lane: Lane, cause: Payload) -> None:
     state.tell(lane.client, messages.LaneFailed(lane.number, cause))
     for lease in list(lane.leases.values()):
         workers.kill(state, lease.worker, cause, retriable=False)
-
-
-def group_removed() -> Payload:
-    return failure("TaskPlacementGroupRemoved", "The task's placement group was removed.")
 
 
 def job_ended() -> Payload:

@@ -1,7 +1,7 @@
 """The runtime at a glance: every GPU's shares, what waits and why, and what was asked for ahead."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any
 
 from aliquot._control import holdings, resources
@@ -9,6 +9,7 @@ from aliquot._control.reasons import Reasons, kind_of
 from aliquot._control.records import ActorState, Group, Lane, Node, Queue, Request, Worker
 from aliquot._control.state import State
 from aliquot._core import WHOLE, from_units
+from aliquot._wording import as_floats
 
 MOST_WAITING = 200  # Kinds of request; the oldest are shown.
 Row = dict[str, Any]
@@ -67,10 +68,6 @@ def standing_requests(state: State) -> list[Row]:
         for job in state.jobs.values()
         if (request := job.standing_request)
     ]
-
-
-def as_floats(amounts: Mapping[str, int]) -> dict[str, float]:
-    return {name: from_units(units) for name, units in amounts.items()}
 
 
 def _queued(state: State, queue: Queue, reasons: Reasons) -> Iterator[Row]:

@@ -9,18 +9,12 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from aliquot._node.launch import Launch, needs_fresh_interpreter
-from aliquot._runtime_env import interpreter, variables
+from aliquot._runtime_env import DEVICE_VARIABLES, interpreter, variables
 
 if TYPE_CHECKING:
     from aliquot._wire.specs import JobSpec
 
 WORKER_ENTRY = "aliquot._worker.main:main"
-DEVICE_VARIABLES = (
-    "CUDA_VISIBLE_DEVICES",
-    "HIP_VISIBLE_DEVICES",
-    "ROCR_VISIBLE_DEVICES",
-    "GPU_DEVICE_ORDINAL",
-)
 
 # These describe a machine or its place in a batch job, so a driver's say nothing of another node.
 _OF_THE_MACHINE = ("HOSTNAME", "HOST", "TMPDIR", "DISPLAY", "CUDA_DEVICE_ORDER", *DEVICE_VARIABLES)

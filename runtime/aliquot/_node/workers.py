@@ -16,12 +16,12 @@ from typing import TYPE_CHECKING, Any
 from aliquot._core import BOARD_SIZE, Board, decode_message, encode_message
 from aliquot._node.channel import close_all
 from aliquot._node.devices import device_environment
-from aliquot._node.environment import DEVICE_VARIABLES, WORKER_ENTRY, inherited_from, launch_for
+from aliquot._node.environment import WORKER_ENTRY, inherited_from, launch_for
 from aliquot._node.inspector import final_history
 from aliquot._node.memory_watch import MemoryWatch
 from aliquot._node.peer import Peer
 from aliquot._node.supervisor import Exit, Launch, Supervisor
-from aliquot._runtime_env import variables
+from aliquot._runtime_env import DEVICE_VARIABLES, chooses_own_devices, variables
 from aliquot._wire import messages
 from aliquot._wire.specs import Identity, JobSpec
 from aliquot.exceptions import RuntimeEnvSetupError
@@ -31,8 +31,6 @@ if TYPE_CHECKING:
     from aliquot._node.shipping import CodeCopies
 
 _KEPT_DESCRIPTORS = 32  # No new worker gets these, so that callers can still reach the present ones.
-
-_KEEP_LIST = tuple(f"RAY_EXPERIMENTAL_NOSET_{name}" for name in DEVICE_VARIABLES[:3])
 
 
 @dataclass
@@ -231,7 +229,7 @@ class Workers:
 
 
 def _keeps_device_list(settings: Mapping[str, str], asked: Mapping[str, str], gpus: tuple[int, ...]) -> bool:
-    if any(settings.get(name, "0").lower() not in ("", "0", "false") for name in _KEEP_LIST):
+    if chooses_own_devices(settings):
         return True
     return not gpus and (
         settings.get("RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO") == "0"

@@ -26,6 +26,14 @@ def failure(error: str, message: str) -> Payload:
     return (FAILURE, (error, message), ())
 
 
+def cancellation(name: str) -> Payload:
+    return failure("TaskCancelledError", f"The call to {name} was cancelled.")
+
+
+def group_removed() -> Payload:
+    return failure("TaskPlacementGroupRemoved", "The task's placement group was removed.")
+
+
 def failure_text(payload: Payload) -> str:
     return payload[1][1]
 

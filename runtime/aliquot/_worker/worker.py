@@ -14,7 +14,7 @@ from aliquot._client.client import Client
 from aliquot._core import RESULT, Board, Call, ObjectRef, Received, Target, Waiter, block_on, is_scalar
 from aliquot._store import errors
 from aliquot._wire import calls, messages
-from aliquot._wire.payloads import RAISED, Payload, failure, overflow_of, references_in
+from aliquot._wire.payloads import RAISED, Payload, cancellation, failure, overflow_of, references_in
 from aliquot._wire.specs import ActorSpec, Grant
 from aliquot._worker.callers import Caller
 
@@ -269,8 +269,7 @@ class Worker:
 
 
 def _cancelled_frame(call: Received) -> Frame:
-    text = f"The call to {call.target.spec.name} was cancelled."
-    return calls.FAILED, call.id, failure("TaskCancelledError", text), False
+    return calls.FAILED, call.id, cancellation(call.target.spec.name), False
 
 
 def completion_of(call: Call) -> ObjectRef[Any]:

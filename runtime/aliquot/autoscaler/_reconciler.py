@@ -8,7 +8,7 @@ from enum import Enum
 from functools import partial
 from typing import Any
 
-from aliquot._core import from_units
+from aliquot._wording import as_floats
 from aliquot.autoscaler._planner import Plan, longest_prefix, make_plan, offers_for
 from aliquot.autoscaler._reasons import describe_launch, describe_starting, describe_unmet
 from aliquot.autoscaler._state import INSTANCE_LABEL, TYPE_LABEL, Demand, Instance, Node, NodeType
@@ -245,5 +245,5 @@ class Reconciler:
 
 
 def _as_starting(node_type: NodeType) -> dict[str, Any]:
-    resources = {name: from_units(units) for name, units in node_type.resources.items()}
+    resources = as_floats(node_type.resources)
     return {"type": node_type.name, "resources": resources, "labels": dict(node_type.node().labels)}

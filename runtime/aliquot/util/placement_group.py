@@ -8,11 +8,12 @@ from typing import Any, NamedTuple
 from aliquot._api.ids import PlacementGroupID
 from aliquot._client import current
 from aliquot._client.client import Client
-from aliquot._core import MAX_BUNDLES, ObjectRef, from_units, to_gpu_units, to_units
+from aliquot._core import MAX_BUNDLES, ObjectRef, to_gpu_units, to_units
 from aliquot._labels import validate_selector
 from aliquot._spelling import hint
 from aliquot._wire import messages
 from aliquot._wire.specs import Amounts, GroupSpec, Selector
+from aliquot._wording import as_floats
 from aliquot.exceptions import GetTimeoutError
 from aliquot.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
@@ -60,7 +61,7 @@ class PlacementGroup:
 
     @property
     def bundle_specs(self) -> list[dict[str, float]]:
-        return [_as_floats(bundle) for bundle in self._amounts_on(current.client())]
+        return [as_floats(bundle) for bundle in self._amounts_on(current.client())]
 
     @property
     def bundle_count(self) -> int:
@@ -233,7 +234,7 @@ def _table(group: Mapping[str, Any]) -> dict[str, Any]:
         "strategy": group["strategy"],
         "state": group["state"],
         "stats": {"scheduling_state": group["scheduling_state"]},
-        "bundles": {index: _as_floats(dict(bundle)) for index, bundle in enumerate(group["bundles"])},
+        "bundles": {index: as_floats(dict(bundle)) for index, bundle in enumerate(group["bundles"])},
         "bundles_to_node_id": {
             index: place["node"] if place else "" for index, place in enumerate(group["places"])
         },
@@ -245,10 +246,6 @@ def _bundle_devices(index: int, place: Mapping[str, Any]) -> BundleDevices:
     return BundleDevices(
         index, place["node"], place["host"], [d[0] for d in devices], [d[1] for d in devices]
     )
-
-
-def _as_floats(amounts: Mapping[str, int]) -> dict[str, float]:
-    return {name: from_units(units) for name, units in amounts.items()}
 
 
 def _check_bundles(bundles: Sequence[Mapping[str, float]]) -> tuple[Amounts, ...]:

@@ -9,6 +9,7 @@ from importlib import import_module
 from typing import Any, ClassVar
 
 from aliquot._core import from_units
+from aliquot._runtime_env import DEVICE_VARIABLES
 from aliquot.autoscaler._document import Entry
 from aliquot.autoscaler._state import INSTANCE_LABEL, Instance, NodeType
 
@@ -21,7 +22,6 @@ _FLAGS = {
     "memory": "--memory",
     "object_store_memory": "--object-store-memory",
 }
-_DEVICE_LISTS = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "GPU_DEVICE_ORDINAL")
 
 
 class ProviderError(Exception):
@@ -86,5 +86,5 @@ def inheritable(environment: Mapping[str, str]) -> dict[str, str]:
     return {
         name: value
         for name, value in environment.items()
-        if name not in _DEVICE_LISTS and (not name.startswith("SLURM_") or name.startswith("SLURM_CONF"))
+        if name not in DEVICE_VARIABLES and (not name.startswith("SLURM_") or name.startswith("SLURM_CONF"))
     }
