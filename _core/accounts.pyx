@@ -41,7 +41,6 @@ cdef struct Account:
     int64_t member  # A node's number, or a bundle's index as it is now.
     int64_t kin  # Bundles of one group with the same kin are identical.
     bint is_pinned
-    bint is_draining  # Of a node.
     RankLink links[<int>RANK_ORDERS]
     uint64_t priority  # Keeps the trees balanced.
     Pool* pool
@@ -68,7 +67,7 @@ cdef inline bint is_cluster(const Pool* pool) noexcept:
 
 
 cdef inline bint is_open(const Account* account) noexcept:
-    return account.host != NULL and not account.host.is_draining
+    return account.host != NULL
 
 
 cdef inline Account* find_node(Pool* cluster, int64_t node) noexcept:

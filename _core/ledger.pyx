@@ -52,15 +52,6 @@ cdef class Ledger:
         close_node(host)
         return sorted(groups)
 
-    def set_draining(self, int64_t node, bint draining):
-        cdef Account* host = self.member(0, node)
-        cdef vector[AccountPointer] bundles = self.bundles_on(host)
-        cdef Account* bundle
-        host.is_draining = draining
-        note_gain(host)
-        for bundle in bundles:
-            note_gain(bundle)
-
     # Grants.
 
     def grant(self, Shape shape, int64_t group=0, int64_t bundle=-1, NodeSet nodes=None, int64_t prefer=-1):

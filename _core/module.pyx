@@ -29,3 +29,7 @@ include "serving.pyx"
 
 # Shared memory.
 include "region.pyx"
+
+# The autoscaler's search.
+include "rooms.pyx"
+include "pricing.pyx"

@@ -165,7 +165,7 @@ cdef bint could_ever_hold(const Account* account, const FitQuery* query) noexcep
         return False
     if is_cluster(account.pool):
         return query_admits(query, account)
-    # A bundle that is lost, or whose node drains, will be placed again.
+    # A bundle that is lost will be placed again.
     return not is_open(account) or allows_node(query.allowed, account.host.member)
 
 

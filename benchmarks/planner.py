@@ -9,17 +9,16 @@ where to get it. Each of our plans is checked, device by device, to hold its req
 import argparse
 import csv
 import json
-import math
 import random
 import subprocess
 import time
-from collections import Counter, defaultdict
+from collections import Counter
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 from statistics import mean
 
-import highspy
+from planner_bound import Prover
 
 from aliquot._core import WHOLE
 from aliquot.autoscaler import sdk
@@ -101,26 +100,19 @@ def measure(bundles, node_types, ray_plan):
     kinds, problem = [offer.node_type for offer in offers], problem_of(offers, requests)
     check_fit(best_packing(problem), requests, kinds, counts)
     cost = cost_of(counts, node_types)
-    bound = lower_bound(requests, [(kind, len(bundles)) for kind in kinds])
-    if len(bundles) <= 50 and bound < cost * (1 - 1e-4):
-        unpooled = [(kind, 1) for kind in kinds for _ in range(int(cost / kind.cost + 1e-9))]
-        bound = max(bound, lower_bound(requests, unpooled, seconds=30))
+    prover = Prover(requests, kinds, problem)
+    bound = prover.bound()
+    if len(bundles) <= 50 and bound < cost * (1 - 1e-4) and prover.nothing_is_cheaper(cost):
+        bound = cost
     result = Result(cost, seconds, problem.score(best_fit_decreasing(problem))[1], bound)
     if ray_plan:
         theirs, result.ray_seconds = ray_plan
         result.ray = cost_of(theirs, node_types)
         if result.ray < result.cost * (1 - 1e-6):
-            result.ray_too_small = result.ray < bound * (1 - 1e-6) or cannot_hold(requests, kinds, theirs)
+            mix = [theirs.get(kind.name, 0) for kind in kinds]
+            result.ray_too_small = result.ray < bound * (1 - 1e-6) or prover.cannot_hold(mix)
             result.ray_may_win = not result.ray_too_small
     return result
-
-
-def cannot_hold(requests, kinds, counts):
-    """With each node as a pool of its own, the relaxation is exact."""
-    pools = [(kind, counts.get(kind.name, 0)) for kind in kinds]
-    if sum(counts.values()) <= 40:
-        pools = [(kind, 1) for kind, count in pools for _ in range(count)]
-    return lower_bound(requests, pools) == math.inf
 
 
 def check_fit(packing, requests, node_types, counts):
@@ -145,64 +137,6 @@ def devices_hold(shares, free):
         for at, left in enumerate(free)
         if left >= shares[-1]
     )
-
-
-def lower_bound(requests, pools, seconds=5):
-    """A relaxation, written apart from the planner: a pool's nodes share their room, but not their devices.
-
-    A device is a path through the amounts that it has left, with one step per share. The figure is HiGHS's
-    dual bound, which holds whether or not its search ends.
-    """
-    highs = highspy.Highs()
-    highs.silent()
-    highs.setOptionValue("time_limit", float(seconds))
-    highs.setOptionValue("mip_rel_gap", 1e-4)
-    placed = defaultdict(list)
-    for kind, most_nodes in pools:
-        nodes = highs.addIntegral(ub=most_nodes, obj=kind.cost)
-        held = {}
-        for request in requests:
-            if most := most_on_a_node(dict(request.amounts), kind.resources):
-                held[request] = highs.addIntegral()
-                highs.addConstr(held[request] <= most * nodes)
-                placed[request].append(held[request])
-        for name in kind.resources.keys() - {"GPU"}:
-            used = (
-                dict(request.amounts).get(name, 0) / kind.resources[name] * n for request, n in held.items()
-            )
-            highs.addConstr(highs.qsum(used) <= nodes)
-        highs.addConstr(devices_used(highs, held) <= kind.whole("GPU") * nodes)
-    for request, count in requests.items():
-        highs.addConstr(highs.qsum(placed[request]) >= count)
-    highs.run()
-    infeasible = highs.getModelStatus() == highspy.HighsModelStatus.kInfeasible
-    return math.inf if infeasible else highs.getInfo().mip_dual_bound
-
-
-def most_on_a_node(need, have):
-    gpus = (
-        have["GPU"] // need["GPU"] if need["GPU"] >= WHOLE else have["GPU"] // WHOLE * (WHOLE // need["GPU"])
-    )
-    return min(gpus, *(have[name] // units for name, units in need.items()))
-
-
-def devices_used(highs, held):
-    by_share = defaultdict(list)
-    for request, count in held.items():
-        by_share[dict(request.amounts)["GPU"]].append(count)
-    whole = [share // WHOLE * highs.qsum(counts) for share, counts in by_share.items() if share >= WHOLE]
-    into, out_of, reached = defaultdict(list), defaultdict(list), {WHOLE}
-    for share in sorted((share for share in by_share if share < WHOLE), reverse=True):
-        starts = {left for free in reached for left in range(free, share - 1, -share)}
-        steps = {left: highs.addIntegral() for left in starts}
-        for left, step in steps.items():
-            out_of[left].append(step)
-            into[left - share].append(step)
-        reached |= {left - share for left in starts}
-        highs.addConstr(highs.qsum(by_share[share]) <= highs.qsum(steps.values()))
-    for left in out_of.keys() - {WHOLE}:
-        highs.addConstr(highs.qsum(out_of[left]) <= highs.qsum(into[left]))
-    return highs.qsum(whole + out_of[WHOLE])
 
 
 def ray_plans(python, cases):

@@ -48,9 +48,6 @@ class Ledger:
     def remove_node(self, node: int) -> list[int]:
         """Forget a node whose grants were all released. Return the groups that lost bundles."""
 
-    def set_draining(self, node: int, draining: bool) -> None:
-        """A draining node takes no new grant or bundle."""
-
     def grant(
         self, shape: Shape, group: int = 0, bundle: int = -1, nodes: NodeSet | None = None, prefer: int = -1
     ) -> int:
@@ -437,3 +434,29 @@ class Region:
 
 def punch_hole(fd: int, offset: int, size: int) -> bool:
     """Give a range of a file back to the system. False where the file system cannot."""
+
+# The autoscaler's search. `autoscaler._packing.problem` names the fields of these tuples.
+
+_Room = tuple[tuple[int, ...], int, tuple[int, ...]]
+_Item = tuple[tuple[int, ...], int, tuple[int, ...], object]
+_Contents = tuple[tuple[int, int], ...]
+
+def take_from_room(room: _Room, item: _Item, most: int) -> tuple[int, tuple[int, ...], int, tuple[int, ...]]:
+    """Put up to `most` of the item into the room. Return how many went in, and the fields of what is left."""
+
+class LoadSearch:
+    """Randomised, but the same calls give the same answers."""
+
+    def __init__(
+        self, items: Sequence[_Item], rooms: Sequence[_Room], guests: Sequence[Sequence[int]]
+    ) -> None:
+        """A bin is a position in `rooms`, and `guests` lists the items that each may hold."""
+
+    def enrich(
+        self,
+        starts: Iterable[tuple[int, _Contents]],
+        prices: Sequence[float],
+        counts: Sequence[int],
+        steps: int,
+    ) -> list[tuple[float, int, _Contents]]:
+        """From each bin and contents, reach a dearer load within `counts`: its price, bin and contents."""

@@ -2,7 +2,9 @@
 
 import random
 from collections import Counter
+from dataclasses import replace
 from functools import cache
+from itertools import pairwise
 
 import pytest
 
@@ -56,6 +58,52 @@ def test_a_small_plan_costs_the_least_possible(seed):
     types, requests = random_case(seed, 8)
 
     assert plan(types, waiting=requests).cost == pytest.approx(least_cost(types, requests))
+
+
+def best_on_offer(types, requests):
+    """The fewest requests left out within the types' limits, and the least cost of that."""
+    holds = cache(
+        lambda kind, subset: ledger_holds(
+            types[kind], [r for at, r in enumerate(requests) if subset >> at & 1]
+        )
+    )
+    nodes = [at for at, kind in enumerate(types) for _ in range(kind.max_workers)]
+
+    @cache
+    def best(first, left):
+        if first == len(nodes):
+            return left.bit_count(), 0
+        loads = (load for load in range(1, left + 1) if load & left == load and holds(nodes[first], load))
+        bought = (best(first + 1, left ^ load) for load in loads)
+        return min([best(first + 1, left), *((out, cost + types[nodes[first]].cost) for out, cost in bought)])
+
+    return best(0, 2 ** len(requests) - 1)
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_under_limits_the_fewest_requests_are_left_out_at_the_least_cost(seed):
+    types, requests = random_case(seed, 9)
+    types = [
+        replace(kind, max_workers=random.Random(seed + at).randint(0, 2 - at // 2))
+        for at, kind in enumerate(types)
+    ]
+
+    assert plan(types, waiting=requests).score == pytest.approx(best_on_offer(types, requests))
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_nodes_cut_into_requests_without_waste_are_bought_again_exactly(seed):
+    rng, requests = random.Random(seed), []
+    for _ in range(4):
+        tenths = [part for _ in range(4) for cut in [rng.randint(2, 8)] for part in (cut, 10 - cut)]
+        cuts = [0, *sorted(rng.sample(range(1, 32), 7)), 32]
+        requests += [
+            request(CPU=end - start, GPU=part / 10)
+            for part, (start, end) in zip(tenths, pairwise(cuts), strict=True)
+        ]
+    types = [node_type("four", cost=4, CPU=32, GPU=4), node_type("one", cost=1.25, CPU=32, GPU=1)]
+
+    assert plan(types, waiting=requests).launch == {"four": 4}
 
 
 @pytest.mark.parametrize("packer", [best_fit_decreasing, best_packing])

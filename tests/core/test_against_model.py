@@ -68,11 +68,6 @@ class LedgerMachine(RuleBasedStateMachine):
     def remove_node(self, node):
         self.twin.remove_node(pick(self.twin.nodes, node))
 
-    @precondition(lambda self: self.twin.nodes)
-    @rule(node=picks, draining=st.booleans())
-    def drain(self, node, draining):
-        self.twin.set_draining(pick(self.twin.nodes, node), draining)
-
     @rule(request=requests, group=picks, count=st.integers(1, 3), prefer=st.integers(-1, 3))
     def grant_anywhere(self, request, group, count, prefer):
         for _ in range(count):
@@ -142,10 +137,8 @@ def churn(twin, rng):
         twin.release(rng.choice(list(twin.grants)))
     elif roll < 0.92:
         twin.set_lent(rng.choice(list(twin.grants)), rng.random() < 0.5)
-    elif roll < 0.96:
-        twin.foresee(request, group, -1, rng.sample(list(twin.grants), min(len(twin.grants), 10)))
     elif roll < 0.99:
-        twin.set_draining(rng.choice(list(twin.nodes)), rng.random() < 0.2)
+        twin.foresee(request, group, -1, rng.sample(list(twin.grants), min(len(twin.grants), 10)))
     else:
         twin.remove_node(rng.choice(list(twin.nodes)))
         twin.add_node(NODES[2])

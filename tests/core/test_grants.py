@@ -141,16 +141,6 @@ def test_a_node_set_or_a_nodes_own_resource_confines_a_request(size):
     assert books.grant_node(books.grant(CPU=1, nodes=range(2, size), prefer=0)) == 3
 
 
-@either_size
-def test_a_draining_node_takes_nothing_until_it_is_open_again(size):
-    books = Books(*[{"GPU": 1}] * size, {"CPU": 1})
-    books.set_draining(size, True)
-
-    assert books.grant(CPU=1) == books.reserve([{"CPU": 0.5}] * 2) == 0
-    books.set_draining(size, False)
-    assert books.grant_node(books.grant(CPU=1)) == size
-
-
 def test_more_shapes_than_the_search_remembers_are_still_placed_rightly():
     books = Books(*[{"memory": 100 * n} for n in range(1, 51)])
 

@@ -20,14 +20,14 @@ class Group:
 class Twin:
     def __init__(self, policy):
         self.ledger, self.policy = Ledger(policy), policy
-        self.nodes, self.groups, self.grants, self.draining = {}, {}, {}, set()
+        self.nodes, self.groups, self.grants = {}, {}, {}
         self.node_sets = {None: None}
 
     def members(self, group):
         return dict(enumerate(self.groups[group].bundles)) if group else self.nodes
 
     def is_open(self, account):
-        return account.node >= 0 and account.node not in self.draining
+        return account.node >= 0
 
     def eligible(self, group, index=-1):
         """The open accounts that a request may end up in."""
@@ -75,10 +75,6 @@ class Twin:
         for bundle in (b for number in hit for b in self.groups[number].bundles if b.node == node):
             bundle.node, bundle.carved, bundle.owned, bundle.free_shares = -1, None, {}, {}
             bundle.free.clear()
-
-    def set_draining(self, node, draining):
-        self.ledger.set_draining(node, draining)
-        (self.draining.add if draining else self.draining.discard)(node)
 
     def grant(self, request, group=0, index=-1, prefer=-1):
         choices = model.fitting(self.eligible(group, index), request)

@@ -8,9 +8,9 @@ from aliquot.autoscaler._packing.coarsen import coarsen
 from aliquot.autoscaler._packing.greedy import best_fit_decreasing, downsize
 from aliquot.autoscaler._packing.problem import Packing, Problem
 
-_EXACT_REQUESTS = 50
-_TAIL_REQUESTS = 24
-_TAIL_MATTERS_UP_TO = 2000  # Requests. Beyond, a node more or less is a small part of the cost.
+_MOST_BRANCHED = 100  # Requests. A larger demand is cut down to this by rounding.
+# By the number of requests. Beyond, a node more or less is a small part of the cost.
+_EFFORTS = {50: (5000, (12, 60, 400)), 500: (300, (12, 48))}
 _MAX_SOLVER_BINS = 24
 
 
@@ -47,26 +47,17 @@ def _set_aside_odd_bins(problem: Problem, greedy: Packing) -> tuple[Packing, Pro
 
 
 def _improve(problem: Problem, greedy: Packing) -> Packing:
-    from aliquot.autoscaler._packing.columns import pack_by_columns
-    from aliquot.autoscaler._packing.exact import pack_exactly
+    from aliquot.autoscaler._packing.branching import BranchAndBound, Effort
+    from aliquot.autoscaler._packing.diving import dive
+    from aliquot.autoscaler._packing.master import Master
 
-    best = min(greedy, downsize(problem, pack_by_columns(problem, greedy)), key=problem.score)
-    requests = sum(problem.counts)
-    if _TAIL_REQUESTS < requests <= _TAIL_MATTERS_UP_TO and not problem.score(best)[0]:
-        tail = _last_loads(best)
-        best = (best - tail) + pack_exactly(problem.after(best - tail), tail, thorough=False)
-    if requests <= _EXACT_REQUESTS:
-        best = pack_exactly(problem, best, thorough=True)
-    return downsize(problem, best)
-
-
-def _last_loads(packing: Packing) -> Packing:
-    """The loads that were made last, from leftovers, are the ones that waste room."""
-    tail: Packing = Counter()
-    requests = 0
-    for load in reversed(list(packing.elements())):
-        if requests >= _TAIL_REQUESTS:
-            break
-        tail[load] += 1
-        requests += sum(count for _, count in load.contents)
-    return tail
+    master, requests = Master(problem, greedy), sum(problem.counts)
+    effort = next((effort for most, effort in _EFFORTS.items() if requests <= most), None)
+    fixed = dive(master, until_left=_MOST_BRANCHED if effort else 0)
+    tail = best_fit_decreasing(master.problem) if fixed else greedy
+    if effort and 0 < sum(master.problem.counts) <= _MOST_BRANCHED:
+        scout = Master(master.problem, [*master.loads, *tail])
+        rounded = dive(scout, until_left=0) + best_fit_decreasing(scout.problem)
+        tail = min(tail, rounded, key=master.problem.score)
+        tail = BranchAndBound(master, Effort(*effort)).improve(tail)
+    return min(greedy, downsize(problem, fixed + tail), key=problem.score)

@@ -1,11 +1,10 @@
 """Bin packing with several resources, GPUs counted per device, and bins that differ in price."""
 
-from bisect import bisect_left, insort
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Sequence
 from typing import NamedTuple
 
-from aliquot._core import WHOLE
+from aliquot._core import WHOLE, take_from_room
 
 
 class Item(NamedTuple):
@@ -81,57 +80,12 @@ class Problem(NamedTuple):
         return left_out * self.penalty + cost
 
 
-def load_of(bin_index: int, counts: Iterable[int]) -> Load:
-    return Load(bin_index, tuple((item, count) for item, count in enumerate(counts) if count))
+def clipped(load: Load, counts: Sequence[int]) -> Load:
+    """The load, with no more of any request than `counts`."""
+    return Load(load.bin, tuple((at, min(count, counts[at])) for at, count in load.contents if counts[at]))
 
 
 def take(room: Room, item: Item, most: int) -> tuple[int, Room]:
     """Put up to `most` of the item into the room. Return how many went in, and what is left."""
-    for have, need in zip(room.amounts, item.amounts, strict=True):
-        if need * most > have:
-            most = have // need
-    if item.whole:
-        most = min(most, room.whole // item.whole)
-    if not most:
-        return 0, room
-    if not item.shares:
-        count, whole, partial = most, room.whole - most * item.whole, room.partial
-    elif len(item.shares) == 1 and not item.whole:
-        count, whole, partial = _take_share(room, item.shares[0], most)
-    else:
-        count, whole, partial = _take_several_shares(room, item, most)
-    if not count:
-        return 0, room
-    amounts = tuple([have - need * count for have, need in zip(room.amounts, item.amounts, strict=True)])
+    count, amounts, whole, partial = take_from_room(room, item, most)
     return count, Room(amounts, whole, partial)
-
-
-def _take_share(room: Room, share: int, most: int) -> tuple[int, int, tuple[int, ...]]:
-    """Fill the fullest devices first, as the ledger does."""
-    partial, whole, left = list(room.partial), room.whole, most
-    position = bisect_left(partial, share)
-    while left and (position < len(partial) or whole):
-        if position == len(partial):
-            partial.append(WHOLE)
-            whole -= 1
-        count = min(left, partial[position] // share)
-        partial[position] -= count * share
-        left -= count
-        position += 1
-    return most - left, whole, tuple(sorted(partial))
-
-
-def _take_several_shares(room: Room, item: Item, most: int) -> tuple[int, int, tuple[int, ...]]:
-    whole, partial = room.whole, room.partial
-    for count in range(most):
-        devices, untouched = list(partial), whole - item.whole
-        for share in item.shares:
-            position = bisect_left(devices, share)
-            if position == len(devices):
-                devices.append(WHOLE)
-                untouched -= 1
-            insort(devices, devices.pop(position) - share)
-        if untouched < 0:
-            return count, whole, partial
-        whole, partial = untouched, tuple(devices)
-    return most, whole, partial

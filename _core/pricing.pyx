@@ -1,0 +1,169 @@
+# Finds better columns for the autoscaler's linear program, which gives each kind of request a price.
+#
+# A load is a node with requests on it. A step takes a few off, fills the node again in a randomised order,
+# and keeps the result unless it is worth less.
+
+cdef struct PlanEntry:
+    size_t item
+    int64_t count
+
+cdef struct PlanLoad:
+    size_t bin
+    PlanRoom room
+    vector[PlanEntry] entries  # In the order of their arrival, which decides their devices.
+
+cdef double NOISE = 0.3  # On each request's merit, so that fills differ.
+
+
+@cython.final
+@cython.auto_pickle(False)
+cdef class LoadSearch:
+    cdef vector[PlanItem] items
+    cdef vector[PlanRoom] rooms  # By bin, like `guests`.
+    cdef vector[vector[size_t]] guests
+    cdef vector[double] prices  # By item, like `spare`.
+    cdef vector[int64_t] spare  # How many are not in the load at hand.
+    cdef uint64_t draws
+    cdef vector[size_t] fitting  # These three are scratch.
+    cdef vector[double] weights, scarcity
+
+    def __init__(self, items, rooms, guests):
+        cdef size_t at, item
+        self.items.resize(len(items))
+        self.rooms.resize(len(rooms))
+        self.guests.resize(len(rooms))
+        for at in range(self.items.size()):
+            read_item(items[at], &self.items[at])
+        for at in range(self.rooms.size()):
+            read_room(rooms[at], &self.rooms[at])
+            self.guests[at] = guests[at]
+            for item in self.guests[at]:
+                check_resources(&self.rooms[at], &self.items.at(item))
+
+    def enrich(self, starts, prices, counts, int steps):
+        cdef PlanLoad load, trial
+        cdef size_t item
+        cdef int step
+        if not len(prices) == len(counts) == <Py_ssize_t>self.items.size():
+            raise ValueError(f"Each of the {self.items.size()} kinds of request needs a price and a count.")
+        self.prices, self.spare = prices, counts
+        found = []
+        for bin, contents in starts:
+            load.bin, load.room = bin, self.rooms.at(bin)
+            load.entries.clear()
+            for item, count in sorted(contents, key=lambda entry: -self.items.at(entry[0]).gpu):
+                self.add(&load, item, min(count, self.spare[item]))
+            for step in range(steps):
+                trial = load
+                self.unload_some(&trial)
+                self.fill(&trial)
+                if self.price_of(&trial) >= self.price_of(&load):
+                    load = trial
+                else:
+                    self.shift_spare(&trial, 1)
+                    self.shift_spare(&load, -1)
+            found.append((self.price_of(&load), bin, contents_of(&load)))
+            self.shift_spare(&load, 1)
+        return found
+
+    cdef int64_t add(self, PlanLoad* load, size_t item, int64_t most) except -1:
+        cdef int64_t count = take_items(&load.room, &self.items[item], most)
+        if count:
+            self.spare[item] -= count
+            load.entries.push_back(PlanEntry(item, count))
+        return count
+
+    cdef int unload_some(self, PlanLoad* load) except -1:
+        """Load the rest again. Now and then one of those finds no device, and stays off too."""
+        cdef size_t at, kept = 0, size = load.entries.size()
+        cdef PlanEntry entry
+        self.shift_spare(load, 1)
+        for at in range(1 + self.below(3 if self.below(8) else size) if size else 0):
+            load.entries[self.below(size)].count = 0
+        load.room = self.rooms[load.bin]
+        for at in range(size):
+            entry = load.entries[at]
+            if entry.count:
+                entry.count = take_items(&load.room, &self.items[entry.item], entry.count)
+                self.spare[entry.item] -= entry.count
+                load.entries[kept] = entry
+                kept += entry.count > 0
+        load.entries.resize(kept)
+        return 0
+
+    @cython.cdivision(True)
+    cdef int fill(self, PlanLoad* load) except -1:
+        """Add what is dearest for its size until nothing fits. Each fill weighs the resources anew."""
+        cdef size_t at, item, pick
+        cdef int64_t most
+        cdef double greed = 3 * self.chance() * self.chance() * self.chance()  # Favours a high price over a good ratio.
+        self.weights.resize(load.room.amounts.size() + 1)
+        for at in range(self.weights.size()):
+            self.weights[at] = self.chance() * self.chance() + 0.01
+        self.fitting.clear()
+        for item in self.guests[load.bin]:
+            if self.spare[item] and self.prices[item] > 0:
+                self.fitting.push_back(item)
+        while self.keep_fitting(&load.room):
+            pick = self.best_buy(&load.room, greed)
+            item = self.fitting[pick]
+            # Small requests go in many at a time, so that a fill stays short.
+            most = most_by_sums(&load.room, &self.items[item], self.spare[item])
+            if not self.add(load, item, max(most // 4, <int64_t>1)):
+                self.fitting.erase(self.fitting.begin() + pick)
+        return 0
+
+    cdef bint keep_fitting(self, const PlanRoom* room) except -1:
+        cdef size_t at, item, kept = 0
+        for at in range(self.fitting.size()):
+            item = self.fitting[kept] = self.fitting[at]
+            kept += self.spare[item] > 0 and room_may_fit(room, &self.items[item])
+        self.fitting.resize(kept)
+        return kept > 0
+
+    @cython.cdivision(True)
+    cdef size_t best_buy(self, const PlanRoom* room, double greed) except? 0:
+        cdef size_t at, resource, best = 0, resources = room.amounts.size()
+        cdef double burden, merit, best_merit = -1
+        cdef const PlanItem* item
+        self.scarcity = self.weights
+        for resource in range(resources):
+            self.scarcity[resource] /= room.amounts[resource] + 1.0
+        self.scarcity[resources] /= room_gpu(room) + 1.0
+        for at in range(self.fitting.size()):
+            item = &self.items[self.fitting[at]]
+            burden = greed + item.gpu * self.scarcity[resources] + 1e-12
+            for resource in range(resources):
+                burden += item.amounts[resource] * self.scarcity[resource]
+            merit = self.prices[self.fitting[at]] * (1 + NOISE * self.chance()) / burden
+            if merit > best_merit:
+                best, best_merit = at, merit
+        return best
+
+    cdef double price_of(self, const PlanLoad* load) noexcept:
+        cdef double price = 0
+        cdef size_t at
+        for at in range(load.entries.size()):
+            price += self.prices[load.entries[at].item] * load.entries[at].count
+        return price
+
+    cdef void shift_spare(self, const PlanLoad* load, int sign) noexcept:
+        cdef size_t at
+        for at in range(load.entries.size()):
+            self.spare[load.entries[at].item] += sign * load.entries[at].count
+
+    cdef inline double chance(self) noexcept:
+        """From 0 up to 1, in a sequence that is the same on every run."""
+        self.draws = self.draws * 6364136223846793005ULL + 1442695040888963407ULL
+        return (self.draws >> 11) * 2.0**-53
+
+    cdef inline size_t below(self, size_t end) noexcept:
+        return <size_t>(self.chance() * end)
+
+
+cdef tuple contents_of(const PlanLoad* load):
+    cdef ordered_map[size_t, int64_t] counts
+    cdef size_t at
+    for at in range(load.entries.size()):
+        counts[load.entries[at].item] += load.entries[at].count
+    return tuple([(entry.first, entry.second) for entry in counts])

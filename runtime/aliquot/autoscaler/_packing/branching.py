@@ -1,0 +1,134 @@
+"""Branch and bound, for a few dozen requests: which bins to use, and which requests to leave out.
+
+Where the linear program says that whole numbers of bins suffice, fixing one load after another nearly always
+shows how.
+"""
+
+import math
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from fractions import Fraction
+from typing import NamedTuple
+
+import numpy as np
+
+from aliquot.autoscaler._packing.diving import most_used, whole_part
+from aliquot.autoscaler._packing.master import TOLERANCE, Floats, Master
+from aliquot.autoscaler._packing.problem import Load, Packing, Problem, clipped
+
+_ROUNDS = 60
+_TRIES = 16  # Dead ends, before a choice of bins is given up.
+
+
+class Effort(NamedTuple):
+    rounds: int  # Of the linear program.
+    steps: tuple[int, ...]  # Of its searches. One that misses a load can rule out the best branch.
+
+
+class _Branch(NamedTuple):
+    """Bounds on the master's totals."""
+
+    least: tuple[int, ...]
+    most: tuple[int, ...]
+
+    def at_least(self, at: int, count: int) -> "_Branch":
+        return self._replace(least=(*self.least[:at], count, *self.least[at + 1 :]))
+
+    def at_most(self, at: int, count: int) -> "_Branch":
+        return self._replace(most=(*self.most[:at], count, *self.most[at + 1 :]))
+
+
+class BranchAndBound:
+    def __init__(self, master: Master, effort: Effort) -> None:
+        self._master, self._effort = master, effort
+        self._rounds_left, self._tries = effort.rounds, 0
+
+    def improve(self, best: Packing) -> Packing:
+        """Return the best packing of the master's problem that is found. It is never worse than `best`."""
+        master, problem = self._master, self._master.problem
+        saving = _least_saving(problem)
+        branches = [_root(problem, left_out=problem.score(best)[0])]
+        master.bound(*branches[0])
+        master.optimise(_ROUNDS, self._effort.steps)
+        while branches and self._rounds_left > 0:
+            branch, target = branches.pop(), problem.objective(best) - saving
+            if not self._reaches(master, branch, target):
+                continue
+            if halves := _halves(problem, branch, master.totals):
+                branches += halves
+                continue
+            totals, self._tries = [round(total) for total in master.totals], _TRIES
+            found = self._fill(_with_totals(problem, totals), master.loads)
+            if found is not None and problem.objective(found) <= target:
+                best = found
+                branches.append(branch)  # It may hold better ones yet.
+            else:
+                branches += _more_than(branch, totals)
+        return best
+
+    def _reaches(self, master: Master, branch: _Branch, target: float) -> bool:
+        master.bound(*branch)
+        self._rounds_left -= master.optimise(_ROUNDS, self._effort.steps, good_enough=target)
+        return master.objective <= target
+
+    def _fill(self, problem: Problem, known: Iterable[Load]) -> Packing | None:
+        """Put every request into the bins: fix what the program favours, or else its second choice."""
+        if not any(problem.counts):
+            return Counter()
+        master = Master(
+            problem, (clipped(load, problem.counts) for load in known if problem.bins[load.bin].limit)
+        )
+        totals = (*(kind.limit for kind in problem.bins), *[0] * len(problem.counts))
+        price = sum(kind.cost * kind.limit for kind in problem.bins) + TOLERANCE * problem.penalty
+        if not self._reaches(master, _Branch(totals, totals), price):
+            self._tries -= 1
+            return None
+        usage = master.usage()
+        choices = [whole_part(problem, usage), *(Counter([load]) for load in most_used(usage))]
+        for choice in [choice for choice in choices if choice][:2]:
+            if self._tries > 0 and (rest := self._fill(problem.after(choice), master.loads)) is not None:
+                return choice + rest
+        return None
+
+
+def _with_totals(problem: Problem, totals: list[int]) -> Problem:
+    bins = tuple(kind._replace(limit=total) for kind, total in zip(problem.bins, totals, strict=False))
+    counts = tuple(
+        count - left_out for count, left_out in zip(problem.counts, totals[len(bins) :], strict=True)
+    )
+    return Problem(problem.items, counts, bins)
+
+
+def _root(problem: Problem, left_out: int) -> _Branch:
+    requests = sum(problem.counts)
+    bins = [min(kind.limit, requests) for kind in problem.bins]
+    owned = [0 if kind.cost else count for kind, count in zip(problem.bins, bins, strict=True)]
+    most_left_out = [min(count, left_out) for count in problem.counts]
+    return _Branch((*owned, *[0] * len(most_left_out)), (*bins, *most_left_out))
+
+
+def _least_saving(problem: Problem) -> float:
+    """Costs differ by a multiple of the prices' common divisor, so a bound any closer rules a branch out."""
+    costs = [Fraction(f"{kind.cost:.9g}") for kind in problem.bins]
+    denominator = math.lcm(*(cost.denominator for cost in costs))
+    divisor = math.gcd(*(int(cost * denominator) for cost in costs)) / denominator or 1.0
+    return max(divisor * 0.999, TOLERANCE * problem.penalty / 10)
+
+
+def _halves(problem: Problem, branch: _Branch, totals: Floats) -> list[_Branch]:
+    """Split at the dearest total that is not whole. The half to be searched first comes last."""
+    costs = np.array([*(kind.cost for kind in problem.bins), *[problem.penalty] * len(problem.counts)])
+    stakes = costs * (np.abs(totals - totals.round()) > TOLERANCE)
+    at = int(stakes.argmax())
+    if not stakes[at]:
+        return []
+    halves = [branch.at_least(at, math.ceil(totals[at])), branch.at_most(at, math.floor(totals[at]))]
+    return halves if totals[at] % 1 < 0.5 else halves[::-1]
+
+
+def _more_than(branch: _Branch, totals: list[int]) -> Iterator[_Branch]:
+    """These totals did not do, so smaller ones will not."""
+    for at, total in enumerate(totals):
+        if total < branch.most[at]:
+            yield branch.at_least(at, total + 1)
+            branch = branch.at_most(at, total)
