@@ -20,7 +20,7 @@ cdef double NOISE = 0.3  # On each request's merit, so that fills differ.
 cdef class LoadSearch:
     cdef vector[PlanItem] items
     cdef vector[PlanRoom] rooms  # By bin, like `guests`.
-    cdef vector[vector[size_t]] guests
+    cdef vector[vector[size_t]] guests  # Ascending by GPUs.
     cdef vector[double] prices  # By item, like `spare`.
     cdef vector[int64_t] spare  # How many are not in the load at hand.
     cdef uint64_t draws
@@ -36,7 +36,7 @@ cdef class LoadSearch:
             read_item(items[at], &self.items[at])
         for at in range(self.rooms.size()):
             read_room(rooms[at], &self.rooms[at])
-            self.guests[at] = guests[at]
+            self.guests[at] = sorted(guests[at], key=lambda guest: self.items.at(guest).gpu)
             for item in self.guests[at]:
                 check_resources(&self.rooms[at], &self.items.at(item))
 
@@ -94,17 +94,15 @@ cdef class LoadSearch:
     @cython.cdivision(True)
     cdef int fill(self, PlanLoad* load) except -1:
         """Add what is dearest for its size until nothing fits. Each fill weighs the resources anew."""
+        cdef const vector[size_t]* candidates = &self.guests[load.bin]
         cdef size_t at, item, pick
         cdef int64_t most
         cdef double greed = 3 * self.chance() * self.chance() * self.chance()  # Favours a high price over a good ratio.
         self.weights.resize(load.room.amounts.size() + 1)
         for at in range(self.weights.size()):
             self.weights[at] = self.chance() * self.chance() + 0.01
-        self.fitting.clear()
-        for item in self.guests[load.bin]:
-            if self.spare[item] and self.prices[item] > 0:
-                self.fitting.push_back(item)
-        while self.keep_fitting(&load.room):
+        while self.keep_fitting(candidates, &load.room):
+            candidates = &self.fitting
             pick = self.best_buy(&load.room, greed)
             item = self.fitting[pick]
             # Small requests go in many at a time, so that a fill stays short.
@@ -113,11 +111,15 @@ cdef class LoadSearch:
                 self.fitting.erase(self.fitting.begin() + pick)
         return 0
 
-    cdef bint keep_fitting(self, const PlanRoom* room) except -1:
+    cdef bint keep_fitting(self, const vector[size_t]* candidates, const PlanRoom* room) except -1:
         cdef size_t at, item, kept = 0
-        for at in range(self.fitting.size()):
-            item = self.fitting[kept] = self.fitting[at]
-            kept += self.spare[item] > 0 and room_may_fit(room, &self.items[item])
+        cdef int64_t gpu = room_gpu(room)
+        self.fitting.resize(candidates.size())
+        for at in range(candidates.size()):
+            item = self.fitting[kept] = candidates[0][at]
+            if self.items[item].gpu > gpu:
+                break
+            kept += (self.spare[item] > 0) & (self.prices[item] > 0) & room_may_fit(room, &self.items[item])
         self.fitting.resize(kept)
         return kept > 0
 

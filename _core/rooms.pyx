@@ -7,6 +7,7 @@ cdef struct PlanItem:  # A kind of request.
     int64_t whole
     vector[int64_t] shares  # Descending.
     int64_t gpu  # The sum of those two, in units.
+    int64_t largest_share
 
 cdef struct PlanRoom:  # What a node has left.
     vector[int64_t] amounts
@@ -18,6 +19,7 @@ cdef int read_item(item, PlanItem* into) except -1:
     amounts, into.whole, into.shares = item[:3]
     into.amounts = [min(amount, INT64_MAX) for amount in amounts]  # The sum over a group can be more.
     into.gpu = item[1] * WHOLE + sum(item[2])
+    into.largest_share = max(item[2], default=0)
     return 0
 
 
@@ -32,17 +34,14 @@ cdef int check_resources(const PlanRoom* room, const PlanItem* item) except -1:
     return 0
 
 
-cdef inline bint needs_new_device(const PlanRoom* room, int64_t share) noexcept:
-    return room.partial.empty() or room.partial[room.partial.size() - 1] < share
-
-
 cdef inline bint room_may_fit(const PlanRoom* room, const PlanItem* item) noexcept:
     """Exact, unless the item has several shares."""
+    cdef int64_t widest = 0 if room.partial.empty() else room.partial[room.partial.size() - 1]
+    cdef bint fits = item.whole + (item.largest_share > widest) <= room.whole
     cdef size_t at
     for at in range(item.amounts.size()):
-        if item.amounts[at] > room.amounts[at]:
-            return False
-    return item.whole + (not item.shares.empty() and needs_new_device(room, item.shares[0])) <= room.whole
+        fits &= item.amounts[at] <= room.amounts[at]  # No early return, which the processor could not predict.
+    return fits
 
 
 cdef int64_t room_gpu(const PlanRoom* room) noexcept:

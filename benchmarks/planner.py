@@ -3,7 +3,8 @@
     .ci/loopback python benchmarks/planner.py TRACE_FOLDER [--ray-python PYTHON]
 
 Demand is drawn from the GPU requests in the folder's openb_pod_list_default.csv; docs/autoscaler.md says
-where to get it. Each of our plans is checked, device by device, to hold its requests.
+where to get it. Each of our plans is checked, device by device, to hold its requests. The exit status is 1
+if a goal is missed.
 """
 
 import argparse
@@ -11,6 +12,7 @@ import csv
 import json
 import random
 import subprocess
+import sys
 import time
 from collections import Counter
 from dataclasses import dataclass
@@ -30,6 +32,7 @@ from aliquot.autoscaler._planner import offers_for
 from aliquot.autoscaler._state import Request, tally, units_of
 
 GIB = 2**30
+OPTIMAL_UP_TO = 50  # Requests.
 
 
 def node(cpus, gpus, cost, gib=0):
@@ -64,6 +67,10 @@ class Result:
     ray_seconds: float = 0.0
     ray_too_small: bool = False
     ray_may_win: bool = False
+
+    @property
+    def is_optimal(self):
+        return self.cost <= self.bound * (1 + 1e-4)
 
 
 def read_requests(folder):
@@ -102,7 +109,7 @@ def measure(bundles, node_types, ray_plan):
     cost = cost_of(counts, node_types)
     prover = Prover(requests, kinds, problem)
     bound = prover.bound()
-    if len(bundles) <= 50 and bound < cost * (1 - 1e-4) and prover.nothing_is_cheaper(cost):
+    if len(bundles) <= OPTIMAL_UP_TO and bound < cost * (1 - 1e-4) and prover.nothing_is_cheaper(cost):
         bound = cost
     result = Result(cost, seconds, problem.score(best_fit_decreasing(problem))[1], bound)
     if ray_plan:
@@ -151,7 +158,7 @@ def row(catalogue, size, results):
     def above_bound(costs):
         return f"{mean(cost / r.bound - 1 for cost, r in zip(costs, results, strict=True)) + 1e-9:+.2%}"
 
-    optimal = sum(r.cost <= r.bound * (1 + 1e-4) for r in results)
+    optimal = sum(r.is_optimal for r in results)
     cells = [catalogue, size, above_bound(r.cost for r in results), f"{optimal}/{len(results)}"]
     cells += [f"{mean(r.seconds for r in results):.2f} / {max(r.seconds for r in results):.2f}"]
     cells += [above_bound(r.greedy for r in results)]
@@ -159,6 +166,16 @@ def row(catalogue, size, results):
         cells += [above_bound(r.ray for r in results), sum(r.ray_too_small for r in results)]
         cells += [sum(r.ray_may_win for r in results), f"{mean(r.ray_seconds for r in results):.2f}"]
     return cells
+
+
+def missed_goals(size, results):
+    met = {
+        "never dearer than a plan of Ray's that fits": not any(r.ray_may_win for r in results),
+        "proven optimal": size > OPTIMAL_UP_TO or all(r.is_optimal for r in results),
+        "within 1% on average": mean(r.cost / r.bound for r in results) <= 1.01,
+        "under 1 s": size != 10_000 or max(r.seconds for r in results) < 1,
+    }
+    return [goal for goal, holds in met.items() if not holds]
 
 
 def main():
@@ -175,6 +192,7 @@ def main():
     if options.ray_python:
         header += " Ray | Ray cheaper, cannot fit | Ray cheaper, may fit | Ray CPU s |"
     print(header, "|---" * (header.count("|") - 1) + "|", sep="\n")
+    missed = []
     for catalogue in options.catalogues:
         node_types = CATALOGUES[catalogue]
         for size in options.sizes:
@@ -186,6 +204,8 @@ def main():
                 measure(bundles, node_types, plan) for bundles, plan in zip(demands, plans, strict=True)
             ]
             print("|", " | ".join(map(str, row(catalogue, size, results))), "|", flush=True)
+            missed += [f"{catalogue}, {size} requests: not {goal}" for goal in missed_goals(size, results)]
+    sys.exit("\n".join(missed) or 0)
 
 
 if __name__ == "__main__":

@@ -151,6 +151,7 @@ def test_memory_is_counted_to_the_byte():
     [
         ({"GPU": 1}, {}, "bundles must be a list"),
         ([{"GPU": 1.5}], {}, r"bundles\[0\]\['GPU'\]"),
+        ([{"CPU": 1}, {"CPU": True}], {}, r"bundles\[1\]\['CPU'\]"),
         ([{"CPU": 1}, {"CPU": -1}], {}, r"bundles\[1\]\['CPU'\]"),
         ([], {"a": {"resources": {"GPU": 0.5}}}, r"node_types\.a\.resources\.GPU: expected a whole number"),
         ([], {"a": {"resources": {"GPU": 1}, "costs": 2}}, r"node_types\.a\.costs: .* Did you mean 'cost'"),

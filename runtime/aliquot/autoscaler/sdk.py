@@ -93,10 +93,17 @@ def _requests(bundles: object, selectors: object) -> list[_state.Request]:
             f"bundle_label_selectors must be a list with one selector for each of the {len(bundles)} "
             f"bundles, not {selectors!r}. Give {{}} for a bundle that may go anywhere."
         )
-    requests = (
-        _state.Request.of(_state.units_of(bundle, f"bundles[{index}]"), validate_selector(selector))
-        for index, (bundle, selector) in enumerate(zip(bundles, selectors, strict=True))
-    )
+    converted: dict[object, _state.Request] = {}  # A long list is mostly repeats.
+    requests = []
+    for index, (bundle, selector) in enumerate(zip(bundles, selectors, strict=True)):
+        is_plain = (
+            selector is None and type(bundle) is dict and {int, float} >= set(map(type, bundle.values()))
+        )
+        key = tuple(bundle.items()) if is_plain else index
+        if key not in converted:
+            amounts = _state.units_of(bundle, f"bundles[{index}]")
+            converted[key] = _state.Request.of(amounts, validate_selector(selector))
+        requests.append(converted[key])
     return [request for request in requests if request.amounts or request.selector]
 
 

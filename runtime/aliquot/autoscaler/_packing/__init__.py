@@ -9,7 +9,7 @@ from aliquot.autoscaler._packing.greedy import best_fit_decreasing, downsize
 from aliquot.autoscaler._packing.problem import Packing, Problem
 
 _MOST_BRANCHED = 100  # Requests. A larger demand is cut down to this by rounding.
-# By the number of requests. Beyond, a node more or less is a small part of the cost.
+# The rounds and steps of branching, by the number of requests. Beyond, one node is a small part of the cost.
 _EFFORTS = {50: (5000, (12, 60, 400)), 500: (300, (12, 48))}
 _MAX_SOLVER_BINS = 24
 

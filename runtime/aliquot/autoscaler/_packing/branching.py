@@ -4,6 +4,8 @@ Where the linear program says that whole numbers of bins suffice, fixing one loa
 shows how.
 """
 
+import heapq
+import itertools
 import math
 from collections import Counter
 from collections.abc import Iterable, Iterator
@@ -47,23 +49,23 @@ class BranchAndBound:
         """Return the best packing of the master's problem that is found. It is never worse than `best`."""
         master, problem = self._master, self._master.problem
         saving = _least_saving(problem)
-        branches = [_root(problem, left_out=problem.score(best)[0])]
-        master.bound(*branches[0])
+        root = _root(problem, left_out=problem.score(best)[0])
+        master.bound(*root)
         master.optimise(_ROUNDS, self._effort.steps)
+        branches, ages = [(0, 0, root)], itertools.count()  # The cheapest first, and of those the newest.
         while branches and self._rounds_left > 0:
-            branch, target = branches.pop(), problem.objective(best) - saving
+            branch, target = heapq.heappop(branches)[2], problem.objective(best) - saving
             if not self._reaches(master, branch, target):
                 continue
-            if halves := _halves(problem, branch, master.totals):
-                branches += halves
-                continue
-            totals, self._tries = [round(total) for total in master.totals], _TRIES
-            found = self._fill(_with_totals(problem, totals), master.loads)
-            if found is not None and problem.objective(found) <= target:
-                best = found
-                branches.append(branch)  # It may hold better ones yet.
-            else:
-                branches += _more_than(branch, totals)
+            if not (children := _halves(problem, branch, master.totals)):
+                totals, self._tries = [round(total) for total in master.totals], _TRIES
+                found = self._fill(_with_totals(problem, totals), master.loads)
+                if found is not None and problem.objective(found) <= target:
+                    best, children = found, [branch]  # It may hold better ones yet.
+                else:
+                    children = list(_more_than(branch, totals))
+            for child in children:
+                heapq.heappush(branches, (math.ceil(master.objective / saving), -next(ages), child))
         return best
 
     def _reaches(self, master: Master, branch: _Branch, target: float) -> bool:
