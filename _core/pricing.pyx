@@ -97,7 +97,8 @@ cdef class LoadSearch:
         cdef const vector[size_t]* candidates = &self.guests[load.bin]
         cdef size_t at, item, pick
         cdef int64_t most
-        cdef double greed = 3 * self.chance() * self.chance() * self.chance()  # Favours a high price over a good ratio.
+        # Greed favours a high price over a good ratio. Most fills have little.
+        cdef double greed = 3 * self.chance() * self.chance() * self.chance()
         self.weights.resize(load.room.amounts.size() + 1)
         for at in range(self.weights.size()):
             self.weights[at] = self.chance() * self.chance() + 0.01

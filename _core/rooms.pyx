@@ -40,7 +40,7 @@ cdef inline bint room_may_fit(const PlanRoom* room, const PlanItem* item) noexce
     cdef bint fits = item.whole + (item.largest_share > widest) <= room.whole
     cdef size_t at
     for at in range(item.amounts.size()):
-        fits &= item.amounts[at] <= room.amounts[at]  # No early return, which the processor could not predict.
+        fits &= item.amounts[at] <= room.amounts[at]  # An early return would be hard to predict.
     return fits
 
 
