@@ -20,7 +20,8 @@ namespace aliquot {
 
 constexpr size_t CACHE_LINE = 64;
 constexpr size_t COPY_BLOCK = 1 << 20;
-constexpr size_t BYTES_PER_COPIER = 8 << 20;  // Less than this is better left in the cache, for its reader.
+constexpr size_t FITS_THE_CACHE = 8 << 20;    // Less than this is better left there, for its reader.
+constexpr size_t BYTES_PER_COPIER = 8 << 20;  // Less would not repay starting a thread.
 constexpr size_t MOST_COPIERS = 4;
 
 #if defined(__x86_64__)
@@ -56,7 +57,7 @@ inline size_t usable_cores() {
 // One core cannot use all of the memory's bandwidth. A few take blocks in turn, so that one which has
 // other work to do holds nobody up.
 inline void copy_bulk(char* target, const char* source, size_t size) noexcept {
-    if (size < BYTES_PER_COPIER) {
+    if (size < FITS_THE_CACHE) {
         std::memcpy(target, source, size);
         return;
     }

@@ -5,10 +5,11 @@ import weakref
 
 import pytest
 
-from aliquot._control import groups
+from aliquot._control import groups, holdings
 from aliquot._control.controller import Controller
 from aliquot._wire import messages
-from tests.fuzz.targets import GROUP, JOIN, NODE, SENDER
+from aliquot._wire.specs import Needs
+from tests.fuzz.targets import GROUP, HALF_GPU, JOIN, NODE, SENDER, SHARE, actor
 
 
 @pytest.fixture
@@ -32,6 +33,15 @@ def test_a_removed_group_is_freed_as_it_leaves_the_history(controller, monkeypat
         controller.settle(0)
 
     assert [record() is None for record in records] == [True, False]
+
+
+def test_a_removed_group_is_remembered_while_a_process_still_holds_its_devices(controller, monkeypatch):
+    monkeypatch.setattr(groups, "HISTORY", 0)
+    for message in (GROUP, SHARE, actor(Needs(HALF_GPU, group=2)), messages.RemoveGroup(2)):
+        controller.handle(0, NODE.id, SENDER, message)
+        controller.settle(0)
+
+    assert [group.spec.id for group in holdings.reserved_groups(controller.state)] == [2]
 
 
 def test_a_job_is_freed_as_its_driver_leaves(controller):

@@ -118,6 +118,18 @@ def test_removing_a_group_fails_its_running_task_with_no_retry(tmp_path):
     assert attempts(log) == 1
 
 
+def test_no_call_reaches_an_actor_once_its_group_has_been_removed():
+    for _ in range(20):  # The call races with the news of the actor's death.
+        group = placement_group([{"CPU": 1}])
+        actor = Host.options(num_cpus=1, **within(group)).remote()
+        get(actor.call.remote(os.getpid))
+
+        remove_placement_group(group)
+
+        with pytest.raises(ActorPlacementGroupRemoved):
+            get(actor.call.remote(os.getpid))
+
+
 @pytest.mark.parametrize("stage", ["waits for a GPU", "waits for an argument", "is in its constructor"])
 def test_killing_an_unborn_actor_fails_its_calls_and_keeps_nothing(tmp_path, stage):
     began, never = Gate(tmp_path / "began"), call.options(num_gpus=5).remote(devices)

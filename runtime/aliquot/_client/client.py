@@ -154,11 +154,15 @@ class Client:
                     self.send(messages.WatchActor(actor))
             return self.actor_lanes[actor]
 
-    def leave_group(self, group: int) -> None:
-        """Needs the guard. No later task slips onto a lease in a group that this process has removed."""
-        for lane in self.task_lanes.values():
-            if lane.spec.needs.group == group:
-                lane.refuse(group_removed())
+    def remove_group(self, group: int) -> None:
+        """No later call of this process slips through to a worker in the group."""
+        with self.guard:
+            self.send(messages.RemoveGroup(group))
+            for lane in self.task_lanes.values():
+                if lane.spec.needs.group == group:
+                    lane.refuse(group_removed())
+        if self.actor_lanes:  # Only the controller knows their groups. Their deaths come before its answer.
+            block_on(self.hub, [self.ask_later("fence")], 1, -1, False)
 
     def unfinished_calls(self) -> list[Call]:
         """Call under the guard."""

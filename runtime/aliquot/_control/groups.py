@@ -1,5 +1,7 @@
 """Placement groups: reserved whole, removed with everything in them, given back once empty."""
 
+from itertools import islice
+
 from aliquot._control import actors, leases, queues, workers
 from aliquot._control.records import Actor, Asker, Client, Group, GroupState, Lane, Pool
 from aliquot._control.state import HISTORY, State
@@ -111,8 +113,7 @@ def remove(state: State, group: Group) -> None:
     for worker in workers.idle_holders(inside):
         workers.kill(state, worker)
     state.removed_groups[spec.id] = group
-    if len(state.removed_groups) > HISTORY:
-        _forget(state.removed_groups.popitem(last=False)[1])
+    _forget_oldest(state)
     give_back_if_empty(state, inside)
 
 
@@ -129,10 +130,12 @@ def removed(group: int) -> Payload:
     return failure("TaskPlacementGroupRemoved", f"The placement group {group:016x} was removed.")
 
 
-def _forget(group: Group) -> None:
-    """Break its cycle with its pool, or forgotten groups would pile up between full collections."""
-    if group.inside.number is None:
-        group.inside = Pool(None)
+def _forget_oldest(state: State) -> None:
+    """One that still holds devices stays, so that `status` can say who has them."""
+    given_back = (group for group in state.removed_groups.values() if group.inside.number is None)
+    for group in list(islice(given_back, max(0, len(state.removed_groups) - HISTORY))):
+        del state.removed_groups[group.spec.id]
+        group.inside = Pool(None)  # With their cycle, the two would wait for a full garbage collection.
 
 
 def _check_spec(state: State, spec: GroupSpec) -> None:

@@ -124,7 +124,6 @@ def _node_load(state: State, node: Node, free: dict[str, int], has_bundles: bool
         "device_free": device_free,
         "idle": not has_bundles and is_unused(state, node),
         "uses": node.uses,
-        "draining": False,
     }
 
 

@@ -187,9 +187,7 @@ def remove_placement_group(placement_group: PlacementGroup) -> None:
         raise TypeError(f"remove_placement_group() takes a placement group, not {placement_group!r}.")
     client = placement_group._client or current.client()
     if client.failure is None:
-        with client.guard:
-            client.send(messages.RemoveGroup(int(placement_group.id)))
-            client.leave_group(int(placement_group.id))
+        client.remove_group(int(placement_group.id))
 
 
 def get_placement_group(placement_group_name: str) -> PlacementGroup:
