@@ -59,14 +59,14 @@ def draw(figures: Figures, runtimes: list[str], options: argparse.Namespace) -> 
     from harness import chart
 
     chart.draw(figures, options.rows, runtimes, options.out / "calls.svg")
-    if options.publish:
+    print(f"The chart is in {options.out / 'calls.svg'}", file=sys.stderr)
+    if options.publish and not figures.errors:
         shutil.copy(options.out / "calls.svg", report.DOCS / "benchmarks.svg")
 
 
 def main() -> None:
-    parser = turns.command_line(__doc__, list(WORKLOADS))
-    parser.add_argument("--rows", nargs="+", choices=ROWS, default=ROWS, metavar="ROW", help=", ".join(ROWS))
-    parser.add_argument("--seconds", type=float, help="length of each timed stretch (%(default)s)")
+    parser = turns.command_line(__doc__, list(WORKLOADS), ROWS)
+    parser.add_argument("--seconds", type=turns.duration, help="length of each timed stretch (%(default)s)")
     options = parser.parse_args()
     runtimes = turns.prepare(options)
 
@@ -78,10 +78,11 @@ def main() -> None:
     ]
     turns.compete(contestants, options, figures)
 
-    draw(figures, runtimes, options)
     header = ["per second", *map(report.title, WORKLOADS), "times Ray (goal)", "times best other (goal)"]
     text = report.table(header, [line(figures, row) for row in options.rows])
-    report.finish("calls", text, figures, runtimes, options)
+    status = report.finish("calls", text, figures, runtimes, options)
+    draw(figures, runtimes, options)
+    sys.exit(status)
 
 
 if __name__ == "__main__":

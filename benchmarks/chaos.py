@@ -23,6 +23,7 @@ from typing import Any, NamedTuple
 import psutil
 
 import aliquot
+from aliquot._control.state import HISTORY
 from aliquot.exceptions import ActorPlacementGroupRemoved, TaskPlacementGroupRemoved
 from aliquot.util import placement_group, remove_placement_group
 from aliquot.util.scheduling_strategies import PlacementGroupSchedulingStrategy
@@ -30,8 +31,7 @@ from aliquot.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 ROUNDS = 10
 SHARES = (0.25, 1 / 3, 0.5, 0.57, 1, 2)
 HANG_SECONDS = 120
-REMEMBERED = 1000  # The dead actors, and the removed groups, that the agent keeps records of.
-SPARE_MEGABYTES, SPARE_DESCRIPTORS = 2, 16  # Allocators keep pages, and idle workers come and go.
+SPARE_MEGABYTES, SPARE_DESCRIPTORS = 1, 16  # Allocators keep pages, and idle workers come and go.
 GUEST = """
 import time, aliquot
 aliquot.init(address={address!r})
@@ -226,8 +226,8 @@ def sample_at_rest(agent: psutil.Process, folder: Path) -> Sample:
 
 
 def fill_histories() -> None:
-    """They are bounded, but while they fill, they look like a leak, and could hide one."""
-    for _ in range(REMEMBERED):
+    """Those of dead actors and removed groups would take minutes to fill, and look like a leak meanwhile."""
+    for _ in range(HISTORY):
         group = placement_group([{"CPU": 1}, {"GPU": 0.5}])
         place = PlacementGroupSchedulingStrategy(group, 0)
         get(Bystander.options(scheduling_strategy=place).remote().__ray_ready__.remote())
@@ -235,12 +235,12 @@ def fill_histories() -> None:
 
 
 def growth(samples: list[Sample]) -> list[str]:
-    """The second half of the run must stay within what the first reached."""
+    """Compare rounds 2 to 4 with the last three, by their least: a leak raises that, and a spike does not."""
     spare = (SPARE_MEGABYTES, SPARE_MEGABYTES, SPARE_DESCRIPTORS, SPARE_DESCRIPTORS)
     return [
-        f"{name} grew from {max(values[: ROUNDS // 2]):.1f} to {max(values):.1f}"
+        f"{name} grew from {min(values[1:4]):.1f} to {min(values[-3:]):.1f}"
         for name, values, slack in zip(Sample._fields, zip(*samples, strict=True), spare, strict=True)
-        if max(values) > max(values[: ROUNDS // 2]) + slack
+        if min(values[-3:]) > min(values[1:4]) + slack
     ]
 
 

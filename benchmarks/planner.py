@@ -20,7 +20,7 @@ from functools import cache
 from pathlib import Path
 from statistics import mean
 
-from planner_bound import Prover
+from planner_bound import SLACK, Prover
 
 from aliquot._core import WHOLE
 from aliquot.autoscaler import sdk
@@ -70,7 +70,7 @@ class Result:
 
     @property
     def is_optimal(self):
-        return self.cost <= self.bound * (1 + 1e-4)
+        return self.cost <= self.bound * (1 + SLACK)
 
 
 def read_requests(folder):
@@ -109,15 +109,16 @@ def measure(bundles, node_types, ray_plan):
     cost = cost_of(counts, node_types)
     prover = Prover(requests, kinds, problem)
     bound = prover.bound()
-    if len(bundles) <= OPTIMAL_UP_TO and bound < cost * (1 - 1e-4) and prover.nothing_is_cheaper(cost):
+    assert bound <= cost * (1 + SLACK), f"A plan that fits costs {cost}, so the bound of {bound} is wrong."
+    if len(bundles) <= OPTIMAL_UP_TO and bound < cost * (1 - SLACK / 2) and prover.nothing_is_cheaper(cost):
         bound = cost
     result = Result(cost, seconds, problem.score(best_fit_decreasing(problem))[1], bound)
     if ray_plan:
         theirs, result.ray_seconds = ray_plan
         result.ray = cost_of(theirs, node_types)
-        if result.ray < result.cost * (1 - 1e-6):
+        if result.ray < result.cost * (1 - SLACK):
             mix = [theirs.get(kind.name, 0) for kind in kinds]
-            result.ray_too_small = result.ray < bound * (1 - 1e-6) or prover.cannot_hold(mix)
+            result.ray_too_small = result.ray < bound * (1 - SLACK) or prover.cannot_hold(mix)
             result.ray_may_win = not result.ray_too_small
     return result
 
@@ -192,6 +193,8 @@ def main():
     if options.ray_python:
         header += " Ray | Ray cheaper, cannot fit | Ray cheaper, may fit | Ray CPU s |"
     print(header, "|---" * (header.count("|") - 1) + "|", sep="\n")
+    if not options.ray_python:
+        print("Without --ray-python, no plan is compared with Ray's.", file=sys.stderr)
     missed = []
     for catalogue in options.catalogues:
         node_types = CATALOGUES[catalogue]

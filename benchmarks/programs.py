@@ -44,7 +44,7 @@ def main() -> None:
         for program in programs
     ]
     text = report.table(["seconds", *map(report.title, LAUNCHERS), "times faster"], lines)
-    report.finish("programs", text, figures, runtimes, options)
+    sys.exit(report.finish("programs", text, figures, runtimes, options))
 
 
 if __name__ == "__main__":

@@ -1,5 +1,7 @@
 """Measure preloading, idle CPU and memory per actor beside Ray, and aliquot's costs at ten times the size."""
 
+import sys
+
 from harness import report, turns
 from harness.turns import Contestant, Figures
 
@@ -51,8 +53,7 @@ def flat_table(figures: Figures, rows: list[str]) -> str:
 
 
 def main() -> None:
-    parser = turns.command_line(__doc__, ["aliquot", "ray"])
-    parser.add_argument("--rows", nargs="+", choices=ROWS, default=ROWS, metavar="ROW", help=", ".join(ROWS))
+    parser = turns.command_line(__doc__, ["aliquot", "ray"], ROWS)
     options = parser.parse_args()
     runtimes = turns.prepare(options)
     footprint = [row for row in FOOTPRINT if row in options.rows]
@@ -66,7 +67,7 @@ def main() -> None:
         sized = list(dict.fromkeys(name for pair in with_sizes(flat) for name in at_both_sizes(*pair)))
         turns.compete([Contestant("aliquot", "flat", sized)], options, figures)
         tables.append(flat_table(figures, flat))
-    report.finish("scaling", "\n\n".join(tables), figures, runtimes, options)
+    sys.exit(report.finish("scaling", "\n\n".join(tables), figures, runtimes, options))
 
 
 if __name__ == "__main__":

@@ -1,5 +1,7 @@
 """Time a sweep of half-GPU trials that report ten times and do nothing else, on aliquot and Ray Tune."""
 
+import sys
+
 from harness import report, turns
 from harness.turns import Contestant, Figures
 
@@ -27,7 +29,7 @@ def main() -> None:
         for row, (label, goal) in rows.items()
     ]
     header = [f"trials per second, over {options.trials}", "aliquot", "Ray Tune", "times Ray (goal)"]
-    report.finish("tune", report.table(header, lines), figures, runtimes, options, page="tune.md")
+    sys.exit(report.finish("tune", report.table(header, lines), figures, runtimes, options, page="tune.md"))
 
 
 if __name__ == "__main__":

@@ -64,19 +64,20 @@ def finish(
     runtimes: Sequence[str],
     options: argparse.Namespace,
     page: str = "benchmarks.md",
-) -> None:
-    """Print and store a run's report. Exit with status 1 if a row failed; a missed goal is no failure."""
+) -> int:
+    """Print and store a run's report. Return the exit status: 1 if a row failed, not if a goal is missed."""
     setting = _setting(runtimes, options)
     text = f"{text}\n\n{_describe(setting)}"
     print(text)
     medians = {row: {on: figures.median(row, on) for on in by} for row, by in figures.samples.items()}
     document = {"version": 1, "setting": setting, "medians": medians, **asdict(figures)}
-    options.out.mkdir(parents=True, exist_ok=True)
     (options.out / f"{name}.json").write_text(json.dumps(document, indent=1))
     print(f"Samples are in {options.out / name}.json", file=sys.stderr)
-    if options.publish:
+    if options.publish and figures.errors:
+        print("Nothing was published, since a row failed.", file=sys.stderr)
+    elif options.publish:
         _replace_section(DOCS / page, name, text)
-    sys.exit(1 if figures.errors else 0)
+    return 1 if figures.errors else 0
 
 
 def _setting(runtimes: Sequence[str], options: argparse.Namespace) -> dict[str, object]:

@@ -5,6 +5,7 @@ import compileall
 import contextlib
 import importlib.util
 import json
+import math
 import os
 import signal
 import statistics
@@ -55,25 +56,36 @@ class Figures:
         return above / below if above and below else None
 
 
-def command_line(description: str | None, runtimes: Sequence[str]) -> argparse.ArgumentParser:
+def command_line(
+    description: str | None, runtimes: Sequence[str], rows: Sequence[str] = ()
+) -> argparse.ArgumentParser:
     """Return a parser with the options that every benchmark command takes."""
     parser = argparse.ArgumentParser(description=description)
     add = parser.add_argument
     add("--on", nargs="+", choices=runtimes, metavar="RUNTIME", help=f"of {', '.join(runtimes)} (all found)")
+    if rows:
+        add("--rows", nargs="+", choices=rows, default=rows, metavar="ROW", help=", ".join(rows))
     add("--rounds", type=positive, default=3, help="turns for each runtime (%(default)s)")
     add("--cores", type=positive, default=2, help="cores that every runtime is held to (%(default)s)")
     add("--timeout", type=positive, default=300, help="seconds before a turn is ended (%(default)s)")
     add("--out", type=Path, default=PROJECT / "build" / "benchmarks", help="folder for the JSON and chart")
     add("--publish", action="store_true", help="also write the figures into docs/")
     add("--host-network", action="store_true", help="do not confine the runtimes to a loopback network")
-    parser.set_defaults(known=runtimes, seconds=0.6)
+    parser.set_defaults(known=runtimes, known_rows=rows, seconds=0.6)
     return parser
 
 
 def positive(text: str) -> int:
-    if int(text) < 1:
-        raise argparse.ArgumentTypeError(f"must be 1 or more, not {text}")
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"must be a whole number from 1 up, not {text}")
     return int(text)
+
+
+def duration(text: str) -> float:
+    with contextlib.suppress(ValueError):
+        if 0 < float(text) < math.inf:
+            return float(text)
+    raise argparse.ArgumentTypeError(f"must be a number of seconds above 0, not {text}")
 
 
 def prepare(options: argparse.Namespace) -> list[str]:
@@ -84,6 +96,7 @@ def prepare(options: argparse.Namespace) -> list[str]:
     if missing:
         print(f"Not installed, so left out: {', '.join(missing)}", file=sys.stderr)
     runtimes = [name for name in options.known if name in (options.on or [name]) and name not in missing]
+    _check_outputs(options, runtimes)
     _pin_to_cores(options.cores)
     packages = [PACKAGES[name] for name in runtimes if name in PACKAGES]
     _compile_bytecode(packages)
@@ -92,6 +105,20 @@ def prepare(options: argparse.Namespace) -> list[str]:
     for package in packages:  # Compiles what each depends on, and reads it from disk before any is timed.
         run([sys.executable, "-c", f"import {package}"], options)
     return runtimes
+
+
+def _check_outputs(options: argparse.Namespace, runtimes: list[str]) -> None:
+    """Find out now, and not after minutes of measuring."""
+    left_out = [name for name in options.known if name not in runtimes]
+    if options.known_rows:
+        left_out += [row for row in options.known_rows if row not in options.rows]
+        options.rows = list(dict.fromkeys(options.rows))
+    if options.publish and left_out:
+        sys.exit(f"--publish replaces the whole table, but this run leaves out {', '.join(left_out)}.")
+    try:
+        options.out.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        sys.exit(f"--out must name a folder that can be written: {error}")
 
 
 def _installed(runtime: str) -> bool:
@@ -125,6 +152,8 @@ def in_turns(entrants: Sequence[str], rounds: int) -> Iterable[str]:
 
 def compete(contestants: Iterable[Contestant], options: argparse.Namespace, figures: Figures) -> None:
     entered = {contestant.runtime: contestant for contestant in contestants if contestant.rows}
+    if not entered:
+        sys.exit("None of these runtimes has any of these rows. Choose others with --on or --rows.")
     for runtime in in_turns(list(entered), options.rounds):
         _take_turn(entered[runtime], options, figures)
 
