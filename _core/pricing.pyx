@@ -24,6 +24,7 @@ cdef class LoadSearch:
     cdef vector[double] prices  # By item, like `spare`.
     cdef vector[int64_t] spare  # How many are not in the load at hand.
     cdef uint64_t draws
+    cdef readonly int64_t work
     cdef vector[size_t] fitting  # These three are scratch.
     cdef vector[double] weights, scarcity
 
@@ -37,8 +38,8 @@ cdef class LoadSearch:
         for at in range(self.rooms.size()):
             read_room(rooms[at], &self.rooms[at])
             self.guests[at] = sorted(guests[at], key=lambda guest: self.items.at(guest).gpu)
-            for item in self.guests[at]:
-                check_resources(&self.rooms[at], &self.items.at(item))
+            for item in range(self.items.size()):
+                check_resources(&self.rooms[at], &self.items[item])
 
     def enrich(self, starts, prices, counts, int steps):
         cdef PlanLoad load, trial
@@ -81,6 +82,7 @@ cdef class LoadSearch:
         for at in range(1 + self.below(3 if self.below(8) else size) if size else 0):
             load.entries[self.below(size)].count = 0
         load.room = self.rooms[load.bin]
+        self.work += 8 + 4 * size
         for at in range(size):
             entry = load.entries[at]
             if entry.count:
@@ -122,6 +124,7 @@ cdef class LoadSearch:
                 break
             kept += (self.spare[item] > 0) & (self.prices[item] > 0) & room_may_fit(room, &self.items[item])
         self.fitting.resize(kept)
+        self.work += 8 + kept  # Adding a request costs about as much as weighing eight.
         return kept > 0
 
     @cython.cdivision(True)

@@ -15,8 +15,18 @@ cdef struct PlanRoom:  # What a node has left.
     vector[int64_t] partial  # Of each shared device, ascending.
 
 
+cdef bint shares_are_parts(const PlanItem* item) noexcept:
+    cdef size_t at
+    for at in range(item.shares.size()):
+        if not 0 < item.shares[at] < WHOLE_UNITS:
+            return False
+    return True
+
+
 cdef int read_item(item, PlanItem* into) except -1:
     amounts, into.whole, into.shares = item[:3]
+    if into.whole < 0 or min(amounts, default=0) < 0 or not shares_are_parts(into):
+        raise ValueError(f"A request has a negative amount, or a share that is no part of one device: {item}")
     into.amounts = [min(amount, INT64_MAX) for amount in amounts]  # The sum over a group can be more.
     into.gpu = item[1] * WHOLE + sum(item[2])
     into.largest_share = max(item[2], default=0)
@@ -25,6 +35,8 @@ cdef int read_item(item, PlanItem* into) except -1:
 
 cdef int read_room(room, PlanRoom* into) except -1:
     into.amounts, into.whole, into.partial = room
+    if into.whole < 0 or min(room[0] + room[2], default=0) < 0:
+        raise ValueError(f"A room has a negative amount: {room}")
     return 0
 
 
@@ -99,7 +111,9 @@ cdef int64_t take_items(PlanRoom* room, const PlanItem* item, int64_t most) exce
     """Put up to `most` of the item into the room. Return how many went in."""
     cdef int64_t count = 0
     cdef size_t at
-    most = min(most, <int64_t>room_may_fit(room, item)) if most == 1 else most_by_sums(room, item, most)
+    if most <= 0:
+        return 0
+    most = room_may_fit(room, item) if most == 1 else most_by_sums(room, item, most)
     if item.shares.empty():
         count = min(most, room.whole // item.whole) if item.whole else most
         room.whole -= count * item.whole

@@ -447,6 +447,8 @@ def take_from_room(room: _Room, item: _Item, most: int) -> tuple[int, tuple[int,
 class LoadSearch:
     """Randomised, but the same calls give the same answers."""
 
+    work: Final[int]  # Done so far. A unit takes about 15 ns, but no clock is read.
+
     def __init__(
         self, items: Sequence[_Item], rooms: Sequence[_Room], guests: Sequence[Sequence[int]]
     ) -> None:

@@ -170,6 +170,34 @@ def test_thousands_of_different_requests_are_rounded_up_never_down():
         assert all(problem.items[at].gpu <= large.gpu < WHOLE for at in indices)
 
 
+def test_one_rare_request_does_not_round_up_a_common_one():
+    requests = (
+        [request(CPU=8)] * 1000 + [request(CPU=8.01)] + [request(CPU=n / 10_000) for n in range(1, 300)]
+    )
+
+    assert plan([node_type("plain", CPU=16)], waiting=requests).launch == {"plain": 501}
+
+
+@pytest.mark.parametrize("small", [24, 32])
+def test_a_request_is_not_left_out_to_save_the_nodes_for_those_that_it_displaces(small):
+    types = [node_type("big", most=1, CPU=96, GPU=8), node_type("small", most=100, CPU=4, GPU=1)]
+
+    result = plan(types, waiting=[request(CPU=96)] + [request(CPU=3, GPU=0.25)] * small)
+
+    assert result.launch == {"big": 1, "small": small}
+
+
+@pytest.mark.parametrize("most", [0, None])
+def test_a_very_dear_type_does_not_hide_small_savings_among_the_others(most):
+    types = [node_type("large", CPU=8, GPU=4), node_type("small", cost=0.003, most=2, CPU=4, GPU=2)]
+    sizes = (7, 0), (4, 0.7), (3, 0.3), (4, 0), (7, 2), (0.5, 0), (0.5, 0.4)
+    requests = [request(CPU=cpus, GPU=gpus) for cpus, gpus in sizes]
+
+    result = plan([*types, node_type("dear", cost=1e9, most=most, CPU=1)], waiting=requests)
+
+    assert result.launch == {"large": 3, "small": 1}
+
+
 def test_the_leftovers_of_many_different_nodes_are_used_first():
     nodes = [node(CPU=8, GPU=1, devices=[0.3 + index / 1000]) for index in range(100)]
 

@@ -155,6 +155,7 @@ def test_memory_is_counted_to_the_byte():
         ([{"CPU": 1}, {"CPU": -1}], {}, r"bundles\[1\]\['CPU'\]"),
         ([], {"a": {"resources": {"GPU": 0.5}}}, r"node_types\.a\.resources\.GPU: expected a whole number"),
         ([], {"a": {"resources": {"GPU": 1}, "costs": 2}}, r"node_types\.a\.costs: .* Did you mean 'cost'"),
+        ([], {"a": {"resources": {"GPU": 1}, "cost": 10**400}}, "a number above 0"),
         ([], {"a": {"resources": {"GPU": 1}, "cost": float("nan")}}, "a number above 0"),
     ],
 )

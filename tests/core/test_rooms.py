@@ -43,6 +43,22 @@ def test_an_item_whose_last_share_finds_no_device_takes_nothing():
     assert take_from_room(room, ((), 0, (6000, 5000, 4000), None), 2) == (1, (), 0, (0, 0))
 
 
+@pytest.mark.parametrize(
+    ("room", "item"),
+    [
+        (((-1,), 0, ()), ((0,), 0, (), None)),
+        (((1,), 1, ()), ((1,), 0, (0,), None)),
+        (((1,), 1, ()), ((1,), -1, (), None)),
+        (((), 1, ()), ((1,), 0, (), None)),
+    ],
+)
+def test_a_room_or_request_that_makes_no_sense_is_refused(room, item):
+    with pytest.raises(ValueError):
+        take_from_room(room, item, 2)
+    with pytest.raises(ValueError):
+        LoadSearch([item], [room], [[]])
+
+
 def test_amounts_and_counts_whose_product_passes_64_bits_are_exact():
     assert take_from_room(((10**18,), 0, ()), ((3 * 10**17,), 0, (), None), 10**9) == (3, (10**17,), 0, ())
     assert take_from_room(((10**18,), 0, ()), ((10**20,), 0, (), None), 1)[0] == 0

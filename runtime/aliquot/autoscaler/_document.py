@@ -1,7 +1,7 @@
 """Values from a YAML file or a dict, which know their key and line when they turn out to be wrong."""
 
-import math
 import re
+import sys
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from numbers import Real
@@ -97,7 +97,8 @@ class Entry:
         return float(self.value)
 
     def _is_number(self) -> bool:
-        return isinstance(self.value, Real) and not isinstance(self.value, bool) and math.isfinite(self.value)
+        is_real = isinstance(self.value, Real) and not isinstance(self.value, bool)
+        return is_real and abs(self.value) <= sys.float_info.max  # Not so NaN, infinity or a vast int.
 
     def checked(self, check: Callable[[Any], T]) -> T:
         try:

@@ -15,7 +15,7 @@ from typing import NamedTuple
 import numpy as np
 
 from aliquot.autoscaler._packing.diving import most_used, whole_part
-from aliquot.autoscaler._packing.master import TOLERANCE, Floats, Master
+from aliquot.autoscaler._packing.master import TOLERANCE, Master
 from aliquot.autoscaler._packing.problem import Load, Packing, Problem, clipped
 
 _ROUNDS = 60
@@ -23,7 +23,7 @@ _TRIES = 16  # Dead ends, before a choice of bins is given up.
 
 
 class Effort(NamedTuple):
-    rounds: int  # Of the linear program.
+    work: int  # In all, as the master counts it.
     steps: tuple[int, ...]  # Of its searches. One that misses a load can rule out the best branch.
 
 
@@ -43,24 +43,24 @@ class _Branch(NamedTuple):
 class BranchAndBound:
     def __init__(self, master: Master, effort: Effort) -> None:
         self._master, self._effort = master, effort
-        self._rounds_left, self._tries = effort.rounds, 0
+        self._work_left, self._tries = effort.work, 0
 
     def improve(self, best: Packing) -> Packing:
         """Return the best packing of the master's problem that is found. It is never worse than `best`."""
         master, problem = self._master, self._master.problem
-        saving = _least_saving(problem)
+        saving = _least_saving(master)
         root = _root(problem, left_out=problem.score(best)[0])
         master.bound(*root)
         master.optimise(_ROUNDS, self._effort.steps)
         branches, ages = [(0, 0, root)], itertools.count()  # The cheapest first, and of those the newest.
-        while branches and self._rounds_left > 0:
-            branch, target = heapq.heappop(branches)[2], problem.objective(best) - saving
+        while branches and self._work_left > 0:
+            branch, target = heapq.heappop(branches)[2], master.objective_of(best) - saving
             if not self._reaches(master, branch, target):
                 continue
-            if not (children := _halves(problem, branch, master.totals)):
+            if not (children := _halves(master, branch)):
                 totals, self._tries = [round(total) for total in master.totals], _TRIES
                 found = self._fill(_with_totals(problem, totals), master.loads)
-                if found is not None and problem.objective(found) <= target:
+                if found is not None and master.objective_of(found) <= target:
                     best, children = found, [branch]  # It may hold better ones yet.
                 else:
                     children = list(_more_than(branch, totals))
@@ -70,7 +70,9 @@ class BranchAndBound:
 
     def _reaches(self, master: Master, branch: _Branch, target: float) -> bool:
         master.bound(*branch)
-        self._rounds_left -= master.optimise(_ROUNDS, self._effort.steps, good_enough=target)
+        before = master.work
+        master.optimise(_ROUNDS, self._effort.steps, good_enough=target)
+        self._work_left -= master.work - before
         return master.objective <= target
 
     def _fill(self, problem: Problem, known: Iterable[Load]) -> Packing | None:
@@ -81,14 +83,16 @@ class BranchAndBound:
             problem, (clipped(load, problem.counts) for load in known if problem.bins[load.bin].limit)
         )
         totals = (*(kind.limit for kind in problem.bins), *[0] * len(problem.counts))
-        price = sum(kind.cost * kind.limit for kind in problem.bins) + TOLERANCE * problem.penalty
+        price = sum(kind.cost * kind.limit for kind in problem.bins) + TOLERANCE * master.scale
         if not self._reaches(master, _Branch(totals, totals), price):
             self._tries -= 1
             return None
         usage = master.usage()
         choices = [whole_part(problem, usage), *(Counter([load]) for load in most_used(usage))]
         for choice in [choice for choice in choices if choice][:2]:
-            if self._tries > 0 and (rest := self._fill(problem.after(choice), master.loads)) is not None:
+            if self._tries <= 0 or self._work_left <= 0:
+                break
+            if (rest := self._fill(problem.after(choice), master.loads)) is not None:
                 return choice + rest
         return None
 
@@ -109,17 +113,20 @@ def _root(problem: Problem, left_out: int) -> _Branch:
     return _Branch((*owned, *[0] * len(most_left_out)), (*bins, *most_left_out))
 
 
-def _least_saving(problem: Problem) -> float:
+def _least_saving(master: Master) -> float:
     """Costs differ by a multiple of the prices' common divisor, so a bound any closer rules a branch out."""
-    costs = [Fraction(f"{kind.cost:.9g}") for kind in problem.bins]
+    costs = [Fraction(f"{kind.cost:.9g}") for kind in master.problem.bins]
     denominator = math.lcm(*(cost.denominator for cost in costs))
     divisor = math.gcd(*(int(cost * denominator) for cost in costs)) / denominator or 1.0
-    return max(divisor * 0.999, TOLERANCE * problem.penalty / 10)
+    return max(divisor * 0.999, TOLERANCE * master.scale)
 
 
-def _halves(problem: Problem, branch: _Branch, totals: Floats) -> list[_Branch]:
+def _halves(master: Master, branch: _Branch) -> list[_Branch]:
     """Split at the dearest total that is not whole. The half to be searched first comes last."""
-    costs = np.array([*(kind.cost for kind in problem.bins), *[problem.penalty] * len(problem.counts)])
+    problem, totals = master.problem, master.totals
+    costs = np.array(
+        [*(kind.cost / master.scale for kind in problem.bins), *[master.penalty] * len(problem.counts)]
+    )
     stakes = costs * (np.abs(totals - totals.round()) > TOLERANCE)
     at = int(stakes.argmax())
     if not stakes[at]:

@@ -17,10 +17,13 @@ def coarsen(problem: Problem) -> tuple[Problem, list[list[int]]]:
     hosts_left = {at for at, kind in enumerate(problem.bins) if kind.limit}
     placeable = [index for index, item in enumerate(problem.items) if not item.hosts.isdisjoint(hosts_left)]
     members = [[index] for index in placeable]
+    many = 2 * sum(problem.counts) / _MAX_KINDS  # One rare request must not round up a common one.
+    common = [[index] for index in placeable if problem.counts[index] >= many]
+    rare = [index for index in placeable if problem.counts[index] < many]
     for step in _STEPS:
         if len(members) <= _MAX_KINDS:
             break
-        members = _cells(problem, placeable, step)
+        members = common + _cells(problem, rare, step)
     items = tuple(_largest([problem.items[index] for index in indices]) for indices in members)
     counts = tuple(sum(problem.counts[index] for index in indices) for indices in members)
     return Problem(items, counts, problem.bins), members

@@ -1,5 +1,6 @@
 """Column generation: a linear program chooses among loads, and its dual prices suggest better ones."""
 
+import math
 from collections.abc import Iterable, Sequence
 
 import highspy
@@ -7,12 +8,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from aliquot._core import LoadSearch
-from aliquot.autoscaler._packing.problem import Load, Problem, clipped
+from aliquot.autoscaler._packing.problem import Load, Packing, Problem, clipped
 
 Floats = NDArray[np.float64]
 
 TOLERANCE = 1e-6
-_FRESH_STARTS = 4  # For each kind of bin, beside the loads in use.
+USUAL_PENALTY = 30.0
+_FRESH_STARTS = 24  # Shared among the kinds of bin, beside the loads in use.
+_WORK_PER_ROW = 2500  # In one round of the linear program, by the search's measure.
 _NEW_PER_ROUND = 120
 _LOADS_PER_ROW = 6
 _OVERFLOW_PENALTIES = 100
@@ -25,11 +28,13 @@ class Master:
     last, far dearer way to leave requests out keeps the program feasible under any bounds on the totals.
     """
 
-    def __init__(self, problem: Problem, start: Iterable[Load]) -> None:
-        self.problem = problem
+    def __init__(self, problem: Problem, start: Iterable[Load], penalty: float = USUAL_PENALTY) -> None:
+        """`penalty` is the cost of leaving a request out, in costs of the dearest bin."""
+        self.problem, self.penalty = problem, penalty
+        self._solver_work = 0
         self.totals = self._usage = self._duals = np.zeros(0)
         self.objective = 0.0
-        self._scale = max(kind.cost for kind in problem.bins) or 1.0
+        self.scale = max(kind.cost for kind in problem.bins) or 1.0
         self.loads: dict[Load, None] = {}
         items, bins = range(len(problem.items)), range(len(problem.bins))
         guests = [[at for at in items if kind in problem.items[at].hosts] for kind in bins]
@@ -41,8 +46,8 @@ class Master:
         for _ in (*items, *bins):
             highs.addRow(0, highspy.kHighsInf, 0, np.empty(0, np.int32), np.empty(0))
         self._add_columns([(problem.bins[at].cost, [(len(items) + at, 1)]) for at in bins])
-        for penalty in (problem.penalty, problem.penalty * _OVERFLOW_PENALTIES):
-            self._add_columns([(penalty, [(at, 1)]) for at in items])
+        for each in (penalty, penalty * _OVERFLOW_PENALTIES):
+            self._add_columns([(each * self.scale, [(at, 1)]) for at in items])
         self._first_load = len(bins) + 2 * len(items)
         self.add(start)
         self.restrict(problem)
@@ -69,21 +74,28 @@ class Master:
         columns = np.arange(len(most), dtype=np.int32)
         self._highs.changeColsBounds(len(most), columns, np.array(least, float), np.array(most, float))
 
-    def optimise(self, rounds: int, steps: Sequence[int], good_enough: float = 0.0) -> int:
-        """Add better loads until the objective is `good_enough`, or none is found. Return the rounds taken.
+    def optimise(self, rounds: int, steps: Sequence[int], good_enough: float = 0.0) -> None:
+        """Add better loads until the objective is `good_enough`, or none is found.
 
         A round tries searches of each number of `steps`, until one finds some.
         """
         self._solve()
-        for taken in range(1, rounds + 1):
+        for _ in range(rounds):
             if self.objective <= good_enough:
-                return taken
+                break
             if not (better := next(filter(None, map(self._better_loads, steps)), None)):
-                return taken
+                break
             self._forget_poor_loads()
             self.add(better)
             self._solve()
-        return rounds
+
+    def objective_of(self, packing: Packing) -> float:
+        left_out, cost = self.problem.score(packing)
+        return left_out * self.penalty * self.scale + cost
+
+    @property
+    def work(self) -> int:
+        return self._search.work + self._solver_work
 
     @property
     def prices(self) -> list[float]:
@@ -98,7 +110,8 @@ class Master:
     def _better_loads(self, steps: int) -> list[Load]:
         counts = self.problem.counts
         rents = self._duals[len(counts) :].tolist()
-        starts = [*self.usage(), *[Load(kind, ()) for kind in self._kinds] * _FRESH_STARTS]
+        empty = [Load(kind, ()) for kind in self._kinds]
+        starts = [*self.usage(), *empty * max(1, _FRESH_STARTS // max(1, len(empty)))]
         gains = {
             Load(kind, contents): (price - rents[kind]) / (rents[kind] + 1e-3)
             for price, kind, contents in self._search.enrich(starts, self.prices, counts, steps)
@@ -115,11 +128,20 @@ class Master:
 
     def _solve(self) -> None:
         self._highs.run()
+        self._solver_work += _WORK_PER_ROW * self._highs.getNumRow()
+        if self._highs.getModelStatus() != highspy.HighsModelStatus.kOptimal:
+            # Numerical trouble. With no loads and no prices to go on, callers keep what they have.
+            self.objective, self._usage, self._duals = (
+                math.inf,
+                np.zeros(0),
+                np.zeros(self._highs.getNumRow()),
+            )
+            return
         solution = self._highs.getSolution()
         values, self._duals = np.array(solution.col_value), np.array(solution.row_dual)
         self.totals = values[: len(self._duals)]
         self._usage = values[self._first_load :]
-        self.objective = self._highs.getObjectiveValue() * self._scale
+        self.objective = self._highs.getObjectiveValue() * self.scale
 
     def _remove(self, doomed: list[bool]) -> None:
         columns = np.flatnonzero(doomed).astype(np.int32) + self._first_load
@@ -130,7 +152,7 @@ class Master:
     def _add_columns(self, columns: list[tuple[float, list[tuple[int, int]]]]) -> None:
         if not columns:
             return
-        costs = np.array([cost for cost, _ in columns]) / self._scale
+        costs = np.array([cost for cost, _ in columns]) / self.scale
         starts = np.cumsum([0, *(len(entries) for _, entries in columns[:-1])], dtype=np.int32)
         rows, values = np.array([entry for _, entries in columns for entry in entries]).T
         bounds = np.zeros(len(costs)), np.full(len(costs), highspy.kHighsInf)

@@ -55,11 +55,6 @@ class Problem(NamedTuple):
     counts: tuple[int, ...]
     bins: tuple[Bin, ...]
 
-    @property
-    def penalty(self) -> float:
-        """The cost of leaving a request out: so high that buying a node for it is always better."""
-        return 10 * sum(kind.cost for kind in self.bins) or 1.0
-
     def after(self, packing: Packing) -> "Problem":
         """The requests and bins that the packing leaves."""
         counts, limits = list(self.counts), [kind.limit for kind in self.bins]
@@ -74,10 +69,6 @@ class Problem(NamedTuple):
         """Requests left out, then cost. Lower is better."""
         cost = sum(self.bins[load.bin].cost * copies for load, copies in packing.items())
         return sum(self.after(packing).counts), float(f"{cost:.12g}")
-
-    def objective(self, packing: Packing) -> float:
-        left_out, cost = self.score(packing)
-        return left_out * self.penalty + cost
 
 
 def clipped(load: Load, counts: Sequence[int]) -> Load:
