@@ -8,19 +8,18 @@ from aliquot.autoscaler._packing.problem import Load, Packing, Problem, clipped
 _FIRST_ROUNDS = 40
 _ROUNDS_AFTER_LEAP = 8  # When most requests were just fixed, the loads found so far suit the rest poorly.
 _ROUNDS_AFTER_STEP = 2
-_STEPS = 12, 48
 _MAX_DIVES = 24
 
 
-def dive(master: Master, until_left: int) -> Packing:
-    """Return loads for all but about `until_left` requests. The rest remain the master's problem."""
+def dive(master: Master, steps: tuple[int, ...]) -> Packing:
+    """Return the loads in the order that they were fixed. What is left remains the master's problem."""
     fixed: Packing = Counter()
     rounds = _FIRST_ROUNDS
     for _ in range(_MAX_DIVES):
         before = sum(master.problem.counts)
-        if before <= until_left:
+        if not before:
             break
-        master.optimise(rounds, _STEPS)
+        master.optimise(rounds, steps)
         usage = master.usage()
         if not (chosen := whole_part(master.problem, usage) or _best_quarter(master.problem, usage)):
             break
