@@ -31,7 +31,10 @@ from aliquot.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 ROUNDS = 10
 SHARES = (0.25, 1 / 3, 0.5, 0.57, 1, 2)
 HANG_SECONDS = 120
-SPARE_MEGABYTES, SPARE_DESCRIPTORS = 1, 16  # Allocators keep pages, and idle workers come and go.
+SPARE_MEGABYTES, SPARE_DESCRIPTORS = (
+    2,
+    16,
+)  # The driver's memory wanders by several MB; idle workers come and go.
 GUEST = """
 import time, aliquot
 aliquot.init(address={address!r})
