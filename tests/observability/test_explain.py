@@ -190,7 +190,8 @@ def test_running_tasks_are_named_by_what_they_run_now(occupy):
     aliquot.get([echo.remote() for _ in range(20)])
     _running = [occupy(hold.options(name=name)) for name in ("left", "right")]
 
-    text = explain(echo.remote())
+    # With the same options, it could be sent ahead to a busy worker, and would then wait for that one.
+    text = explain(echo.options(max_retries=0).remote())
 
     assert text.startswith("The task echo needs 1 CPU; none is free, with all held by the task ")
     assert sorted(re.findall(r"the task (\w+) \(pid", text)) == ["left", "right"]
