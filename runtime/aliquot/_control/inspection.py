@@ -16,6 +16,7 @@ from aliquot._control.state import State
 from aliquot._wire import messages
 from aliquot._wire.payloads import STORED, failure_text
 from aliquot._wire.specs import Printout
+from aliquot._wording import as_floats
 
 Row = dict[str, Any]
 
@@ -132,7 +133,7 @@ def node_rows(state: State, asker: Asker) -> list[Row]:
             "is_head_node": node.spec.head,
             "state": "DEAD" if node.death else "ALIVE",
             "state_message": node.death or None,
-            "resources_total": overview.as_floats(node.spec.amounts),
+            "resources_total": as_floats(node.spec.amounts),
             "labels": node.spec.labels,
         }
         for node in (*state.nodes_by_number.values(), *reversed(state.lost_nodes))
@@ -172,8 +173,8 @@ def _actor_row(state: State, actor: Actor) -> Row:
     gpus = history.facts_of(state.ledger, worker).gpus if worker else ()
     return describe_actor(actor) | {
         "ray_namespace": actor.spec.namespace,
-        "required_resources": overview.as_floats(dict(actor.spec.needs.amounts)),
-        "gpus": overview.as_floats(dict(gpus)),
+        "required_resources": as_floats(dict(actor.spec.needs.amounts)),
+        "gpus": as_floats(dict(gpus)),
         "placement_group_id": f"{group.spec.id:016x}" if group else None,
         "bundles": [state.ledger.grant_bundle(grant) for grant in worker.grants] if group and worker else [],
     }
@@ -189,7 +190,7 @@ def _group_row(state: State, group: Group) -> Row:
             if node and number
             else []
         )
-        resources = overview.as_floats(dict(amounts))
+        resources = as_floats(dict(amounts))
         bundles.append({"unit_resources": resources, "node_id": node and node.spec.id, "gpu_ids": devices})
     return {
         "placement_group_id": f"{group.spec.id:016x}",

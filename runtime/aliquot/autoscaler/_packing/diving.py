@@ -29,11 +29,6 @@ def dive(master: Master, steps: tuple[int, ...]) -> Packing:
     return fixed
 
 
-def whole_part(rest: Problem, usage: dict[Load, float]) -> Packing:
-    whole = {load: int(usage[load] + TOLERANCE) for load in most_used(usage)}
-    return _within(rest, whole)
-
-
 def most_used(usage: dict[Load, float]) -> list[Load]:
     return sorted(usage, key=lambda load: -usage[load])
 
@@ -51,11 +46,12 @@ def _best_quarter(rest: Problem, usage: dict[Load, float]) -> Packing:
     return chosen
 
 
-def _within(rest: Problem, loads: dict[Load, int]) -> Packing:
+def whole_part(rest: Problem, usage: dict[Load, float]) -> Packing:
     """The solution may cover a request more often than it is made. Later loads then hold less."""
     counts = list(rest.counts)
     chosen: Packing = Counter()
-    for load, wanted in loads.items():
+    for load in most_used(usage):
+        wanted = int(usage[load] + TOLERANCE)
         while wanted and (load := clipped(load, counts)).contents:
             copies = min(wanted, *(counts[item] // count for item, count in load.contents))
             for item, count in load.contents:

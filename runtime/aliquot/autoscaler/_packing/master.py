@@ -5,12 +5,9 @@ from collections.abc import Iterable, Sequence
 
 import highspy
 import numpy as np
-from numpy.typing import NDArray
 
 from aliquot._core import LoadSearch
 from aliquot.autoscaler._packing.problem import Load, Packing, Problem, clipped
-
-Floats = NDArray[np.float64]
 
 TOLERANCE = 1e-6
 USUAL_PENALTY = 30.0
