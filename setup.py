@@ -8,7 +8,7 @@ from setuptools import Extension, setup
 core = Extension(
     "aliquot._core",
     sources=["_core/module.pyx"],
-    depends=sorted(str(path) for path in Path("_core").iterdir()),
+    depends=sorted(str(path) for path in Path("_core").rglob("*.*")),
     include_dirs=["_core"],
     language="c++",
     extra_compile_args=["-std=c++17", "-O2", "-g0"],

@@ -23,7 +23,7 @@ from typing import Any, NamedTuple
 import psutil
 
 import aliquot
-from aliquot._control.state import HISTORY
+from aliquot._control.state.state import HISTORY
 from aliquot.exceptions import ActorPlacementGroupRemoved, TaskPlacementGroupRemoved
 from aliquot.util import placement_group, remove_placement_group
 from aliquot.util.scheduling_strategies import PlacementGroupSchedulingStrategy

@@ -11,7 +11,7 @@ import time
 import psutil
 import uvloop
 
-from aliquot._node.supervisor import Exit, Launch, Supervisor
+from aliquot._node.processes.supervisor import Exit, Launch, Supervisor
 
 WORKER_IMPORTS = ("asyncio", "msgpack", "cloudpickle", "uvloop")
 

@@ -5,12 +5,12 @@ __version__ = "0.1.0"
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from aliquot import actor, exceptions, remote_function, runtime_context, runtime_env, util
+    from aliquot._api.calls.decorator import remote
     from aliquot._api.cluster import available_resources, cluster_resources, nodes
-    from aliquot._api.decorator import remote
     from aliquot._api.lifecycle import init, is_initialized, shutdown
     from aliquot._api.objects import cancel, get, put, wait
     from aliquot._api.observing import explain, timeline
-    from aliquot._client.streams import ObjectRefGenerator
+    from aliquot._client.state.streams import ObjectRefGenerator
     from aliquot._core import ObjectRef
     from aliquot.actor import get_actor, kill, method
     from aliquot.runtime_context import get_gpu_ids, get_resource_ids, get_runtime_context
@@ -48,11 +48,11 @@ __all__ = [
 # Names load on first use, because the agent imports this package too and has no use for them.
 _HOMES = {
     "_api.cluster": ("available_resources", "cluster_resources", "nodes"),
-    "_api.decorator": ("remote",),
+    "_api.calls.decorator": ("remote",),
     "_api.lifecycle": ("init", "is_initialized", "shutdown"),
     "_api.objects": ("cancel", "get", "put", "wait"),
     "_api.observing": ("explain", "timeline"),
-    "_client.streams": ("ObjectRefGenerator",),
+    "_client.state.streams": ("ObjectRefGenerator",),
     "_core": ("ObjectRef",),
     "actor": ("get_actor", "kill", "method"),
     "runtime_context": ("get_gpu_ids", "get_resource_ids", "get_runtime_context"),

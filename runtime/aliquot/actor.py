@@ -7,13 +7,15 @@ import functools
 from collections.abc import Callable, Mapping
 from typing import Any, Generic, NoReturn, TypeVar
 
-from aliquot._api import handles, methods, requests
-from aliquot._api.code import Code
-from aliquot._api.handles import ActorHandle, ActorMethod
-from aliquot._api.signatures import Signature, parameters_of
-from aliquot._client import current, submit
+from aliquot._api.calls import handles, methods
+from aliquot._api.calls.code import Code
+from aliquot._api.calls.handles import ActorHandle, ActorMethod
+from aliquot._api.calls.signatures import Signature, parameters_of
+from aliquot._api.options import specs
+from aliquot._api.options.checks import check_actor_options, check_method_options
+from aliquot._client import current
+from aliquot._client.shell import submit
 from aliquot._core import ObjectRef
-from aliquot._options import check_actor_options, check_method_options
 from aliquot._wire import messages
 from aliquot._wire.payloads import failure
 from aliquot._wire.specs import ActorSpec
@@ -49,7 +51,7 @@ class ActorClass(Generic[_T]):
         self.__ray_actor_class__ = cls
         self.__name__, self.__module__, self.__doc__ = cls.__name__, cls.__module__, cls.__doc__
         self._aliquot_class = _Class(cls)
-        self._aliquot_options = requests.overlay({}, options, check_actor_options(options))
+        self._aliquot_options = specs.overlay({}, options, check_actor_options(options))
 
     def remote(self, /, *args: Any, **kwargs: Any) -> ActorHandle[_T]:
         """Create the actor. A reference among the arguments arrives as its value."""
@@ -68,7 +70,7 @@ class ActorClass(Generic[_T]):
         """The same class, with these options laid over its own."""
         copy: ActorClass[_T] = object.__new__(type(self))
         vars(copy).update(vars(self))
-        copy._aliquot_options = requests.overlay(self._aliquot_options, options, check_actor_options(options))
+        copy._aliquot_options = specs.overlay(self._aliquot_options, options, check_actor_options(options))
         return copy
 
     def __getattr__(self, name: str) -> Any:
@@ -157,7 +159,7 @@ def _create(code: _Class, options: Mapping[str, Any], args: tuple[Any, ...], kwa
     if client.failure is not None:
         objects.unpack(client.failure)
     code.signature.check(args, kwargs)
-    request = requests.request_for(name, options, context, is_actor=True)
+    request = specs.request_for(name, options, context, is_actor=True)
     is_async = any(each.is_async for each in code.methods.values())
     concurrency = options.get("max_concurrency", _DEFAULT_ASYNC_CONCURRENCY if is_async else 1)
     interface = _interface(code, options, concurrent=is_async or concurrency > 1)

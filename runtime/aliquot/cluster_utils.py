@@ -19,7 +19,7 @@ _DEFAULTS: dict[str, Any] = {"num_cpus": 1, "num_gpus": 0, "object_store_memory"
 _RENAMED = {"_memory": "memory", "_temp_dir": "object_spilling_directory"}
 _BOOT = (
     "import json, sys; sys.path.append(sys.argv[1]); "
-    "from aliquot._node.networked import serve_for_parent; serve_for_parent(**json.loads(sys.argv[2]))"
+    "from aliquot._node.start.networked import serve_for_parent; serve_for_parent(**json.loads(sys.argv[2]))"
 )
 
 

@@ -7,15 +7,16 @@ import inspect
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, Generic, NoReturn, ParamSpec, TypeVar, overload
 
-from aliquot._api import requests
-from aliquot._api.code import Code
-from aliquot._api.signatures import Signature, parameters_of
-from aliquot._client import current, submit
-from aliquot._options import check_task_options
+from aliquot._api.calls.code import Code
+from aliquot._api.calls.signatures import Signature, parameters_of
+from aliquot._api.options import specs
+from aliquot._api.options.checks import check_task_options
+from aliquot._client import current
+from aliquot._client.shell import submit
 from aliquot._wire.specs import TaskSpec
 
 if TYPE_CHECKING:
-    from aliquot._api.typed_calls import Takes1, Takes2, Takes3, Takes4
+    from aliquot._api.calls.typed_calls import Takes1, Takes2, Takes3, Takes4
     from aliquot._core import Invoker, ObjectRef
 
 __all__ = ["RemoteFunction"]
@@ -48,7 +49,7 @@ class RemoteFunction(Generic[_P, _R]):
         self._code = Code(function)
         self._signature = Signature(self._name, parameters_of(function))
         self._is_generator = inspect.isgeneratorfunction(function)
-        self._options = requests.overlay({}, options, check_task_options(options))
+        self._options = specs.overlay({}, options, check_task_options(options))
 
     if TYPE_CHECKING:
 
@@ -105,7 +106,7 @@ class RemoteFunction(Generic[_P, _R]):
         """The same function, with these options laid over its own."""
         copy: RemoteFunction[_P, _R] = object.__new__(type(self))
         vars(copy).update(self.__getstate__())
-        copy._options = requests.overlay(self._options, options, check_task_options(options))
+        copy._options = specs.overlay(self._options, options, check_task_options(options))
         return copy
 
     def __call__(self, *args: Any, **kwargs: Any) -> NoReturn:
@@ -120,12 +121,12 @@ class RemoteFunction(Generic[_P, _R]):
     def _find_route(self) -> Invoker:
         context, options = current.require(), self._options
         client = context.client
-        request = requests.request_for(self._name, options, context, is_actor=False)
+        request = specs.request_for(self._name, options, context, is_actor=False)
         function, pins = self._code.packed(client)
         # Only a process's exit is sure to free a GPU's memory.
         max_calls = options.get("max_calls", int("GPU" in dict(request.needs.amounts)))
         retries = options.get("max_retries", _DEFAULT_RETRIES)
-        spec = requests.call_spec(self._name, options, self._is_generator, client)._replace(
+        spec = specs.call_spec(self._name, options, self._is_generator, client)._replace(
             function=function,
             function_id=self._code.id,
             max_calls=max_calls,

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from aliquot._api import handles
+from aliquot._api.calls import handles
 from aliquot._client import current
 from aliquot._core import from_units
 from aliquot._wire.specs import Grant

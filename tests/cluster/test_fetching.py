@@ -7,9 +7,9 @@ import pytest
 import uvloop
 
 import aliquot
-from aliquot._node.neighbours import Neighbours
-from aliquot._node.object_store import ObjectStore
-from aliquot._node.transfer import serve_blobs
+from aliquot._node.cluster.neighbours import Neighbours
+from aliquot._node.store.object_store import ObjectStore
+from aliquot._node.store.transfer import serve_blobs
 from aliquot._wire import messages
 from aliquot._wire.security import Security
 from aliquot.exceptions import ObjectLostError

@@ -2,8 +2,8 @@ import os
 
 import pytest
 
-from aliquot._node import packages
-from aliquot._node.packages import Source
+from aliquot._node.code import packages
+from aliquot._node.code.packages import Source
 from aliquot.exceptions import RuntimeEnvSetupError
 
 

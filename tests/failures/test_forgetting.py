@@ -5,8 +5,9 @@ import weakref
 
 import pytest
 
-from aliquot._control import groups, holdings
 from aliquot._control.controller import Controller
+from aliquot._control.views import holdings
+from aliquot._control.work import groups
 from aliquot._wire import messages
 from aliquot._wire.specs import Needs
 from tests.fuzz.targets import GROUP, HALF_GPU, JOIN, NODE, SENDER, SHARE, actor

@@ -5,7 +5,7 @@ import sys
 
 import uvloop
 
-from aliquot._node.supervisor import Supervisor
+from aliquot._node.processes.supervisor import Supervisor
 from tests.node.harness import ENTRY, launch
 
 

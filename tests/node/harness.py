@@ -9,7 +9,7 @@ from pathlib import Path
 import psutil
 
 import aliquot
-from aliquot._node.supervisor import Launch, Supervisor
+from aliquot._node.processes.supervisor import Launch, Supervisor
 
 ENTRY = "tests.node.entries:main"
 PATHS = (str(Path(__file__).parents[2]), str(Path(aliquot.__file__).parents[1]))

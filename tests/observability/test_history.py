@@ -1,6 +1,6 @@
 from types import SimpleNamespace
 
-from aliquot._control import history
+from aliquot._control.state import history
 from aliquot._wire.messages import Printed
 
 

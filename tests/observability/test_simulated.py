@@ -4,8 +4,8 @@ from collections import Counter
 
 import pytest
 
-from aliquot._control import inspection
 from aliquot._control.controller import Controller
+from aliquot._control.views import inspection
 from aliquot._core import CLUSTER, WHOLE, encode_message
 from tests.simulation.world import World
 

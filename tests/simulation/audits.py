@@ -2,9 +2,10 @@
 
 from collections import Counter
 
-from aliquot._control import groups, resources
-from aliquot._control.reasons import Reasons
-from aliquot._control.records import ActorState, GroupState
+from aliquot._control.state.records import ActorState, GroupState
+from aliquot._control.views import resources
+from aliquot._control.views.reasons import Reasons
+from aliquot._control.work import groups
 from aliquot._core import CLUSTER, WHOLE
 from aliquot._wire.payloads import references_in
 from tests.simulation.violations import require

@@ -2,7 +2,8 @@ import re
 
 import pytest
 
-from aliquot._control import actors, controller, leases, objects, workers
+from aliquot._control import controller
+from aliquot._control.work import actors, leases, objects, workers
 from aliquot._wire import messages
 from tests.simulation.violations import Violation
 from tests.simulation.world import World

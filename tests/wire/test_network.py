@@ -7,8 +7,8 @@ import subprocess
 import pytest
 import uvloop
 
-from aliquot._node.object_store import ObjectStore
-from aliquot._node.transfer import BlobFetcher, serve_blobs
+from aliquot._node.store.object_store import ObjectStore
+from aliquot._node.store.transfer import BlobFetcher, serve_blobs
 from aliquot._wire import network
 from aliquot._wire.addresses import split_address
 from aliquot._wire.network import Listener, dial

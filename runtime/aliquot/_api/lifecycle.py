@@ -7,10 +7,10 @@ import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+from aliquot._api.options.checks import check_init_options, check_task_options
 from aliquot._client import current, session
 from aliquot._core import WHOLE, from_units, to_units
 from aliquot._labels import validate_labels
-from aliquot._options import check_init_options, check_task_options
 from aliquot.util.placement_group import PlacementGroup, get_placement_group, placement_group
 
 SMALLEST_STORE = 1 << 20

@@ -7,7 +7,7 @@ from typing import Any, NoReturn, TypeVar, overload
 
 from aliquot._client import current
 from aliquot._client.client import Client
-from aliquot._client.streams import ObjectRefGenerator
+from aliquot._client.state.streams import ObjectRefGenerator
 from aliquot._core import ObjectRef, count_ready, load_all, split_ready
 from aliquot.exceptions import GetTimeoutError
 

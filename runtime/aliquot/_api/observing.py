@@ -6,9 +6,9 @@ import json
 import os
 from typing import Any
 
-from aliquot._api.handles import ActorHandle
+from aliquot._api.calls.handles import ActorHandle
 from aliquot._client import current
-from aliquot._client.streams import ObjectRefGenerator
+from aliquot._client.state.streams import ObjectRefGenerator
 from aliquot._core import ObjectRef
 from aliquot.util.placement_group import PlacementGroup
 

@@ -8,13 +8,13 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, Protocol
 
-from aliquot._client import standing
-from aliquot._client.actor_lane import ActorLane
-from aliquot._client.background import Background
-from aliquot._client.inputs import Inputs
-from aliquot._client.links import Links
-from aliquot._client.objects import Objects
-from aliquot._client.task_lane import TaskLane
+from aliquot._client.shell.background import Background
+from aliquot._client.shell.values import Objects
+from aliquot._client.state import call_status
+from aliquot._client.state.actor_lane import ActorLane
+from aliquot._client.state.inputs import Inputs
+from aliquot._client.state.links import Links
+from aliquot._client.state.task_lane import TaskLane
 from aliquot._core import Call, Channel, Hub, Ids, ObjectRef, Template, block_on, decode_message
 from aliquot._wire import messages
 from aliquot._wire.calls import CallSpec
@@ -71,7 +71,7 @@ class Client:
             messages.LeaseClosed: self.links.on_lease_closed,
             messages.WorkerGone: self.links.on_worker_gone,
             messages.Output: _print_output,
-            messages.Inquiry: lambda inquiry: standing.on_inquiry(self, inquiry),
+            messages.Inquiry: lambda inquiry: call_status.on_inquiry(self, inquiry),
         }
 
     def start(self, channel: Channel, early_frames: list[Any]) -> None:

@@ -18,7 +18,7 @@ EXIT_SECONDS = 10.0
 _BOOT = (
     "import marshal, sys; paths, *settings = marshal.load(sys.stdin.buffer); "
     "sys.path[:] = [path for path in sys.path if path] + paths; "
-    "from aliquot._node.embedded import main; main(int(sys.argv[1]), *settings)"
+    "from aliquot._node.start.embedded import main; main(int(sys.argv[1]), *settings)"
 )
 
 

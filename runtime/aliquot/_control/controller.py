@@ -3,21 +3,10 @@
 from collections.abc import Callable
 from typing import Any
 
-from aliquot._control import (
-    actors,
-    endings,
-    groups,
-    inspection,
-    leases,
-    membership,
-    objects,
-    queries,
-    scheduler,
-    stalls,
-    workers,
-)
-from aliquot._control.records import Client, Node, Send
-from aliquot._control.state import State
+from aliquot._control.state.records import Client, Node, Send
+from aliquot._control.state.state import State
+from aliquot._control.views import inspection, queries, stalls
+from aliquot._control.work import actors, endings, groups, leases, membership, objects, scheduler, workers
 from aliquot._core import FrameError
 from aliquot._wire import messages
 

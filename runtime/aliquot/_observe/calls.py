@@ -6,7 +6,7 @@ import heapq
 from collections import Counter
 from typing import Any, NamedTuple
 
-from aliquot._client.standing import Standing
+from aliquot._client.state.call_status import Standing
 from aliquot._core import from_units
 from aliquot._observe.observer import Observer
 from aliquot._wire.calls import CallRecord

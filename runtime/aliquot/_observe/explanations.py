@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-from aliquot._client import standing
-from aliquot._client.standing import Standing
+from aliquot._client.state import call_status
+from aliquot._client.state.call_status import Standing
 from aliquot._core import ObjectRef
 from aliquot._observe.observer import Observer, Running
 from aliquot._wording import counted, duration, series
@@ -43,7 +43,7 @@ def of_reference(observer: Observer, ref: ObjectRef[Any]) -> str:
     with client.guard:
         if ref._done:
             return f"{ref} has failed: get() raises its error." if ref._failed else f"{ref} is ready."
-        found = standing.of_reference(client, ref)
+        found = call_status.of_reference(client, ref)
     return str(_Trail(observer).follow(found))
 
 

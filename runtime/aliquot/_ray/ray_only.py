@@ -6,7 +6,7 @@ from typing import Any
 
 import aliquot
 from aliquot import util
-from aliquot._api.ids import ActorID, PlacementGroupID
+from aliquot._api.options.ids import ActorID, PlacementGroupID
 from aliquot._client.current import client
 from aliquot._client.queries import ask
 from aliquot._core import from_units

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 import cloudpickle
 
-from aliquot._store import arrays, culprit
+from aliquot._store import arrays, unpicklable
 from aliquot._store.layout import Chunk, Pickled, unpack
 from aliquot.exceptions import RayError
 
@@ -69,7 +69,7 @@ def dumps(value: object) -> bytes | Pickled:
     except (MemoryError, RayError):
         raise
     except Exception as error:
-        raise TypeError(culprit.describe(value, pickler.latest, error)) from error
+        raise TypeError(unpicklable.describe(value, pickler.latest, error)) from error
     stream = pickler.stream
     if len(stream) > 1 or pickler.buffers.out_of_band:
         return _assemble(stream, pickler.buffers.finish())

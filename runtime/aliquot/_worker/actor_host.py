@@ -9,7 +9,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, Protocol
 
-from aliquot._api.methods import Interface
+from aliquot._api.calls.methods import Interface
 from aliquot._client import current
 from aliquot._client.client import Client
 from aliquot._core import Board, Received, Target

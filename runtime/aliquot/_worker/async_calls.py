@@ -16,7 +16,7 @@ from typing import Any
 import uvloop
 
 from aliquot._client import current
-from aliquot._client.awaiting import LoopReader
+from aliquot._client.shell.awaiting import LoopReader
 from aliquot._core import Received
 from aliquot._wire import calls
 from aliquot._worker.worker import Worker

@@ -7,8 +7,7 @@ import traceback
 from typing import Any
 
 from aliquot import _ray, _runtime_env
-from aliquot._api import everything  # noqa: F401  Loaded before the fork, not in each worker.
-from aliquot._client import awaiting, current  # noqa: F401
+from aliquot._client import current
 from aliquot._client.client import Client
 from aliquot._core import Board, Channel, decode_message
 from aliquot._wire import messages

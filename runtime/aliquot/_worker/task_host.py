@@ -13,7 +13,7 @@ from aliquot._client import current
 from aliquot._client.client import Client
 from aliquot._core import Board, Received, Target
 from aliquot._wire import messages
-from aliquot._worker import bequest
+from aliquot._worker import handoff
 from aliquot._worker.worker import Worker
 
 FIRST_CALL_SECONDS = 1.0  # A lease that nobody uses ends after this.
@@ -62,7 +62,7 @@ class TaskHost(Worker):
                 self._end_lease(call.lease)
             del call  # It holds its function, and all that this has captured.
         if self.grant.gpus:
-            bequest.leave_unsent_calls(self.client)
+            handoff.leave_unsent_calls(self.client)
         self.finish_own_calls()
 
     def load(self, target: Target) -> Callable[..., Any]:

@@ -19,8 +19,8 @@ from aliquot._wire import local
 from aliquot._wire.addresses import DEFAULT_PORT
 
 if TYPE_CHECKING:
-    from aliquot._node.agent import Agent
-    from aliquot._node.networked import Plan
+    from aliquot._node.agent.agent import Agent
+    from aliquot._node.start.networked import Plan
 
 _STOP_SECONDS = 10.0
 
@@ -56,8 +56,8 @@ def start(
 ) -> None:
     """Start this machine's agent: a cluster's head, or a node of it."""
     from aliquot._api.lifecycle import node_options
-    from aliquot._node.networked import Plan
-    from aliquot._node.resources import NodeOptions
+    from aliquot._node.machine.resources import NodeOptions
+    from aliquot._node.start.networked import Plan
 
     if head == bool(address):
         raise click.UsageError("Give --head to start a cluster, or --address HOST:PORT to join one.")
@@ -72,7 +72,7 @@ def start(
 def _run(plan: Plan, on_ready: Callable[[], None]) -> NoReturn:
     import uvloop
 
-    from aliquot._node.networked import serve
+    from aliquot._node.start.networked import serve
 
     def announce(agent: Agent) -> None:
         for warning in agent.inventory.warnings:
@@ -180,6 +180,6 @@ def stop(address: str | None) -> None:
 
 
 def _is_running(process: Any) -> bool:
-    from aliquot._node import linux
+    from aliquot._node.machine import linux
 
     return process.is_running() and linux.is_running(process.pid)

@@ -94,6 +94,6 @@ def actor_death(actor: Any) -> ObjectRef[str]:
 
 
 def _reference_of(actor: Any, function: str) -> ObjectRef[Any]:
-    from aliquot._api.handles import reference_of  # That module needs this package's placement groups.
+    from aliquot._api.calls.handles import reference_of  # That module needs this package's placement groups.
 
     return reference_of(actor, function)

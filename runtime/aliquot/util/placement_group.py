@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from aliquot._api.ids import PlacementGroupID
+from aliquot._api.options.ids import PlacementGroupID
 from aliquot._client import current
 from aliquot._client.client import Client
 from aliquot._core import MAX_BUNDLES, ObjectRef, to_gpu_units, to_units

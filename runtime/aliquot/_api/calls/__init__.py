@@ -1,0 +1,1 @@
+"""Remote functions, actor classes and handles."""

@@ -1,0 +1,1 @@
+"""Checks what a program asks for, and turns it into specs."""

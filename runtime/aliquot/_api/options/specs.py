@@ -1,0 +1,188 @@
+"""Turns checked options into what the controller and the workers are told."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from aliquot import _runtime_env
+from aliquot._api.options.checks import amounts_of
+from aliquot._client.client import Client
+from aliquot._client.current import Context
+from aliquot._core import WHOLE, encode_message, from_units
+from aliquot._wire.calls import EVERYTHING, STREAMING, CallSpec
+from aliquot._wire.specs import Needs
+from aliquot.util.placement_group import PlacementGroup, PlacementGroupID
+from aliquot.util.scheduling_strategies import (
+    NodeAffinitySchedulingStrategy,
+    PlacementGroupSchedulingStrategy,
+)
+
+_PLACEMENT_OPTIONS = (
+    "scheduling_strategy",
+    "placement_group",
+    "placement_group_bundle_index",
+    "placement_group_capture_child_tasks",
+)
+
+
+class Request(NamedTuple):
+    needs: Needs
+    runtime_env: bytes
+    captures_children: bool
+
+
+def overlay(base: Mapping[str, Any], given: Mapping[str, Any], checked: Mapping[str, Any]) -> dict[str, Any]:
+    """Lay `.options()` over earlier ones. Either way of saying where to run replaces both."""
+    merged = {name: value for name, value in base.items() if name not in given}  # None restores a default.
+    leaves_group = "placement_group" in given and given["placement_group"] is None
+    if leaves_group or "scheduling_strategy" in checked or "placement_group" in checked:
+        for name in _PLACEMENT_OPTIONS:
+            merged.pop(name, None)
+    if leaves_group:
+        merged["scheduling_strategy"] = "DEFAULT"
+    return merged | dict(checked)
+
+
+def request_for(name: str, options: Mapping[str, Any], context: Context, is_actor: bool) -> Request:
+    amounts = amounts_of(options)
+    holds_nothing = is_actor and not amounts.keys() - {"memory"}
+    default_cpu = "CPU" not in amounts and not holds_nothing
+    if default_cpu:
+        amounts["CPU"] = WHOLE
+    strategy = options.get("scheduling_strategy")
+    group, bundles, captures = _group_of(options, context)
+    pinned = isinstance(strategy, NodeAffinitySchedulingStrategy)
+    needs = Needs(
+        amounts=tuple(sorted((resource, units) for resource, units in amounts.items() if units)),
+        default_cpu=default_cpu,
+        group=0 if group is None else int(group.id),
+        bundles=bundles,
+        selector=tuple(sorted(options.get("label_selector", {}).items())),
+        node=strategy.node_id if pinned else "",  # type: ignore[union-attr]
+        soft=pinned and strategy.soft,  # type: ignore[union-attr]
+        spread=strategy == "SPREAD",
+        on_cpu_node=holds_nothing,
+        show_group_gpus=options.get("show_group_gpus", False),
+    )
+    if group is not None:
+        _check_room(name, needs, group, context.client)
+    elif needs.show_group_gpus:
+        raise ValueError(f"{name} has show_group_gpus=True, but is in no placement group. Put it in one.")
+    return Request(needs, _runtime_env_for(name, options, needs, context.client), captures)
+
+
+def call_spec(name: str, options: Mapping[str, Any], is_generator: bool, client: Client) -> CallSpec:
+    count = options.get("num_returns", "streaming" if is_generator else 1)
+    retry_on, ahead = (
+        options.get("retry_exceptions", False),
+        options.get("_generator_backpressure_num_objects", -1),
+    )
+    return CallSpec(
+        name=options.get("name") or name,
+        num_returns=STREAMING if count == "streaming" else count,
+        retry_on=client.objects.pack(retry_on)[0],
+        stream_ahead=EVERYTHING if ahead < 0 else ahead,
+        concurrency_group=options.get("concurrency_group", ""),
+        recorded=options.get("enable_task_events", True),
+    )
+
+
+def _group_of(
+    options: Mapping[str, Any], context: Context
+) -> tuple[PlacementGroup | None, tuple[int, ...], bool]:
+    """The group, the bundles in it, and whether children follow."""
+    strategy = options.get("scheduling_strategy")
+    if isinstance(strategy, PlacementGroupSchedulingStrategy):
+        _refuse_older_options(options, strategy)
+        group, index = strategy.placement_group, strategy.placement_group_bundle_index
+        span, captures = strategy.bundle_indices, strategy.placement_group_capture_child_tasks
+    else:
+        group, index = options.get("placement_group"), options.get("placement_group_bundle_index", -1)
+        span, captures = None, options.get("placement_group_capture_child_tasks")
+        if group is None and strategy is None and context.captured_group:
+            group = PlacementGroup(PlacementGroupID(context.captured_group))
+    bundles = span or (() if index < 0 else (index,))
+    if group is None or group.is_empty:
+        if bundles:
+            raise ValueError(f"A bundle index ({bundles[0]}) was given without a placement group. Give both.")
+        return None, (), False
+    return group, bundles, bool(context.captured_group) if captures is None else captures
+
+
+def _refuse_older_options(options: Mapping[str, Any], strategy: PlacementGroupSchedulingStrategy) -> None:
+    defaults = {"placement_group_bundle_index": -1, "placement_group_capture_child_tasks": None}
+    for name, default in defaults.items():
+        if options.get(name, default) not in (default, getattr(strategy, name)):
+            raise ValueError(
+                f"{name}={options[name]!r} has no effect beside scheduling_strategy=. "
+                f"Give it to PlacementGroupSchedulingStrategy instead."
+            )
+
+
+def _check_room(name: str, needs: Needs, group: PlacementGroup, client: Client) -> None:
+    """Refuse at once what no bundle could ever hold."""
+    bundles = group._amounts_on(client)
+    if not bundles:
+        return  # It was removed long ago, which its calls will say.
+    if max(needs.bundles, default=0) >= len(bundles):
+        raise ValueError(
+            f"{name} asks for bundle {max(needs.bundles)}, but its placement group has only bundles "
+            f"0 to {len(bundles) - 1}."
+        )
+    part = _part_of_each(name, needs)
+    if not needs.bundles and not any(_holds(bundle, part, needs.default_cpu) for bundle in bundles):
+        largest = max(bundles, key=lambda bundle: sum(min(bundle.get(key, 0) / part[key], 1) for key in part))
+        _refuse(name, part, needs, f"no bundle of its group holds that (the nearest has {_show(largest)})")
+    for index in needs.bundles:
+        if not _holds(bundles[index], part, needs.default_cpu):
+            _refuse(name, part, needs, f"bundle {index} holds only {_show(bundles[index])}")
+
+
+def _part_of_each(name: str, needs: Needs) -> dict[str, int]:
+    count = len(needs.bundles) or 1
+    part = {resource: units // count for resource, units in needs.amounts}
+    gpus = dict(needs.amounts).get("GPU", 0)
+    if count > 1 and (0 in part.values() or (gpus > count * WHOLE and gpus % (count * WHOLE))):
+        raise ValueError(
+            f"{name} asks for {_show(dict(needs.amounts))}, which does not split over {count} bundles: "
+            f"each part must be at least 0.0001, and of GPUs a fraction of one or a whole number."
+        )
+    return part
+
+
+def _holds(bundle: Mapping[str, int], amounts: Mapping[str, int], default_cpu: bool) -> bool:
+    return all(
+        units <= bundle.get(resource, 0) or (resource == "CPU" and default_cpu and "CPU" not in bundle)
+        for resource, units in amounts.items()
+    )
+
+
+def _refuse(name: str, amounts: Mapping[str, int], needs: Needs, because: str) -> None:
+    default = " Its CPU is the default; num_cpus changes that." if needs.default_cpu else ""
+    raise ValueError(
+        f"{name} asks for {_show(amounts)}, but {because}, so it could never start.{default} "
+        f"Ask for less, or create the group with a larger bundle."
+    )
+
+
+def _show(amounts: Mapping[str, int]) -> str:
+    return "{" + ", ".join(f"{name}: {from_units(units):.12g}" for name, units in amounts.items()) + "}"
+
+
+def _runtime_env_for(name: str, options: Mapping[str, Any], needs: Needs, client: Client) -> bytes:
+    merged = _runtime_env.merge(client.runtime_env, options.get("runtime_env"))
+    variables = merged.get("env_vars", {})
+    lists: Sequence[str] = [each for each in _runtime_env.DEVICE_LISTS if each in variables]
+    if (
+        lists
+        and "GPU" in dict(needs.amounts)
+        and not _runtime_env.chooses_own_devices(os.environ | variables)
+    ):
+        raise ValueError(
+            f"{name} asks for a GPU and also sets {lists[0]} in env_vars, so it could run on a device "
+            f"that is someone else's. Remove one, or choose devices yourself by setting "
+            f"RAY_EXPERIMENTAL_NOSET_{lists[0]}=1."
+        )
+    return encode_message(merged) if "runtime_env" in options else client.identity.runtime_env

@@ -1,0 +1,1 @@
+"""What connects the calling side's logic to threads, event loops and shared memory."""

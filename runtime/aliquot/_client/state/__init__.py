@@ -1,0 +1,1 @@
+"""The calling side's logic: lanes, leases, ordering, retries, references and streams."""

@@ -1,0 +1,143 @@
+"""What task lanes and actor lanes share: how a call waits, ends, is retried or is cancelled.
+
+Every method needs the guard.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, Any
+
+from aliquot._core import Call, Lane, ObjectRef
+from aliquot._wire import calls
+from aliquot._wire.payloads import Payload, cancellation
+
+if TYPE_CHECKING:
+    from aliquot._client.client import Client
+    from aliquot._client.state.links import WorkerLink
+
+Contained = Sequence[ObjectRef[Any]] | None
+
+
+class CallLane(Lane):
+    can_force = False
+
+    def __init__(self, client: Client, window: int, widest_window: int, ordered: bool) -> None:
+        super().__init__(client.guard, window, widest_window)
+        self.client = client
+        self.ordered = ordered  # Later calls stay behind one whose arguments are not ready.
+        self.failure: Payload = client.failure
+        self.direct = self.failure is None
+        self.set_aside: dict[int, Call] = {}  # Not ready, and in nobody's way.
+
+    def accept(self, call: Call) -> None:
+        if self.failure is not None:
+            self.fail(call, self.failure)
+        elif not call.unresolved:
+            self.submit(call)
+        elif self.ordered:
+            self.queue.append(call)
+            self.on_backlog()
+        else:
+            self.set_aside[call.id] = call
+
+    def on_inputs_ready(self, call: Call) -> None:
+        if self.set_aside.pop(call.id, None):
+            self.submit(call)
+        else:
+            self.pump()
+
+    def unsent(self) -> Iterator[Call]:
+        yield from (call for call in self.queue if not call.cancelled)
+        yield from self.set_aside.values()
+
+    def pump(self) -> None:
+        for link in list(self.roomy):
+            if not self.queue:
+                break
+            self.refill(link)
+
+    def spend_retry(self, call: Call) -> bool:
+        if call.retries == 0 or call.cancelled:
+            return False
+        call.retries -= call.retries > 0
+        return True
+
+    def requeue(self, returned: list[Call]) -> None:
+        """Put calls back in front of the queue, in their order."""
+        for call in reversed(returned):
+            call.link = None
+            if call.cancelled:
+                self.fail(call, cancellation(call.template.spec.name))
+            elif self.failure is not None:
+                self.fail(call, self.failure)
+            else:
+                self.queue.appendleft(call)
+        self.pump()
+        self.on_backlog()
+
+    def succeed(self, call: Call, outcomes: list[tuple[Payload, Contained]]) -> None:
+        returns = call.returns
+        if isinstance(returns, ObjectRef | list):
+            refs = returns if isinstance(returns, list) else [returns]
+            for ref, (payload, contained) in zip(refs, outcomes, strict=True):
+                self.client.objects.settle(ref, payload, contained)
+        else:
+            returns.finish()
+        _let_go(call)
+
+    def fail(self, call: Call, payload: Payload, contained: Contained = None) -> None:
+        returns = call.returns
+        call.cancelled = True  # Whatever still knows of it will pass it over.
+        _let_go(call)
+        if isinstance(returns, ObjectRef | list):
+            for ref in returns if isinstance(returns, list) else [returns]:
+                self.client.objects.settle(ref, payload, contained)
+        elif returns is not None:
+            returns.fail(payload, contained)
+
+    def fail_unsent(self, call: Call, payload: Payload, contained: Contained = None) -> None:
+        """A call in the queue stays there, marked, so that cancelling many costs no search."""
+        if self.set_aside.pop(call.id, None) is None:
+            self.cancelled_in_queue += 1
+            if self.cancelled_in_queue == len(self.queue):
+                self.queue.clear()
+                self.cancelled_in_queue = 0
+        self.fail(call, payload, contained)
+        self.pump()
+
+    def cancel(self, call: Call, force: bool, recursive: bool) -> None:
+        if force and not self.can_force:
+            raise ValueError(
+                "An actor's call cannot be cancelled with force=True. To end the actor, use kill()."
+            )
+        if call.link is not None:
+            call.cancelled = True
+            call.link.channel.send((calls.CANCEL, call.id, recursive))
+        elif not call.cancelled:
+            self.fail_unsent(call, cancellation(call.template.spec.name))
+
+    def refuse(self, cause: Payload) -> None:
+        """Fail every call that has not been sent, and every later one."""
+        self.failure, self.direct = cause, False
+        for call in self.give_up_unsent():
+            self.fail(call, cause)
+
+    def give_up_unsent(self) -> list[Call]:
+        unsent = list(self.unsent())
+        self.queue.clear()
+        self.set_aside.clear()
+        self.cancelled_in_queue = 0
+        for call in unsent:
+            call.cancelled = True  # So that an argument that arrives later does not revive it.
+        return unsent
+
+    def on_backlog(self) -> None:
+        """A call had to wait, and `patience` has run out."""
+
+    def on_detached(self, link: WorkerLink) -> None:
+        """The link takes no more calls."""
+
+
+def _let_go(call: Call) -> None:
+    call.returns = call.pins = call.arguments = call.packed = call.inputs = call.parent = None

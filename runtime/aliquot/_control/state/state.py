@@ -1,0 +1,95 @@
+"""The controller's whole state, and the ways in which handlers speak to the outside."""
+
+from __future__ import annotations
+
+import itertools
+from collections import OrderedDict, deque
+from typing import Any
+
+from aliquot._control.state.history import History
+from aliquot._control.state.records import (
+    Actor,
+    Asker,
+    Client,
+    Group,
+    Job,
+    Lease,
+    Node,
+    Pool,
+    Send,
+    SharedObject,
+    Worker,
+)
+from aliquot._core import CLUSTER, Ledger, NodeSet
+from aliquot._wire import messages
+from aliquot._wire.messages import Message
+from aliquot._wire.payloads import Payload, plain
+
+HISTORY = 1000  # How many dead actors, removed groups and lost nodes are remembered.
+REVIEW_SECONDS = 1.0
+
+
+class State:
+    def __init__(self, first_number: int = 1) -> None:
+        self.now = 0.0
+        self.review_at: float | None = None
+        self.actions: list[Send] = []
+        self.numbers = itertools.count(first_number)  # For workers, leases, jobs, ages and blocks of ids.
+
+        self.ledger = Ledger()
+        self.cluster = Pool(CLUSTER)
+        self.unsettled: dict[Pool, None] = {}  # Where something waiting may fit now.
+        self.node_sets: dict[tuple[Any, ...], NodeSet] = {}
+        self.spread_turn = 0
+
+        self.nodes: dict[str, Node] = {}
+        self.nodes_by_number: dict[int, Node] = {}
+        self.jobs: dict[int, Job] = {}
+        self.clients: dict[int, Client] = {}
+        self.workers: dict[int, Worker] = {}
+        self.idle_workers: dict[tuple[Any, ...], dict[int, Worker]] = {}
+        self.leases: dict[int, Lease] = {}
+        self.actors: dict[int, Actor] = {}
+        self.groups: dict[int, Group] = {}
+        self.actor_names: dict[tuple[str, str], Actor] = {}
+        self.group_names: dict[tuple[str, str], Group] = {}
+        self.objects: dict[int, SharedObject] = {}
+
+        # What one module leaves for a later one, which it cannot import; `settle` carries these out.
+        self.unreferenced_actors: list[Actor] = []
+        self.actors_with_new_inputs: list[Actor] = []
+        self.orphaned_jobs: list[Job] = []
+
+        self.lost_nodes: deque[Node] = deque(maxlen=HISTORY)
+        self.dead_actors: deque[Actor] = deque(maxlen=HISTORY)
+        self.removed_groups: OrderedDict[int, Group] = OrderedDict()
+        self.history = History()
+        self.plan: dict[str, Any] | None = None
+        self.planner: Job | None = None
+
+    def tell(self, client: Client, message: Message) -> None:
+        if not client.gone:
+            self.actions.append(Send(client.node.spec.id, client.id, message))
+
+    def tell_agent(self, node: Node, message: Message) -> None:
+        if not node.death:
+            self.actions.append(Send(node.spec.id, 0, message))
+
+    def answer(self, asker: Asker, value: object) -> None:
+        self.reply(asker, plain(value))
+
+    def reply(self, asker: Asker, payload: Payload) -> None:
+        if asker.reply:
+            self.tell(asker.client, messages.Answer(asker.reply, payload))
+
+    def warn(self, job: Job, text: str) -> None:
+        if job.driver is not None:
+            self.tell(job.driver, messages.Output("", 2, (f"aliquot: {text}",)))
+
+    def review_soon(self) -> None:
+        """Have idle workers and long waits looked at. With neither, no timer runs."""
+        if self.review_at is None:
+            self.review_at = self.now + REVIEW_SECONDS
+
+    def pools(self) -> list[Pool]:
+        return [self.cluster, *(group.inside for group in self.groups.values())]

@@ -1,0 +1,1 @@
+"""Answers and explanations, computed from the controller's state."""

@@ -1,0 +1,235 @@
+"""Queries for those who observe. None changes anything.
+
+Calls live in their callers and on their workers' boards, so `inquire` passes a question on to a client
+or an agent. The controller keeps no record of it: the asker sets the deadline.
+"""
+
+from collections import Counter
+from itertools import islice, takewhile
+from typing import Any
+
+from aliquot._control.state import history
+from aliquot._control.state.records import (
+    Actor,
+    ActorState,
+    Asker,
+    Client,
+    Group,
+    GroupState,
+    Node,
+    SharedObject,
+)
+from aliquot._control.state.state import State
+from aliquot._control.views import holdings, overview
+from aliquot._control.views.queries import LATER, describe_actor, query
+from aliquot._control.views.reasons import Reasons
+from aliquot._wire import messages
+from aliquot._wire.payloads import STORED, failure_text
+from aliquot._wire.specs import Printout
+from aliquot._wording import as_floats
+
+Row = dict[str, Any]
+
+
+@query
+def inquire(state: State, asker: Asker, target: int | str, topic: str, arguments: Row) -> object:
+    """Ask a client, or a node's agent. The answer is None if it is gone."""
+    inquiry = messages.Inquiry(asker.client.id, asker.reply, topic, arguments)
+    if isinstance(target, str) and target in state.nodes:
+        state.tell_agent(state.nodes[target], inquiry)
+    elif isinstance(target, int) and target in state.clients:
+        state.tell(state.clients[target], inquiry)
+    else:
+        return None
+    return LATER
+
+
+def on_finding(state: State, sender: Client | Node, finding: messages.Finding) -> None:
+    if asker := state.clients.get(finding.asker):
+        state.answer(Asker(asker, finding.reply), finding.value)
+
+
+@query
+def informants(state: State, asker: Asker) -> Row:
+    """The nodes, and the clients that may have unfinished calls, with their jobs."""
+    callers = {c.id: c.job.public_id for c in state.clients.values() if c.lanes or c.watched}
+    return {"nodes": [node.spec.id for node in state.nodes_by_number.values()], "callers": callers}
+
+
+@query
+def status(state: State, asker: Asker, running: dict[int, str]) -> Row:
+    reasons = Reasons(state, running)
+    waiting = overview.waiting(state, reasons)
+    return {
+        "nodes": overview.nodes(state),
+        "waiting": waiting,
+        "counts": {
+            "waiting": overview.waiting_counts(state),
+            "actors": Counter(a.state.name for a in state.actors.values() if a.state is not ActorState.DEAD),
+            "groups": Counter(group.state.name for group in state.groups.values()),
+        },
+        "requests": overview.standing_requests(state),
+        "autoscaler": state.plan,
+        "tasks_named": _tasks_named(reasons),
+    }
+
+
+@query
+def why_queued(state: State, asker: Asker, caller: int, lane: int, running: dict[int, str]) -> Row | None:
+    client, reasons = state.clients.get(caller), Reasons(state, running)
+    if client is None or lane not in client.lanes:
+        return None
+    return {"reason": reasons.of(client.lanes[lane]), "tasks_named": _tasks_named(reasons)}
+
+
+@query
+def identify(state: State, asker: Asker, id: int, running: dict[int, str]) -> Row | None:
+    """What an id stands for, and how that stands; None for one that never left its process."""
+    reasons = Reasons(state, running)
+    if actor := state.actors.get(id) or next((a for a in state.dead_actors if a.spec.id == id), None):
+        found = _actor_standing(state, actor, reasons)
+    elif group := state.groups.get(id) or state.removed_groups.get(id):
+        reason = reasons.of(group) if group.queue else None
+        found = {"kind": "placement group", "name": group.name, "state": group.state.name, "reason": reason}
+    elif record := state.objects.get(id):
+        found = {"kind": "object", "producer": record.producer.id if record.producer else 0}
+    else:
+        return None
+    return found | {"tasks_named": _tasks_named(reasons)}
+
+
+@query
+def worker_standing(state: State, asker: Asker, worker: int) -> Row | None:
+    found = state.workers.get(worker)
+    if found is None:
+        return None
+    node = found.node.spec
+    return {"node": node.id, "hostname": node.hostname, "pid": found.pid, "blocked": found.blocked}
+
+
+@query
+def call_history(state: State, asker: Asker) -> Row:
+    living = [history.facts_of(state.ledger, worker) for worker in state.workers.values()]
+    return {"living": living, "ended": state.history.calls()}
+
+
+@query
+def output(state: State, asker: Asker, after: int) -> list[Printout]:
+    return list(takewhile(lambda printout: printout.number > after, reversed(state.history.output)))[::-1]
+
+
+@query
+def actor_rows(state: State, asker: Asker, dead_too: bool) -> list[Row]:
+    actors = dict.fromkeys([*state.actors.values(), *state.dead_actors])
+    living = [actor for actor in actors if actor.state is not ActorState.DEAD]
+    return [
+        _actor_row(state, actor) for actor in (*living, *(reversed(state.dead_actors) if dead_too else ()))
+    ]
+
+
+@query
+def group_rows(state: State, asker: Asker, dead_too: bool) -> list[Row]:
+    removed = reversed(state.removed_groups.values()) if dead_too else ()
+    return [_group_row(state, group) for group in (*state.groups.values(), *removed)]
+
+
+@query
+def node_rows(state: State, asker: Asker) -> list[Row]:
+    return [
+        {
+            "node_id": node.spec.id,
+            "node_name": node.spec.hostname,
+            "node_ip": node.spec.host,
+            "is_head_node": node.spec.head,
+            "state": "DEAD" if node.death else "ALIVE",
+            "state_message": node.death or None,
+            "resources_total": as_floats(node.spec.amounts),
+            "labels": node.spec.labels,
+        }
+        for node in (*state.nodes_by_number.values(), *reversed(state.lost_nodes))
+    ]
+
+
+@query
+def object_rows(state: State, asker: Asker, most: int) -> list[Row]:
+    """A shared reference stands for its blob, which is then not listed again."""
+    shared = {id: record for id, record in state.objects.items() if id not in state.actors}
+    covered = {blob for record in shared.values() if (blob := _blob_of(record))}
+    rows = (_object_row(state, id, record) for id, record in reversed(shared.items()) if id not in covered)
+    return list(islice(rows, most))
+
+
+def _tasks_named(reasons: Reasons) -> list[tuple[str, int]]:
+    return [(worker.node.spec.id, worker.id) for worker in reasons.tasks_named.values()]
+
+
+def _actor_standing(state: State, actor: Actor, reasons: Reasons) -> Row:
+    unready = (
+        (place, id) for place, id in actor.spec.inputs if id in state.objects and state.objects[id].producer
+    )
+    return {
+        "kind": "actor",
+        "name": actor.spec.name or actor.name,
+        "state": actor.state.name,
+        "reason": reasons.of(actor) if actor.queue else None,
+        "argument": next(unready, None),
+        "worker": actor.worker.id if actor.worker else 0,
+        "death": failure_text(actor.death) if actor.death else "",
+    }
+
+
+def _actor_row(state: State, actor: Actor) -> Row:
+    group, worker = actor.pool.group, actor.worker
+    gpus = history.facts_of(state.ledger, worker).gpus if worker else ()
+    return describe_actor(actor) | {
+        "ray_namespace": actor.spec.namespace,
+        "required_resources": as_floats(dict(actor.spec.needs.amounts)),
+        "gpus": as_floats(dict(gpus)),
+        "placement_group_id": f"{group.spec.id:016x}" if group else None,
+        "bundles": [state.ledger.grant_bundle(grant) for grant in worker.grants] if group and worker else [],
+    }
+
+
+def _group_row(state: State, group: Group) -> Row:
+    places = {} if group.state is GroupState.REMOVED else holdings.members(state, group.inside)
+    bundles = []
+    for index, amounts in enumerate(group.spec.bundles):
+        node, number = places.get(index), group.inside.number
+        devices = (
+            [node.spec.devices[at][0] for at, _, _ in state.ledger.devices(number, index)]
+            if node and number
+            else []
+        )
+        resources = as_floats(dict(amounts))
+        bundles.append({"unit_resources": resources, "node_id": node and node.spec.id, "gpu_ids": devices})
+    return {
+        "placement_group_id": f"{group.spec.id:016x}",
+        "name": group.spec.name,
+        "state": group.state.name,
+        "strategy": group.spec.strategy,
+        "creator_job_id": f"{group.job.public_id:08x}",
+        "is_detached": group.spec.detached,
+        "bundles": bundles,
+    }
+
+
+def _blob_of(record: SharedObject) -> int:
+    return record.payload[1] if type(record.payload) is tuple and record.payload[0] == STORED else 0
+
+
+def _object_row(state: State, id: int, record: SharedObject) -> Row:
+    stored = state.objects.get(_blob_of(record), record)
+    return {
+        "object_id": f"{id:016x}",
+        "state": "PENDING"
+        if record.producer
+        else "INLINE"
+        if not stored.size
+        else "STORED"
+        if stored.locations
+        else "LOST",
+        "object_size": stored.size or None,
+        "node_ids": [node.spec.id for node in stored.locations],
+        "holders": len(record.holders),
+        "pins": record.pins,
+    }

@@ -1,0 +1,133 @@
+"""The runtime at a glance: every GPU's shares, what waits and why, and what was asked for ahead."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from typing import Any
+
+from aliquot._control.state.records import ActorState, Group, Lane, Node, Queue, Request, Worker
+from aliquot._control.state.state import State
+from aliquot._control.views import holdings, resources
+from aliquot._control.views.reasons import Reasons, kind_of
+from aliquot._core import WHOLE, from_units
+from aliquot._wording import as_floats
+
+MOST_WAITING = 200  # Kinds of request; the oldest are shown.
+Row = dict[str, Any]
+
+
+def nodes(state: State) -> list[Row]:
+    shares: dict[tuple[Node, int], list[Row]] = defaultdict(list)
+    for node, device, share in _shares(state):
+        shares[node, device].append(share)
+    names = holdings.node_names(state)
+    return [
+        {
+            "node_id": node.spec.id,
+            "name": names[node.spec.id],
+            "address": node.spec.host,
+            "head": node.spec.head,
+            "labels": node.spec.labels,
+            "total": as_floats(node.spec.amounts),
+            "available": as_floats(free),
+            "gpus": [_gpu(node, device, shares[node, device]) for device in range(len(node.spec.devices))],
+        }
+        for node, _, free in resources.members(state, state.cluster, free=True)
+    ]
+
+
+def waiting(state: State, reasons: Reasons) -> list[Row]:
+    queues = sorted((q for pool in state.pools() for q in pool.queues.values()), key=lambda q: q.head.age)
+    rows = [row for queue in queues[:MOST_WAITING] for row in _queued(state, queue, reasons)]
+    unready = Counter(a.name for a in state.actors.values() if a.state is ActorState.DEPENDENCIES_UNREADY)
+    for name, count in unready.items():
+        cause, fix = "waits for an argument of its constructor", "`aliquot explain` says which, and why."
+        rows.append(
+            {"kind": "actor", "name": name, "count": count, "seconds": None, "cause": cause, "fix": fix}
+        )
+    return rows[:MOST_WAITING]
+
+
+def waiting_counts(state: State) -> dict[str, int]:
+    counts = dict.fromkeys(("task", "actor", "placement group"), 0)
+    for pool in state.pools():
+        for request in pool.users:
+            counts[kind_of(request)] += _count(request)
+    return counts
+
+
+def standing_requests(state: State) -> list[Row]:
+    return [
+        {
+            "job_id": f"{job.public_id:08x}",
+            "additive": request["additive"],
+            "bundles": [
+                {"resources": as_floats(dict(amounts)), "count": count}
+                for amounts, count in Counter(tuple(sorted(b.items())) for b in request["bundles"]).items()
+            ],
+        }
+        for job in state.jobs.values()
+        if (request := job.standing_request)
+    ]
+
+
+def _queued(state: State, queue: Queue, reasons: Reasons) -> Iterator[Row]:
+    alike: dict[tuple[str, str], list[Request]] = defaultdict(list)
+    for request in queue.requests:
+        alike[kind_of(request), request.name].append(request)
+    for (kind, name), requests in alike.items():
+        cause, fix, _ = reasons.of(requests[0])
+        count, seconds = sum(map(_count, requests)), state.now - requests[0].since
+        yield {"kind": kind, "name": name, "count": count, "seconds": seconds, "cause": cause, "fix": fix}
+
+
+def _count(request: Request) -> int:
+    return request.waiting if isinstance(request, Lane) else int(request.queue is not None)
+
+
+def _gpu(node: Node, device: int, shares: list[Row]) -> Row:
+    id, uuid, model = node.spec.devices[device]
+    free = WHOLE - sum(share["share"] for share in shares)
+    shares.sort(
+        key=lambda share: (share["group_id"] or "", share["bundle"] or 0, share["kind"] == "reserved")
+    )
+    shown = [share | {"share": from_units(share["share"])} for share in shares]
+    return {"id": id, "uuid": uuid, "model": model, "free": from_units(free), "shares": shown}
+
+
+def _shares(state: State) -> Iterator[tuple[Node, int, Row]]:
+    """Every part of a GPU that is not free, once: a worker's grant, or the rest of a bundle."""
+    ledger, groups = state.ledger, holdings.reserved_groups(state)
+    for pool in (state.cluster, *(group.inside for group in groups)):
+        for worker in pool.holders.values():
+            for grant in worker.grants:
+                for device, share in ledger.grant_devices(grant):
+                    yield worker.node, device, _share(share, worker, pool.group, ledger.grant_bundle(grant))
+    for group in groups:
+        assert group.inside.number is not None
+        for index, node in holdings.members(state, group.inside).items():
+            for device, _, free in ledger.devices(group.inside.number, index):
+                if free:
+                    yield node, device, _share(free, None, group, index)
+
+
+def _share(units: int, worker: Worker | None, group: Group | None, bundle: int) -> Row:
+    actor = worker.actor if worker else None
+    return {
+        "share": units,
+        "kind": _kind(worker),
+        "name": (actor and actor.spec.name) or (worker.label if worker else None),
+        "worker_id": f"{worker.id:016x}" if worker else None,
+        "pid": (worker.pid or None) if worker else None,
+        "actor_id": f"{actor.spec.id:016x}" if actor else None,
+        "group": group.name if group else None,
+        "group_id": f"{group.spec.id:016x}" if group else None,
+        "bundle": bundle if group else None,
+    }
+
+
+def _kind(worker: Worker | None) -> str:
+    if worker is None:
+        return "reserved"
+    if worker.ending:
+        return "exiting"
+    return "actor" if worker.actor else "task" if worker.idle_since is None else "kept"

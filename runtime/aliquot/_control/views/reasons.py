@@ -1,0 +1,286 @@
+"""Why a request waits, and what would let it start. Warnings, `explain` and `status` all say it from here."""
+
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+
+from aliquot._control.state import queues
+from aliquot._control.state.records import Actor, Group, GroupState, Lane, Pool, Queue, Request, Worker
+from aliquot._control.state.state import State
+from aliquot._control.views import deadlocks
+from aliquot._control.views.shortages import Reason, Room
+from aliquot._core import WHOLE, NodeSet, Shape, to_units
+from aliquot._labels import matches
+from aliquot._wire.specs import Selector
+from aliquot._wording import amount, amounts, counted, series
+
+_ADD_A_NODE = "Ask for less, or add a node that has it."
+
+
+def kind_of(request: Request) -> str:
+    return (
+        "placement group" if isinstance(request, Group) else "actor" if isinstance(request, Actor) else "task"
+    )
+
+
+class Reasons:
+    """Reasons at one moment: use it before the state changes.
+
+    The controller knows a task's worker by the first call that waited for it. `running` gives better
+    names, by worker, and `tasks_named` collects the workers for which one would be used.
+    """
+
+    def __init__(self, state: State, running: Mapping[int, str] | None = None) -> None:
+        self._state, self._ledger, self._running = state, state.ledger, running or {}
+        self._rooms: dict[Pool, Room] = {}
+        self._impossible: dict[Queue, Reason | None] = {}
+        self._stuck: dict[Pool, dict[Worker, None]] = {}
+        self.tasks_named: dict[int, Worker] = {}
+
+    def of(self, request: Request) -> Reason:
+        queue, outer = request.queue, request.pool.group
+        if outer is not None and outer.state is not GroupState.CREATED and outer.queue is not None:
+            cause, fix, lasting = self.of(outer)
+            return Reason(f"waits for its placement group {outer.name}, which {cause}", fix, lasting)
+        if queue is None or request.pool.number is None:
+            starting = isinstance(request, Lane) and request.starting
+            return Reason("waits for its workers to start" if starting else "is about to get a worker")
+        reason = self.lasting(request) or self._passing(queue)
+        if node_type := self.awaited_node(queue):
+            return Reason(
+                f"waits for a node of type {node_type}, which is still starting: it {reason.cause}",
+                "`aliquot status` shows the autoscaler's progress.",
+            )
+        return reason
+
+    def lasting(self, request: Request) -> Reason | None:
+        """The reason, if the request would still wait after all other work had ended."""
+        queue = request.queue
+        assert queue is not None
+        if queue not in self._impossible:
+            self._impossible[queue] = self._never_fits(queue)
+        return self._impossible[queue] or self._held_by_ancestors(queue, request)
+
+    def awaited_node(self, queue: Queue) -> str:
+        """The type of a node that the autoscaler has launched, and that has room for some of the request."""
+        request, starting = queue.head, self._state.plan and self._state.plan["starting"]
+        if (
+            not starting
+            or request.pool.group is not None
+            or (queue.needs and queue.needs.node and not queue.needs.soft)
+        ):
+            return ""
+        wants = {(tuple(shape.amounts.items()), selector) for shape, selector in _wants(queue)}
+        for node in starting:
+            offer = {name: to_units(count, name) for name, count in node["resources"].items()}
+            for needed, selector in wants:
+                if matches(dict(selector), node["labels"]) and _covers(offer, needed):
+                    return node["type"]
+        return ""
+
+    def describe(self, holder: Worker | Group) -> str:
+        if isinstance(holder, Group):
+            removed = " (removed, and emptying)" if holder.state is GroupState.REMOVED else ""
+            return f"the placement group {holder.name}{removed}"
+        where = (f"pid {holder.pid}" if holder.pid else "starting") + ", exiting" * holder.ending
+        if holder.actor is not None:
+            return f"the actor {holder.actor.spec.name or holder.label} ({where})"
+        self.tasks_named[holder.id] = holder
+        return f"the task {self._running.get(holder.id) or holder.label} ({where})"
+
+    def _room(self, pool: Pool) -> Room:
+        if pool not in self._rooms:
+            self._rooms[pool] = Room(self._state, pool, self.describe)
+        return self._rooms[pool]
+
+    def _never_fits(self, queue: Queue) -> Reason | None:
+        request, number = queue.head, queue.head.pool.number
+        assert number is not None
+        if isinstance(request, Group):
+            return self._group_never_fits(request, number)
+        assert queue.needs is not None and queue.shape is not None
+        bundle, nodes = queues.bundle_of(queue.needs), queues.allowed_nodes(self._state, queue)
+        if self._ledger.could_ever_fit(queue.shape, number, bundle, nodes):
+            return None
+        needed = queue.shape.amounts or ({"CPU": WHOLE} if queue.needs.on_cpu_node else {})
+        return self._no_such_place(request.pool, needed, queue.needs.selector, bundle, "")
+
+    def _group_never_fits(self, group: Group, number: int) -> Reason | None:
+        spec, selections = group.spec, queues.bundle_nodes(self._state, group)
+        if self._ledger.could_reserve(group.shapes, spec.strategy, number, selections, None):
+            return None
+        for index, shape, nodes in _distinct_bundles(group, selections):
+            if not self._ledger.could_ever_fit(shape, number, -1, nodes):
+                selector = spec.selectors[index] if spec.selectors else ()
+                return self._no_such_place(
+                    group.pool, shape.amounts, selector, -1, f" for its bundle {index}"
+                )
+        room, needed = self._room(group.pool), _sum(group.shapes)
+        if spec.strategy == "STRICT_SPREAD" and len(spec.bundles) > (
+            nodes_there := len(set(room.members.values()))
+        ):
+            cause = f"needs {len(spec.bundles)} nodes for STRICT_SPREAD, but can reach only {nodes_there}"
+            return Reason(cause, "Use SPREAD, or add nodes.", lasting=True)
+        there = [(name, sum(total.get(name, 0) for total in room.totals.values())) for name in needed]
+        return Reason(
+            f"needs {amounts(needed.items())} for its {len(spec.bundles)} bundles by {spec.strategy}, "
+            f"which {counted(len(room.members), room.unit)} with {amounts(there)} in all cannot hold",
+            "Ask for less, choose another strategy, or add nodes.",
+            lasting=True,
+        )
+
+    def _no_such_place(
+        self, pool: Pool, needed: Mapping[str, int], selector: Selector, bundle: int, purpose: str
+    ) -> Reason:
+        room, wanted = self._room(pool), dict(selector)
+        places = [place for place in room.members if bundle in (-1, place)]
+        labelled = [place for place in places if matches(wanted, room.members[place].spec.labels)]
+        if selector and not labelled:
+            seen = {
+                f"{key}={value}"
+                for key in wanted
+                for place in places
+                if (value := room.members[place].spec.labels.get(key)) is not None
+            }
+            others = f" (there is {series(sorted(seen))})" if seen else ""
+            fix = "Change the label selector, or add a node with such labels."
+            return Reason(
+                f"needs a node with the labels {wanted}{purpose}, and no node has them{others}", fix, True
+            )
+        kind = f"{room.unit} with the labels {wanted}" if selector else room.unit
+        most = {
+            name: max((room.totals[place].get(name, 0) for place in labelled), default=0) for name in needed
+        }
+        short = [name for name in needed if needed[name] > most[name]]
+        if not short:
+            lack = f"no one {kind} has all of that"
+        elif most[short[0]]:
+            lack = f"no {kind} has more than {amount(short[0], most[short[0]])}"
+        else:
+            lack = f"no {kind} has any {short[0] if short[0] in ('CPU', 'GPU') else repr(short[0])}"
+        fix = _ADD_A_NODE if pool.group is None else "Ask for less, or reserve larger bundles."
+        within = "" if bundle < 0 else f" in bundle {bundle}"
+        if bundle >= 0 and short:
+            lack = f"that bundle has {amount(short[0], most[short[0]])}"
+        return Reason(f"needs {amounts(needed.items())}{purpose}{within}, but {lack}", fix, lasting=True)
+
+    def _held_by_ancestors(self, queue: Queue, request: Request) -> Reason | None:
+        state, pool, waiting = self._state, request.pool, deadlocks.blocked_ancestors(request)
+        if not waiting or queue.needs is None or not deadlocks.fits_beside(state, queue, ()):
+            return None
+        whom = "its own blocked ancestor"
+        if deadlocks.fits_beside(state, queue, waiting):
+            if pool not in self._stuck:
+                self._stuck[pool] = deadlocks.stuck_workers(state, pool)
+            if deadlocks.fits_beside(state, queue, self._stuck[pool]):
+                return None
+            whom += ", and by other work that is blocked in the same way"
+        names = series([self.describe(worker) for worker in waiting])
+        return Reason(
+            f"needs {amounts(queue.needs.amounts)}, which is held by {names}, {whom}",
+            "A waiting task lends only its CPUs, and an actor nothing: have the ancestor ask for less.",
+            lasting=True,
+        )
+
+    def _passing(self, queue: Queue) -> Reason:
+        reason = self._shortage(queue)
+        if reason is None:
+            return Reason("has room, which is kept for an older request", "Its turn comes after that one's.")
+        if self._fits_once_tasks_end(queue):
+            return reason._replace(fix="Its turn comes as running tasks end.")
+        return reason
+
+    def _fits_once_tasks_end(self, queue: Queue) -> bool:
+        request, number = queue.head, queue.head.pool.number
+        ending = [grant for worker in request.pool.transient.values() for grant in worker.grants]
+        if not ending or number is None:
+            return False
+        if isinstance(request, Group):
+            nodes = queues.bundle_nodes(self._state, request)
+            return self._ledger.could_reserve(request.shapes, request.spec.strategy, number, nodes, ending)
+        assert queue.needs is not None and queue.shape is not None
+        allowed = queues.allowed_nodes(self._state, queue)
+        return all(
+            self._ledger.fit_after(queue.shape, number, bundle, allowed, ending) is not None
+            for bundle in queue.needs.bundles or (-1,)
+        )
+
+    def _shortage(self, queue: Queue) -> Reason | None:
+        request, room = queue.head, self._room(queue.head.pool)
+        if isinstance(request, Group):
+            return self._group_shortage(request, room)
+        assert queue.needs is not None and queue.shape is not None
+        needed, nodes = dict(queue.shape.amounts), queues.allowed_nodes(self._state, queue)
+        for bundle in queue.needs.bundles or (-1,):
+            lacking, places = needed, _places(room, needed, nodes, bundle)
+            if queue.needs.default_cpu:  # It is waived only where there is no CPU at all.
+                rest = {name: units for name, units in needed.items() if name != "CPU"}
+                if waived := [p for p in _places(room, rest, nodes, bundle) if not room.totals[p].get("CPU")]:
+                    with_cpu = [place for place in places if room.free[place]["CPU"] >= needed["CPU"]]
+                    lacking, places = rest, sorted(waived + with_cpu)
+            if reason := room.shortage(lacking, places):
+                return reason
+        return None
+
+    def _group_shortage(self, group: Group, room: Room) -> Reason | None:
+        number, selections = group.pool.number, queues.bundle_nodes(self._state, group)
+        assert number is not None
+        placed = self._room(group.inside).members if group.inside.number is not None else {}
+        missing = [shape for index, shape in enumerate(group.shapes) if index not in placed]
+        bundles = counted(len(missing), "lost bundle" if group.inside.number is not None else "bundle")
+        needed = _sum(missing)
+        fix = "A group is reserved whole or not at all: end other work, ask for less, or add a node."
+        for name in sorted(needed, key=lambda name: name != "GPU"):
+            if room.total_free(name, room.members) < needed[name]:
+                need = amount(name, needed[name])
+                return Reason(f"needs {need} for its {bundles}; {room.what_is_left(name, room.members)}", fix)
+        for index, shape, nodes in _distinct_bundles(group, selections, placed):
+            places = _places(room, shape.amounts, nodes, -1)
+            if reason := room.shortage(shape.amounts, places, f" for its bundle {index}"):
+                return reason._replace(fix=fix)
+        if not placed and self._ledger.could_reserve(group.shapes, group.spec.strategy, number, selections):
+            return None
+        scarce = "GPU" if "GPU" in needed else next(iter(needed))
+        return Reason(
+            f"needs {amounts(needed.items())} for its {bundles}, which fit one by one but not together by "
+            f"{group.spec.strategy}; {room.what_is_left(scarce, room.members)}",
+            fix,
+        )
+
+
+def _wants(queue: Queue) -> Iterable[tuple[Shape, Selector]]:
+    if isinstance(group := queue.head, Group):
+        return zip(group.shapes, group.spec.selectors or [()] * len(group.shapes), strict=True)
+    assert queue.needs is not None and queue.shape is not None
+    return [(queue.shape, queue.needs.selector)]
+
+
+def _distinct_bundles(
+    group: Group, selections: Sequence[NodeSet | None] | None, skipped: Iterable[int] = ()
+) -> list[tuple[int, Shape, NodeSet | None]]:
+    """The first bundle of each shape and selector."""
+    first: dict[tuple[int, int], tuple[int, Shape, NodeSet | None]] = {}
+    for index in sorted(set(range(len(group.shapes))).difference(skipped)):
+        shape, nodes = group.shapes[index], selections[index] if selections else None
+        first.setdefault((id(shape), id(nodes)), (index, shape, nodes))
+    return list(first.values())
+
+
+def _places(room: Room, needed: Mapping[str, int], nodes: NodeSet | None, bundle: int) -> list[int]:
+    return [
+        place
+        for place, node in room.members.items()
+        if bundle in (-1, place)
+        and (nodes is None or node.number in nodes)
+        and _covers(room.totals[place], needed.items())
+    ]
+
+
+def _covers(offer: Mapping[str, int], needed: Iterable[tuple[str, int]]) -> bool:
+    return all(offer.get(name, 0) >= units for name, units in needed)
+
+
+def _sum(shapes: Iterable[Shape]) -> Counter[str]:
+    total: Counter[str] = Counter()
+    for shape in shapes:
+        total.update(shape.amounts)
+    return total

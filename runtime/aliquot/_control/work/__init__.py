@@ -1,0 +1,1 @@
+"""The handlers that change the controller's state, and the scheduler."""

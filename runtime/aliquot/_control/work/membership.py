@@ -1,0 +1,68 @@
+"""Nodes and drivers as they come and go."""
+
+from aliquot._control.state.records import Client, Job, Node, Worker
+from aliquot._control.state.state import State
+from aliquot._control.work import endings, groups, objects, workers
+from aliquot._core import FrameError
+from aliquot._wire import messages
+from aliquot._wire.specs import Identity
+
+
+def add_node(state: State, message: messages.NodeJoined) -> None:
+    if message.spec.guest:
+        state.nodes[message.spec.id] = Node(message.spec, -1)
+        return
+    node = Node(message.spec, state.ledger.add_node(message.spec.amounts))
+    state.nodes[node.spec.id] = state.nodes_by_number[node.number] = node
+    state.node_sets.clear()
+    state.unsettled[state.cluster] = None
+
+
+def on_node_lost(state: State, node: Node, message: messages.NodeLost) -> None:
+    node.death = message.reason
+    for client in list(node.clients.values()):
+        if isinstance(client, Worker):
+            endings.bury(state, client, f"was lost with its node {node.spec.host}: {message.reason}")
+        else:
+            endings.on_driver_left(state, node, messages.DriverLeft(client.id))
+    objects.forget_node(state, node)
+    del state.nodes[node.spec.id]
+    if node.spec.guest:
+        return
+    del state.nodes_by_number[node.number]
+    state.lost_nodes.append(node)
+    state.node_sets.clear()
+    damaged = set(state.ledger.remove_node(node.number))
+    for group in state.groups.values():
+        if group.inside.number in damaged:
+            groups.lose_bundles(state, group)
+    state.unsettled.update(dict.fromkeys(state.pools()))
+    state.review_soon()
+
+
+def add_driver(state: State, node: Node, client_id: int, message: messages.Join) -> None:
+    if client_id in state.clients:
+        raise FrameError("A client joined twice.")
+    number = next(state.numbers)
+    job = state.jobs[number] = Job(number, number, message.job, state.cluster)
+    driver = job.driver = Client(client_id, node, job)
+    state.clients[client_id] = node.clients[client_id] = driver
+    if not job.spec.observer:
+        workers.introduce(state, job, node)
+    spec = job.spec
+    identity = Identity(client_id, number, number, spec.namespace, spec.runtime_env)
+    state.tell(driver, messages.Welcome(identity))
+
+
+def on_printed(state: State, node: Node, message: messages.Printed) -> None:
+    worker = state.workers.get(message.worker)
+    if worker is None:
+        return
+    if worker.actor is None and message.call:
+        worker.label = message.call
+    state.history.add_output(worker, message)
+    if worker.job.driver is None or not worker.job.spec.log_to_driver:
+        return
+    where = "" if worker.node is worker.job.driver.node else f", ip={node.spec.host}"
+    label = f"{worker.label} pid={message.pid}{where}"
+    state.tell(worker.job.driver, messages.Output(label, message.stream, message.lines))

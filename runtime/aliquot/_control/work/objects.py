@@ -1,0 +1,174 @@
+"""Who holds each shared object, and when it is freed."""
+
+from collections.abc import Iterable
+
+from aliquot._control.state.records import Asker, Client, Node, SharedObject
+from aliquot._control.state.state import State
+from aliquot._core import FrameError
+from aliquot._wire import messages
+from aliquot._wire.payloads import Payload, failure, references_in
+
+
+def on_share(state: State, client: Client, message: messages.Share) -> None:
+    create(state, message.object, client).producer = client
+    client.promised.add(message.object)
+    if message.done:
+        resolve(state, message.object, message.payload)
+
+
+def on_promise(state: State, client: Client, message: messages.Promise) -> None:
+    for id in message.objects:
+        record = state.objects.get(id)
+        if record is not None and record.producer is not None:
+            record.producer.promised.discard(id)
+            record.producer = client
+            client.promised.add(id)
+
+
+def on_resolve(state: State, client: Client, message: messages.Resolve) -> None:
+    resolve(state, message.object, message.payload)
+
+
+def on_hold(state: State, client: Client, message: messages.Hold) -> None:
+    if holder := state.clients.get(message.holder):
+        for id in message.objects:
+            hold(state, id, holder)
+
+
+def on_drop(state: State, client: Client, message: messages.Drop) -> None:
+    for id, times in message.holds:
+        record = state.objects.get(id)
+        if record is None or client.id not in record.holders:
+            continue
+        record.holders[client.id] -= times
+        if record.holders[client.id] <= 0:
+            del record.holders[client.id]
+            client.held.discard(id)
+            _free_unused(state, [id])
+
+
+def on_fetch(state: State, client: Client, message: messages.Fetch) -> None:
+    for id in message.objects:
+        record = state.objects.get(id)
+        if record is not None and record.producer is not None:
+            record.fetchers.append(client)
+        else:
+            state.tell(client, messages.Answer(id, value_of(state, id)))
+
+
+def on_cancel(state: State, client: Client, message: messages.Cancel) -> None:
+    record = state.objects.get(message.object)
+    if record is not None and record.producer is not None:
+        state.tell(record.producer, message)
+
+
+def on_seal(state: State, client: Client, message: messages.Seal) -> None:
+    create(state, message.blob, client).size = message.size
+    on_blob_copied(state, client.node, messages.BlobCopied(message.blob))
+    state.answer(Asker(client, message.reply), None)
+
+
+def on_blob_copied(state: State, node: Node, message: messages.BlobCopied) -> None:
+    record = state.objects.get(message.blob)
+    if record is None:
+        state.tell_agent(node, messages.FreeBlob(message.blob))
+    elif message.blob not in node.blobs:
+        node.blobs.add(message.blob)
+        record.locations.append(node)
+
+
+def on_locate(state: State, node: Node, message: messages.Locate) -> None:
+    record = state.objects.get(message.blob)
+    addresses = tuple(holder.spec.address for holder in record.locations) if record else ()
+    state.tell_agent(node, messages.Located(message.blob, addresses, record.size if record else 0))
+
+
+def check_unused(state: State, id: int) -> None:
+    if id in state.objects:
+        raise FrameError(f"The id {id:016x} is already in use.")
+
+
+def create(state: State, id: int, holder: Client) -> SharedObject:
+    check_unused(state, id)
+    record = state.objects[id] = SharedObject({})
+    hold(state, id, holder)
+    return record
+
+
+def hold(state: State, id: int, holder: Client) -> None:
+    if record := state.objects.get(id):
+        record.holders[holder.id] = record.holders.get(holder.id, 0) + 1
+        holder.held.add(id)
+
+
+def value_of(state: State, id: int) -> Payload:
+    if record := state.objects.get(id):
+        return record.payload
+    return failure(
+        "ObjectLostError",
+        f"The object {id:016x} no longer exists: every process that held it has ended, "
+        f"or it belongs to a runtime that was shut down.",
+    )
+
+
+def resolve(state: State, id: int, payload: Payload) -> None:
+    record = state.objects.get(id)
+    if record is None or record.producer is None:
+        return
+    record.producer.promised.discard(id)
+    record.producer, record.payload = None, payload
+    pin(state, references_in(payload))
+    for fetcher in record.fetchers:
+        state.tell(fetcher, messages.Answer(id, payload))
+    state.actors_with_new_inputs += record.dependents
+    record.fetchers, record.dependents = [], []
+
+
+def pin(state: State, ids: Iterable[int]) -> None:
+    for id in ids:
+        if record := state.objects.get(id):
+            record.pins += 1
+
+
+def unpin(state: State, ids: Iterable[int]) -> None:
+    _free_unused(state, _unpinned(state, ids))
+
+
+def forget_client(state: State, client: Client, fate: str) -> None:
+    for id in sorted(client.promised):
+        text = f"The object {id:016x} will never exist: the process that submitted its call {fate}."
+        resolve(state, id, failure("OwnerDiedError", text))
+    held, client.held = sorted(client.held), set()
+    for id in held:
+        del state.objects[id].holders[client.id]
+    _free_unused(state, held)
+
+
+def forget_node(state: State, node: Node) -> None:
+    for blob in node.blobs:
+        state.objects[blob].locations.remove(node)
+    node.blobs.clear()
+
+
+def _unpinned(state: State, ids: Iterable[int]) -> list[int]:
+    known = [id for id in ids if id in state.objects]
+    for id in known:
+        state.objects[id].pins -= 1
+    return known
+
+
+def _free_unused(state: State, candidates: list[int]) -> None:
+    while candidates:  # Not recursive: a chain of containers can be any length.
+        id = candidates.pop()
+        record = state.objects.get(id)
+        if record is None or record.holders or record.pins:
+            continue
+        del state.objects[id]
+        if record.producer is not None:
+            record.producer.promised.discard(id)
+        for node in record.locations:
+            node.blobs.discard(id)
+            state.tell_agent(node, messages.FreeBlob(id))
+        if actor := state.actors.get(id):
+            state.unreferenced_actors.append(actor)
+        candidates += _unpinned(state, references_in(record.payload))

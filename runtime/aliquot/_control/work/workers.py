@@ -1,0 +1,155 @@
+"""Starting workers, giving them grants, keeping idle ones, and ending them."""
+
+from aliquot._control.state.records import Actor, Client, Job, Node, Pool, Request, Worker
+from aliquot._control.state.state import State
+from aliquot._core import WHOLE
+from aliquot._wire import messages
+from aliquot._wire.payloads import Payload
+from aliquot._wire.specs import Grant, Needs
+
+IDLE_SECONDS = 3.0  # How long idle workers beyond a node's CPU count stay.
+
+
+def describe_grant(state: State, needs: Needs, grants: list[int]) -> Grant:
+    amounts: dict[str, int] = {}
+    shares: dict[int, int] = {}
+    for grant in grants:
+        for name, units in state.ledger.grant_amounts(grant).items():
+            amounts[name] = amounts.get(name, 0) + units
+        for device, share in state.ledger.grant_devices(grant):
+            shares[device] = shares.get(device, 0) + share
+    return Grant(amounts, tuple(sorted(shares.items())), needs.group, needs.bundles)
+
+
+def node_of(state: State, grant: int) -> Node:
+    return state.nodes_by_number[state.ledger.grant_node(grant)]
+
+
+def threads_for(grant: Grant) -> int:
+    return max(1, grant.amounts.get("CPU", 0) // WHOLE)
+
+
+def start(
+    state: State,
+    request: Request,
+    node: Node,
+    runtime_env: bytes,
+    visible_gpus: tuple[int, ...],
+    threads: int,
+) -> Worker:
+    job, is_actor = request.job, isinstance(request, Actor)
+    worker = Worker(next(state.numbers), node, job)
+    state.clients[worker.id] = state.workers[worker.id] = worker
+    node.clients[worker.id] = job.workers[worker.id] = worker
+    introduce(state, job, node)
+    state.tell_agent(
+        node, messages.StartWorker(worker.id, job.id, runtime_env, visible_gpus, threads, is_actor)
+    )
+    return worker
+
+
+def introduce(state: State, job: Job, node: Node) -> None:
+    if node.spec.id not in job.nodes:
+        job.nodes[node.spec.id] = node
+        state.tell_agent(node, messages.AddJob(job.id, job.spec, job.public_id))
+
+
+def charge(worker: Worker, request: Request, grants: list[int]) -> None:
+    worker.pool, worker.grants = request.pool, grants
+    worker.parent, worker.label = request.client, request.name
+    request.pool.holders[worker.id] = worker
+    worker.node.uses += 1
+
+
+def add_caller(worker: Worker, caller: Client) -> None:
+    worker.callers[caller.id] = caller
+    caller.callees[worker.id] = worker
+
+
+def on_hung_up(state: State, worker: Client, message: messages.HungUp) -> None:
+    if caller := state.clients.get(message.caller):
+        state.tell(caller, message._replace(worker=worker.id))
+
+
+def release(state: State, worker: Worker) -> None:
+    """Give a worker's grants back. With a GPU among them, only once its whole tree is gone."""
+    pool, worker.pool = worker.pool, None
+    if pool is None:
+        return
+    for grant in worker.grants:
+        state.ledger.release(grant)
+    worker.grants, worker.blocked = [], False
+    del pool.holders[worker.id]
+    pool.transient.pop(worker.id, None)
+    state.unsettled[pool] = None
+
+
+def holds_gpu(state: State, worker: Worker) -> bool:
+    return any(state.ledger.grant_devices(grant) for grant in worker.grants)
+
+
+def park(state: State, worker: Worker) -> None:
+    """Keep a worker for later requests with its key. One with a GPU keeps its grant, less the CPUs."""
+    worker.idle_since, worker.parent = state.now, None
+    worker.node.uses += 1
+    state.idle_workers.setdefault(worker.key, {})[worker.id] = worker
+    if worker.pool is None:
+        worker.node.idle_workers[worker.id] = worker
+        if len(worker.node.idle_workers) > _idle_allowance(worker.node):
+            state.review_soon()
+        return
+    if not worker.blocked:
+        state.ledger.lend(worker.grants[0])
+    worker.blocked = False
+    state.unsettled[worker.pool] = None
+
+
+def unpark(state: State, worker: Worker) -> None:
+    if worker.idle_since is None:
+        return
+    worker.idle_since = None
+    worker.node.idle_workers.pop(worker.id, None)
+    alike = state.idle_workers[worker.key]
+    del alike[worker.id]
+    if not alike:
+        del state.idle_workers[worker.key]
+
+
+def mark_ending(state: State, worker: Worker, cause: Payload = None, retriable: bool = True) -> None:
+    unpark(state, worker)
+    if cause is not None and (worker.cause is None or not retriable):
+        worker.cause = cause
+    worker.ending, worker.retriable = True, worker.retriable and retriable
+    if worker.pool is not None:
+        worker.pool.transient[worker.id] = worker
+        state.unsettled[worker.pool] = None
+
+
+def kill(state: State, worker: Worker, cause: Payload = None, retriable: bool = True) -> None:
+    mark_ending(state, worker, cause, retriable)
+    state.tell_agent(worker.node, messages.KillWorker(worker.id, 0.0))
+
+
+def retire(state: State, worker: Worker) -> None:
+    """Let a worker exit by itself, after the calls that it made and that others wait for."""
+    mark_ending(state, worker)
+    state.tell(worker, messages.Retire())
+
+
+def retire_surplus(state: State, node: Node) -> None:
+    surplus = len(node.idle_workers) - _idle_allowance(node)
+    for worker in list(node.idle_workers.values())[: max(surplus, 0)]:
+        assert worker.idle_since is not None
+        if state.now - worker.idle_since < IDLE_SECONDS:
+            state.review_soon()
+            return
+        retire(state, worker)
+
+
+def idle_holders(pool: Pool) -> list[Worker]:
+    """Workers kept for their GPUs. What they hold counts as available."""
+    return [worker for worker in pool.transient.values() if worker.idle_since is not None]
+
+
+def _idle_allowance(node: Node) -> int:
+    return max(2, node.spec.amounts.get("CPU", 0) // WHOLE)

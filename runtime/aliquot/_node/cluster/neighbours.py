@@ -1,0 +1,140 @@
+"""An agent's dealings with other agents: its one TCP port, calls to their workers, and their blobs."""
+
+from __future__ import annotations
+
+import asyncio
+import random
+import socket
+from collections.abc import Awaitable, Callable, Sequence
+from contextlib import suppress
+
+from aliquot._node.agent.agent import Agent
+from aliquot._node.agent.peer import Peer
+from aliquot._node.cluster import heartbeat
+from aliquot._node.code import shipping
+from aliquot._node.store.transfer import BlobFetcher, serve_blobs
+from aliquot._wire import messages
+from aliquot._wire.network import Hello, Listener, dial
+from aliquot._wire.security import Security
+from aliquot.exceptions import ObjectLostError
+
+_MOST_DIALS = 32  # At once to one agent, which gives each unproved connection only so much room.
+_MOST_PREFETCHES = 16  # At once for one request.
+# Before each attempt to reach a worker. By the last, a node that is lost has been declared so.
+_DIAL_PAUSES = (0.0, 0.2, heartbeat.LOST_AFTER + 0.5)
+
+
+class Neighbours:
+    """Binds at once, because the agent's description holds the port. `serve` completes it."""
+
+    agent: Agent
+
+    def __init__(self, host: str, port: int, security: Security) -> None:
+        self.security = security
+        self.listener = Listener(host, port, security, self._on_peer)
+        self.services: dict[str, Callable[[socket.socket, Hello], Awaitable[None]]] = {
+            "worker": self._introduce,
+            "blobs": lambda sock, _: serve_blobs(sock, self.agent.store),
+            "code": shipping.serve_own,
+        }
+        self._dials: dict[str, asyncio.Semaphore] = {}
+        self._locating: dict[int, asyncio.Future[messages.Located]] = {}
+        self._copies: dict[asyncio.Task[None], str] = {}
+
+    def serve(self, agent: Agent, head: str) -> None:
+        self.agent, agent.remote = agent, self
+        self._fetcher = BlobFetcher(agent.store, lambda address: self.dial(address, {"purpose": "blobs"}))
+        agent.workers.code = shipping.CodeCopies(agent.spec.address, lambda hello: self.dial(head, hello))
+        agent.from_controller |= {messages.Located: self._on_located, messages.AgentGone: self.forget}
+
+    async def dial(self, address: str, hello: Hello) -> socket.socket:
+        async with self._dials.setdefault(address, asyncio.Semaphore(_MOST_DIALS)):
+            return await dial(address, self.security, hello)
+
+    async def dial_worker(self, address: str, worker: int, caller: int) -> socket.socket:
+        for pause in _DIAL_PAUSES:
+            await asyncio.sleep(pause)
+            try:
+                return await self.dial(address, {"purpose": "worker", "worker": worker, "caller": caller})
+            except ConnectionError as error:
+                failure = error
+        raise failure
+
+    async def fetch(self, blob: int) -> None:
+        """Asks again after each failure, since another node may have made a copy meanwhile."""
+        failure = ObjectLostError(
+            "The object was lost with the node that held its only copy. Run the call that made it again."
+        )
+        tried = {self.agent.spec.address}
+        while holders := [each for each in (await self._locate(blob)).addresses if each not in tried]:
+            address = random.choice(holders)  # So that copies share the load.
+            copy = asyncio.create_task(self._fetcher.fetch(blob, address))
+            self._copies[copy] = address
+            await asyncio.wait([copy])
+            del self._copies[copy]
+            if copy.cancelled():  # A node was lost. If the address is listed again, it is a new agent's.
+                continue
+            try:
+                copy.result()
+            except ObjectLostError as error:
+                failure = error
+                tried.add(address)
+            else:
+                self.agent.report(messages.BlobCopied(blob))
+                return
+        raise failure
+
+    async def prefetch(self, blobs: Sequence[int], client: int) -> None:
+        """Copy several at once, but no more than would crowd the first ones out before they are read."""
+        store = self.agent.store
+        if not (absent := [blob for blob in blobs if not store.holds(blob)]):
+            return
+        room, waiting = store.unpinned_room // 2, iter(absent)
+
+        async def copy_in_turn() -> None:
+            nonlocal room
+            for blob in waiting:
+                size = (await self._locate(blob)).size
+                room -= size
+                if room < 0 or client not in self.agent.clients:
+                    return
+                await store.preload(blob)
+
+        # A failure is met again, and reported, when the client pins that blob.
+        await asyncio.gather(*(copy_in_turn() for _ in absent[:_MOST_PREFETCHES]), return_exceptions=True)
+
+    def forget(self, gone: messages.AgentGone) -> None:
+        self._dials.pop(gone.address, None)
+        self._fetcher.forget(gone.address)
+        for copy, address in self._copies.items():
+            if address == gone.address:
+                copy.cancel()
+
+    def _locate(self, blob: int) -> Awaitable[messages.Located]:
+        if blob not in self._locating:
+            self._locating[blob] = asyncio.get_running_loop().create_future()
+            self.agent.report(messages.Locate(blob))
+        return self._locating[blob]
+
+    def _on_located(self, message: messages.Located) -> None:
+        self._locating.pop(message.blob).set_result(message)
+
+    def _on_peer(self, sock: socket.socket, hello: Hello) -> None:
+        self.agent.spawn(self._attend(sock, hello))
+
+    async def _attend(self, sock: socket.socket, hello: Hello) -> None:
+        with sock, suppress(OSError):
+            if service := self.services.get(hello["purpose"]):
+                await service(sock, hello)
+            elif hello["purpose"] == "join":
+                _send_refusal(sock, f"{self.agent.spec.address} is not a head. Give the head's address.")
+
+    async def _introduce(self, sock: socket.socket, hello: Hello) -> None:
+        await self.agent.workers.heard_of(hello["worker"])  # The caller can hear of it before this node does.
+        self.agent.introduce(hello["worker"], hello["caller"], sock.detach())
+
+
+def _send_refusal(sock: socket.socket, reason: str) -> None:
+    peer = Peer(sock.detach(), lambda message: None, lambda: None)
+    peer.send(messages.Admitted(reason))
+    peer.close()

@@ -1,0 +1,1 @@
+"""The code that runs in fork servers, keepers and starting workers. It imports little."""

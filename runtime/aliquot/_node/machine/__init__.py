@@ -1,0 +1,1 @@
+"""What this machine has: its limits, its GPUs, and the system calls that reach them."""

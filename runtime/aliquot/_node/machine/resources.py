@@ -1,0 +1,61 @@
+"""What a node offers: what the user said, and for the rest what the machine has."""
+
+import os
+import socket
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from aliquot._core import WHOLE, to_units
+from aliquot._node.machine import limits
+from aliquot._node.machine.devices import Inventory, detect_devices
+from aliquot._wire.specs import NodeSpec
+
+STORE_FRACTION = 0.3
+LARGEST_DEFAULT_STORE = 200 * 10**9
+
+
+class NodeOptions(NamedTuple):
+    num_cpus: float | None = None
+    num_gpus: int | None = None
+    memory: int | None = None
+    object_store_memory: int | None = None
+    resources: Mapping[str, Any] = {}
+    labels: Mapping[str, str] = {}
+    spill_directory: str | None = None
+
+
+class Offer(NamedTuple):
+    spec: NodeSpec
+    inventory: Inventory
+    store_bytes: int
+
+
+def survey(options: NodeOptions, host: str, address: str, head: bool) -> Offer:
+    inventory = detect_devices(options.num_gpus, os.environ)
+    limit = limits.memory_limit(os.environ)
+    store = options.object_store_memory or min(int(limit * STORE_FRACTION), LARGEST_DEFAULT_STORE)
+    cpus = limits.cpu_count(os.environ) if options.num_cpus is None else options.num_cpus
+    amounts = {
+        "CPU": to_units(cpus, "num_cpus"),
+        "GPU": len(inventory.devices) * WHOLE,
+        "memory": to_units(max(limit - store, 0) if options.memory is None else options.memory, "memory"),
+        "object_store_memory": to_units(store, "object_store_memory"),
+        f"node:{host}": WHOLE,
+        "node:__internal_head__": WHOLE * head,
+    }
+    id = os.urandom(28).hex()
+    labels = {"ray.io/node-id": id}
+    if model := next((device.model for device in inventory.devices if device.model), None):
+        amounts[f"accelerator_type:{model}"], labels["ray.io/accelerator-type"] = WHOLE, model
+    amounts |= {name: to_units(amount, f"resources[{name!r}]") for name, amount in options.resources.items()}
+    spec = NodeSpec(
+        id,
+        host,
+        address,
+        socket.gethostname(),
+        {name: units for name, units in amounts.items() if units},
+        {**labels, **options.labels},
+        tuple((device.id, device.uuid, device.model) for device in inventory.devices),
+        head,
+    )
+    return Offer(spec, inventory, store)

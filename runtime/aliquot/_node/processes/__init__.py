@@ -1,0 +1,1 @@
+"""The agent's side of worker processes: starting them, reading their output, and seeing them end."""

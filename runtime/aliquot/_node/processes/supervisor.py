@@ -1,0 +1,149 @@
+"""Starts and kills workers, and reports each one's end only when its whole process tree is gone."""
+
+from __future__ import annotations
+
+import asyncio
+import signal
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+
+from aliquot._node.forking import channel
+from aliquot._node.forking.launch import (
+    Launch,
+    allow_more_descriptors,
+    needs_fresh_interpreter,
+    take_prestarted,
+)
+from aliquot._node.machine import linux
+from aliquot._node.processes.keeper_link import Exit, Worker
+from aliquot._node.processes.orphans import Orphans
+from aliquot._node.processes.output import Outputs
+from aliquot._node.processes.pool import Pool
+
+__all__ = ["Exit", "Launch", "Supervisor", "needs_fresh_interpreter"]
+
+
+class Supervisor:
+    """Runs `entry(payload, fds)`, given as "module:function", in worker processes.
+
+    Create it, one to a process, on the running loop. Until `close`, the process then adopts orphans.
+
+    `on_output(worker_id, pid, 1 or 2, lines)` gets whole lines without their ends. `on_exit(worker_id, exit)`
+    comes once for each spawn, after its last output, and never from within `spawn` or `kill`.
+    """
+
+    def __init__(
+        self,
+        entry: str,
+        on_output: Callable[[int, int, int, list[str]], None],
+        on_exit: Callable[[int, Exit], None],
+    ) -> None:
+        self._entry = entry
+        self._on_output = on_output
+        self._on_exit = on_exit
+        self._loop = asyncio.get_running_loop()
+        self._outputs = Outputs(self._loop)
+        self._orphans = Orphans()
+        self._pools: dict[Launch, Pool] = {}
+        self._workers: dict[int, tuple[Worker, Pool]] = {}
+        self._closing = False
+        self._all_exited = asyncio.Event()
+        allow_more_descriptors()
+
+    def warm(self, launch: Launch) -> None:
+        """Start a fork server ahead of its first worker. If that fails, the first spawn will say why."""
+        if not self._closing:
+            self._pool(launch).warm()
+
+    def adopt(self, launch: Launch, fd: int) -> None:
+        """Take over the fork server that `launch.prestart` started in this process."""
+        self._pool(launch).warm(take_prestarted(fd))
+
+    def retire(self, launch: Launch) -> None:
+        """End a fork server as soon as it has no workers. A later spawn starts another."""
+        if pool := self._pools.get(launch):
+            pool.retire()
+
+    def spawn(
+        self,
+        worker_id: int,
+        launch: Launch,
+        env: Mapping[str, str | None],
+        cwd: str | None,
+        payload: bytes,
+        fds: Sequence[int],
+    ) -> None:
+        """Start a worker, which takes over `fds`. Any failure arrives as the `start_error` of its exit."""
+        worker = Worker(worker_id, b"", tuple(fds), self._on_output)
+        try:
+            if self._closing:
+                raise ValueError("the node is shutting down")
+            worker.request = channel.encode((dict(env), cwd, payload))
+        except ValueError as error:
+            worker.release_request()
+            self._loop.call_soon(self._on_exit, worker_id, Exit(0, None, None, "", f"{error}."))
+            return
+        pool = self._pool(launch)
+        self._workers[worker_id] = worker, pool
+        pool.submit(worker)
+
+    def kill(self, worker_id: int) -> None:
+        """SIGKILL a worker and all its descendants, whether it is yet to start, running or gone."""
+        if worker_id in self._workers:
+            worker, pool = self._workers[worker_id]
+            if worker.keeper:
+                worker.keeper.kill_worker()
+            else:
+                pool.withdraw(worker, Exit(0, None, int(signal.SIGKILL), "", None))
+
+    def pid(self, worker_id: int) -> int | None:
+        entry = self._workers.get(worker_id)
+        return entry[0].pid or None if entry else None
+
+    def tree_pids(self, worker_id: int) -> list[int]:
+        """Return the worker's pid, then those of its descendants, orphaned ones too."""
+        entry = self._workers.get(worker_id)
+        if entry is None or (keeper := entry[0].keeper) is None:
+            return []
+        pid = entry[0].pid
+        with suppress(OSError):  # With no descriptor free, the worker is all that we know of.
+            return sorted(linux.descendants(keeper.pid), key=lambda found: found != pid)
+        return [pid]
+
+    def pause_output(self) -> None:
+        """Stop reading, so that a worker blocks once its pipe is full. Exits still deliver what is left."""
+        self._outputs.pause()
+
+    def resume_output(self) -> None:
+        self._outputs.resume()
+
+    def drain_output(self) -> None:
+        """Deliver now, paused or not, every whole line that workers have written."""
+        self._outputs.drain()
+
+    async def close(self) -> None:
+        """Kill every worker and report its exit. No process of ours is left when this returns."""
+        self._closing = True
+        for worker_id in list(self._workers):
+            self.kill(worker_id)
+        for pool in list(self._pools.values()):
+            pool.retire()
+        if self._workers:
+            await self._all_exited.wait()
+        if lifetimes := [lifetime for pool in self._pools.values() for lifetime in pool.lifetimes]:
+            await asyncio.wait(lifetimes)
+        self._outputs.close()
+        self._orphans.close()
+
+    def _pool(self, launch: Launch) -> Pool:
+        pool = self._pools.get(launch)
+        if pool is None:
+            self._pools = {known: pool for known, pool in self._pools.items() if not pool.unused}
+            pool = self._pools[launch] = Pool(self._entry, launch, self._outputs, self._orphans, self._report)
+        return pool
+
+    def _report(self, worker_id: int, exit: Exit) -> None:
+        del self._workers[worker_id]
+        if self._closing and not self._workers:
+            self._all_exited.set()
+        self._on_exit(worker_id, exit)

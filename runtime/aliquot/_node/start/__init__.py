@@ -1,0 +1,1 @@
+"""The two ways in which an agent process begins."""

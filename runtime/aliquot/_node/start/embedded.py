@@ -1,0 +1,94 @@
+"""The agent that `init()` starts: a head with no TCP port, or a guest of a remote head.
+Either ends with its driver.
+
+The fork server is started before anything heavy is imported, so that the two boot side by side.
+"""
+
+from __future__ import annotations
+
+import os
+import socket
+import sys
+from collections.abc import Mapping
+from types import SimpleNamespace
+from typing import Any, NoReturn
+
+from aliquot._node.forking.environment import WORKER_ENTRY, launch_for
+from aliquot._node.forking.launch import Launch, prestart
+
+
+def main(fd: int, options: Mapping[str, Any], job: Mapping[str, Any], runtime_env: Mapping[str, Any]) -> None:
+    driver = socket.socket(fileno=fd)
+    driver.set_inheritable(False)
+    if "head" in options:
+        _serve_as_guest(driver, options["head"])
+    launch = launch_for(SimpleNamespace(**job), runtime_env)  # type: ignore[arg-type]
+    server = prestart(WORKER_ENTRY, launch)
+
+    import uvloop
+
+    uvloop.run(_serve(driver, options, launch, server))
+    os._exit(0)  # The driver is waiting, and nothing here needs tearing down.
+
+
+async def _serve(driver: socket.socket, options: Mapping[str, Any], launch: Launch, server: int) -> None:
+    import asyncio
+    import gc
+    import signal
+    from functools import partial
+
+    from aliquot._node.agent.agent import Agent
+    from aliquot._node.cluster.head import Head
+    from aliquot._node.machine.resources import NodeOptions, survey
+    from aliquot._wire import local
+
+    head, settings = Head(), NodeOptions(**options)
+    try:
+        offer = survey(settings, "127.0.0.1", "", head=True)
+        agent = Agent(offer, settings.spill_directory, partial(head.submit, offer.spec.id))
+    except (ValueError, OSError) as error:
+        await _refuse(driver, error)
+        return
+    agent.workers.supervisor.adopt(launch, server)
+    head.add_node(offer.spec, agent.deliver)
+    asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, agent.finished.set)
+    try:
+        agent.add_driver(driver, local.peer_pid(driver) or 0, agent.finished.set)
+    except ProcessLookupError:
+        agent.finished.set()
+    gc.freeze()
+    await agent.run()
+
+
+def _serve_as_guest(driver: socket.socket, head: str) -> NoReturn:
+    import uvloop
+
+    from aliquot._node.machine.resources import NodeOptions
+    from aliquot._node.start.networked import Plan, serve
+    from aliquot._wire import local
+
+    async def run() -> None:
+        plan, pid = Plan(NodeOptions(num_gpus=0), head, guest=True), local.peer_pid(driver) or 0
+        try:
+            if trouble := await serve(plan, lambda agent: agent.add_driver(driver, pid, agent.finished.set)):
+                print(f"aliquot: this program left the cluster at {head}: {trouble}.", file=sys.stderr)
+        except (ValueError, OSError) as error:
+            await _refuse(driver, error)
+        os._exit(0)
+
+    uvloop.run(run())
+    raise AssertionError("unreachable")
+
+
+async def _refuse(driver: socket.socket, error: Exception) -> None:
+    import asyncio
+
+    from aliquot._node.agent.peer import Peer
+    from aliquot._wire import messages
+    from aliquot._wire.payloads import failure
+
+    refused = asyncio.Event()
+    peer = Peer(driver.detach(), lambda join: None, refused.set)
+    kind = "ConnectionError" if isinstance(error, ConnectionError) else "ValueError"
+    peer.send(messages.Answer(0, failure(kind, str(error))))
+    await refused.wait()

@@ -1,0 +1,1 @@
+"""The node's large objects, in shared memory and on disk."""
