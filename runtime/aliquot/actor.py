@@ -16,7 +16,7 @@ from aliquot._api.options.checks import check_actor_options, check_method_option
 from aliquot._client import current
 from aliquot._client.shell import submit
 from aliquot._core import ObjectRef
-from aliquot._wire import messages
+from aliquot._wire import messages, queries
 from aliquot._wire.payloads import failure
 from aliquot._wire.specs import ActorSpec
 from aliquot.exceptions import ActorAlreadyExistsError, AsyncioActorExit
@@ -146,7 +146,7 @@ def _find(name: str, namespace: str | None) -> ActorHandle[Any] | None:
     client = current.client()
     with client.guard:
         client.background.run_chores()  # A handle that was just dropped takes its name along.
-    found = client.ask("named_actor", actor_name=name, namespace=namespace or client.identity.namespace)
+    found = client.ask(queries.NamedActor(name, namespace or client.identity.namespace))
     if found is None:
         return None
     with client.guard:

@@ -7,6 +7,7 @@ from typing import Any
 from aliquot._api.calls import handles
 from aliquot._client import current
 from aliquot._core import from_units
+from aliquot._wire import queries
 from aliquot._wire.specs import Grant
 from aliquot.runtime_env import RuntimeEnv
 
@@ -44,7 +45,7 @@ class RuntimeContext:
     def get_node_labels(self) -> dict[str, str]:
         client = current.client()
         return next(
-            (node["labels"] for node in client.ask("nodes") if node["id"] == client.identity.node), {}
+            (node["labels"] for node in client.ask(queries.Nodes()) if node["id"] == client.identity.node), {}
         )
 
     def get_job_id(self) -> str:

@@ -8,6 +8,7 @@ import pytest
 
 import aliquot
 from aliquot._client.queries import ask
+from aliquot._wire import queries
 from aliquot.autoscaler import sdk
 from aliquot.autoscaler._planner import make_plan, offers_for
 from aliquot.autoscaler._state import read_demand, read_nodes
@@ -35,7 +36,7 @@ def full_node(runtime):
 
 
 def launch(*node_types):
-    reply = ask("demand")
+    reply = ask(queries.Demand())
     return make_plan(read_nodes(reply), read_demand(reply), offers_for(node_types, {})).launch
 
 
@@ -94,11 +95,11 @@ def test_requests_of_two_drivers_add_up_and_one_lapses_when_its_driver_is_killed
 
 
 def test_a_short_task_leaves_a_mark_on_its_node(runtime):
-    (before,) = read_nodes(ask("demand"))
+    (before,) = read_nodes(ask(queries.Demand()))
 
     aliquot.get(aliquot.remote(lambda: None).remote())
 
-    assert read_nodes(ask("demand"))[0].uses > before.uses
+    assert read_nodes(ask(queries.Demand()))[0].uses > before.uses
 
 
 @pytest.mark.parametrize(

@@ -7,6 +7,7 @@ import pytest
 
 import aliquot
 from aliquot._client.queries import ask
+from aliquot._wire import queries
 from aliquot.cluster_utils import Cluster
 from aliquot.exceptions import ActorDiedError, ObjectLostError, RayError
 from aliquot.util import placement_group, placement_group_table
@@ -71,7 +72,7 @@ def test_nodes_and_their_workers_end_with_a_killed_head(cluster):
 
 def test_a_drained_node_exits(cluster):
     node = cluster.add_node()
-    assert ask("drain", node=node.node_id)
+    assert ask(queries.Drain(node.node_id))
     eventually(lambda: not node.remaining_processes_alive())
 
 

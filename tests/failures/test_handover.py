@@ -10,6 +10,7 @@ import pytest
 
 import aliquot
 from aliquot._client import current
+from aliquot._wire import queries
 from aliquot.exceptions import (
     ActorDiedError,
     ActorPlacementGroupRemoved,
@@ -42,7 +43,7 @@ def survivors_at_handover(pids):
 def waiting_demand():
     client = current.client()
     client.report_exactly()
-    demand = client.ask("demand")
+    demand = client.ask(queries.Demand())
     return demand["waiting"] + demand["groups"]
 
 

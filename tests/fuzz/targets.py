@@ -4,7 +4,7 @@ import struct
 
 from aliquot._control.controller import Controller
 from aliquot._core import WHOLE, FrameDecoder, FrameError, encode_message
-from aliquot._wire import messages
+from aliquot._wire import messages, queries
 from aliquot._wire.forms import check_form
 from aliquot._wire.specs import ActorSpec, GroupSpec, JobSpec, Needs, NodeSpec, TaskSpec
 
@@ -34,14 +34,14 @@ STORIES = [
     (messages.OpenLane(1, TaskSpec(Needs(HALF_GPU, selector=(("zone", "a"),)), b"", 1, True)),
      messages.Want(1, 5, 0, "f"), messages.TakeBack(7), messages.KillLease(7), messages.ReturnLease(7)),
     (GROUP, messages.OpenLane(1, TaskSpec(Needs(HALF_GPU, True, 2, (1,)), b"", 0, True)),
-     messages.Want(1, 3, 0, "f"), messages.Ask(5, "group_table", {"group": 2}), messages.RemoveGroup(2)),
+     messages.Want(1, 3, 0, "f"), messages.Ask(5, queries.GroupTable(2)), messages.RemoveGroup(2)),
     (GROUP, SHARE, actor(Needs(HALF_GPU, False, 2, (0, 1))), messages.WatchActor(4),
      messages.KillActor(4, False)),
     (messages.Share(3, False, None), actor(Needs((), node="n", soft=True)), messages.Fetch((3,)),
      messages.Cancel(3, False, True), messages.Promise((3,)), messages.Resolve(3, 1.5),
      messages.Drop(((4, 1),))),
     (SHARE, messages.Share(6, True, ENVELOPE), messages.Hold((3, 6), SENDER), messages.Seal(5, 7, 100),
-     messages.Ask(5, "status", {"running": {}}), messages.Drop(((3, 1), (6, 2)))),
+     messages.Ask(5, queries.Status({})), messages.Drop(((3, 1), (6, 2)))),
 ]  # fmt: skip
 CORPUS = [framed(*story) for story in STORIES]
 

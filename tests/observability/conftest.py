@@ -4,6 +4,7 @@ import pytest
 
 import aliquot
 from aliquot._client.queries import ask
+from aliquot._wire import queries
 from tests.observability.work import runtime_elsewhere
 from tests.support import Gate
 
@@ -21,7 +22,7 @@ def job(address):
     aliquot.shutdown()
     aliquot.init(address)
     yield
-    ask("report_plan", plan=None)
+    ask(queries.ReportPlan(None))
     aliquot.shutdown()
 
 

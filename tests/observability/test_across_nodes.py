@@ -4,7 +4,7 @@ import aliquot
 from aliquot import explain
 from aliquot._client.queries import ask
 from aliquot._observe.observer import observing
-from aliquot._wire import local
+from aliquot._wire import local, queries
 from aliquot.cluster_utils import Cluster
 from aliquot.util import state
 from tests.observability.work import Holder, echo, started
@@ -75,4 +75,6 @@ def test_a_watcher_does_not_keep_its_node_from_being_idle(cluster, names):
 
     with observing(address) as observer:
         assert observer.client.identity.node == cluster.a.node_id
-        eventually(lambda: {node["id"]: node["idle"] for node in ask("demand")["nodes"]}[cluster.a.node_id])
+        eventually(
+            lambda: {node["id"]: node["idle"] for node in ask(queries.Demand())["nodes"]}[cluster.a.node_id]
+        )

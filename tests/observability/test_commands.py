@@ -8,6 +8,7 @@ from click.testing import CliRunner
 
 import aliquot
 from aliquot._client.queries import ask
+from aliquot._wire import queries
 from aliquot.cli import main
 from aliquot.util import placement_group
 from tests.observability.work import Holder, echo, inside, runtime_elsewhere, started
@@ -20,7 +21,7 @@ pytestmark = pytest.mark.usefixtures("job")
 def run(address):
     def run(*arguments, code=0):
         if aliquot.is_initialized():
-            ask("fence")
+            ask(queries.Barrier())
         result = CliRunner(env={"COLUMNS": "200"}).invoke(
             main, [*arguments, "--address", address], catch_exceptions=False
         )
@@ -39,8 +40,9 @@ def test_status_draws_the_map_what_waits_and_the_plan(run):
     _actor, pid = started(num_gpus=0.5, name="learner", scheduling_strategy=inside(group))
     _refs = [echo.options(num_gpus=2).remote() for _ in range(3)]
     ask(
-        "report_plan",
-        plan={"launch": {}, "starting": [], "draining": [], "reasons": ["No type can hold it."]},
+        queries.ReportPlan(
+            {"launch": {}, "starting": [], "draining": [], "reasons": ["No type can hold it."]}
+        )
     )
 
     text = words(run("status"))

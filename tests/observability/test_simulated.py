@@ -7,15 +7,26 @@ import pytest
 from aliquot._control.controller import Controller
 from aliquot._control.views import inspection
 from aliquot._core import CLUSTER, WHOLE, encode_message
+from aliquot._wire import queries
 from tests.simulation.world import World
 
 
 def look(state, causes):
-    status = inspection.status(state, None, running={})
-    rows = [query(state, None, dead_too=True) for query in (inspection.actor_rows, inspection.group_rows)]
-    rows += [inspection.identify(state, None, id, {}) for id in (*state.actors, *state.groups)]
+    status = inspection.status(state, None, queries.Status({}))
+    rows = [
+        inspection.actor_rows(state, None, queries.ActorRows(True)),
+        inspection.group_rows(state, None, queries.GroupRows(True)),
+    ]
+    rows += [
+        inspection.identify(state, None, queries.Identify(id, {})) for id in (*state.actors, *state.groups)
+    ]
     encode_message(
-        [status, rows, inspection.object_rows(state, None, 100), inspection.call_history(state, None)]
+        [
+            status,
+            rows,
+            inspection.object_rows(state, None, queries.ObjectRows(100)),
+            inspection.call_history(state, None, queries.CallHistory()),
+        ]
     )
     for node in status["nodes"]:
         devices = state.ledger.devices(CLUSTER, state.nodes[node["node_id"]].number)

@@ -68,8 +68,8 @@ class Caller:
         self.expected[reply] = then
         self.send(make(reply))
 
-    def ask(self, name, then=None, **arguments):
-        self.request(lambda reply: messages.Ask(reply, name, arguments), then)
+    def ask(self, query, then=None):
+        self.request(lambda reply: messages.Ask(reply, query), then)
 
     def submit(self, spec, promise=0):
         lane = self.lanes.get(spec)

@@ -3,7 +3,7 @@
 from itertools import accumulate
 
 from aliquot._core import WHOLE
-from aliquot._wire import messages
+from aliquot._wire import messages, queries
 from aliquot._wire.payloads import PICKLED, failure_text
 from aliquot._wire.specs import ActorSpec, GroupSpec, JobSpec, Needs, NodeSpec, TaskSpec
 from tests.simulation.callers import Driver
@@ -146,7 +146,7 @@ class Program:
                 caller.holds[answer[1][0]] += 1
                 caller.watch(answer[1][0])
 
-        caller.ask("named_actor", keep, actor_name=self.pick(("a", "b")), namespace="")
+        caller.ask(queries.NamedActor(self.pick(("a", "b")), ""), keep)
 
     def create_group(self, caller):
         if len(self.world.controller.state.groups) >= MOST_GROUPS:
@@ -161,7 +161,7 @@ class Program:
         def publish(answer):
             if answer[1]:
                 self.groups = [*self.groups[-MOST_GROUPS:], spec]
-                caller.ask("group_ready", group=id)
+                caller.ask(queries.GroupReady(id))
 
         caller.request(lambda reply: messages.CreateGroup(reply, spec), publish)
 
@@ -225,14 +225,12 @@ class Program:
 
     def look(self, caller):
         group, actor = self.pick(self.groups), self.pick(caller.actors) or 0
-        name, arguments = self.pick((
-            ("nodes", {}), ("demand", {}), ("actor", {"actor_id": actor}), ("status", {"running": {}}),
-            ("identify", {"id": actor, "running": {}}), ("object_rows", {"most": 10}), ("call_history", {}),
-            ("actor_rows", {"dead_too": False}), ("group_rows", {"dead_too": False}),
-            ("group_table", {"group": group.id if group else 0}),
-            ("request_resources", {"bundles": [{"CPU": WHOLE}], "selectors": [{}], "additive": False}),
-        ))  # fmt: skip
-        caller.ask(name, **arguments)
+        caller.ask(self.pick((
+            queries.Nodes(), queries.Demand(), queries.DescribeActor(actor), queries.Status({}),
+            queries.Identify(actor, {}), queries.ObjectRows(10), queries.CallHistory(),
+            queries.ActorRows(False), queries.GroupRows(False), queries.GroupTable(group.id if group else 0),
+            queries.RequestResources(((("CPU", WHOLE),),), ((),), False),
+        )))  # fmt: skip
 
     # Processes and machines.
 
@@ -247,14 +245,14 @@ class Program:
         if len(self.world.drivers) < MOST_DRIVERS:
             driver = self._join(self.pick(self.world.agents.values()))
             if self.groups and self.random() < 0.6:
-                driver.ask("enter", group=self.groups[-1].id)
+                driver.ask(queries.Enter(self.groups[-1].id))
                 if self.random() < 0.5:
                     self.create_group(driver)
 
     def end_driver(self, caller):
         driver = caller.driver
         if driver.alive and self.random() < 0.5:
-            driver.ask("leave", lambda answer: driver.agent.reap(driver.id))
+            driver.ask(queries.Leave(), lambda answer: driver.agent.reap(driver.id))
         elif driver.alive:
             driver.agent.reap(driver.id)
 
@@ -279,7 +277,7 @@ class Program:
             self.world.lose(agent)
 
     def drain_node(self, caller):
-        caller.ask("drain", node=self.pick(self.world.agents))
+        caller.ask(queries.Drain(self.pick(self.world.agents)))
 
     def pass_time(self, caller):
         self.world.pass_time(self.random() * 3)

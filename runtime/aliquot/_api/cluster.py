@@ -4,6 +4,7 @@ from collections import Counter
 from typing import Any
 
 from aliquot._client.queries import ask
+from aliquot._wire import queries
 from aliquot._wording import as_floats
 
 
@@ -21,7 +22,7 @@ def nodes() -> list[dict[str, Any]]:
             "Resources": as_floats(node["total"]),
             "Labels": node["labels"],
         }
-        for node in ask("nodes")
+        for node in ask(queries.Nodes())
     ]
 
 
@@ -37,6 +38,6 @@ def available_resources() -> dict[str, float]:
 
 def _summed(field: str) -> dict[str, float]:
     total: Counter[str] = Counter()
-    for node in ask("nodes"):
+    for node in ask(queries.Nodes()):
         total.update(node[field])
     return as_floats(total)

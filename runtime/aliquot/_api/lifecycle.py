@@ -11,6 +11,7 @@ from aliquot._api.options.checks import check_init_options, check_task_options
 from aliquot._client import current, session
 from aliquot._core import WHOLE, from_units, to_units
 from aliquot._labels import validate_labels
+from aliquot._wire import queries
 from aliquot.util.placement_group import PlacementGroup, get_placement_group, placement_group
 
 SMALLEST_STORE = 1 << 20
@@ -133,7 +134,7 @@ def _enter(within: PlacementGroup | str | Sequence[Mapping[str, float]]) -> None
             within = get_placement_group(within)
         elif not isinstance(within, PlacementGroup):
             within = placement_group(within)
-        if not current.client().ask("enter", group=int(within.id)):
+        if not current.client().ask(queries.Enter(int(within.id))):
             raise ValueError(f"within={within!r} was removed, or is of another runtime. Reserve a new group.")
     except BaseException:
         session.end()

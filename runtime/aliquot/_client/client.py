@@ -16,7 +16,7 @@ from aliquot._client.state.inputs import Inputs
 from aliquot._client.state.links import Links
 from aliquot._client.state.task_lane import TaskLane
 from aliquot._core import Call, Channel, Hub, Ids, ObjectRef, Template, block_on, decode_message
-from aliquot._wire import messages
+from aliquot._wire import messages, queries
 from aliquot._wire.calls import CallSpec
 from aliquot._wire.messages import Message, from_frame, to_frame
 from aliquot._wire.payloads import Payload, failure, group_removed
@@ -44,7 +44,7 @@ class Client:
         self.hub = Hub()
         self.guard = self.hub.guard
         self.background = Background(self.hub)
-        self.ids = Ids(identity.id_block, lambda: self.ask("id_block"))
+        self.ids = Ids(identity.id_block, lambda: self.ask(queries.IdBlock()))
         self.objects = Objects(self, arena_fd)
         self.inputs = Inputs(self)
         self.links = Links(self)
@@ -98,11 +98,11 @@ class Client:
                 self.expected[ref._id] = ref
         return ref
 
-    def ask_later(self, name: str, /, **arguments: object) -> ObjectRef[Any]:
-        return self.request(lambda reply: messages.Ask(reply, name, arguments))
+    def ask_later(self, query: queries.Query) -> ObjectRef[Any]:
+        return self.request(lambda reply: messages.Ask(reply, query))
 
-    def ask(self, name: str, /, **arguments: object) -> Any:
-        return self.await_answer(self.ask_later(name, **arguments))
+    def ask(self, query: queries.Query) -> Any:
+        return self.await_answer(self.ask_later(query))
 
     def await_answer(self, ref: ObjectRef[Any]) -> Any:
         """Unlike `get`, this lends no CPU: the answer does not wait for other work."""
@@ -113,7 +113,7 @@ class Client:
         """Wait until the controller has what this process told it, before others hear of it directly."""
         promises = self.promises
         if promises > self.promises_fenced:
-            self.ask("fence")
+            self.ask(queries.Barrier())
             self.promises_fenced = max(promises, self.promises_fenced)
 
     def block(self, refs: list[ObjectRef[Any]], needed: int, timeout: float, ends_on_failure: bool) -> bool:
@@ -162,7 +162,7 @@ class Client:
                 if lane.spec.needs.group == group:
                     lane.refuse(group_removed())
         if self.actor_lanes:  # Only the controller knows their groups. Their deaths come before its answer.
-            block_on(self.hub, [self.ask_later("fence")], 1, -1, False)
+            block_on(self.hub, [self.ask_later(queries.Barrier())], 1, -1, False)
 
     def unfinished_calls(self) -> list[Call]:
         """Call under the guard."""

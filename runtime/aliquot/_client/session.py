@@ -17,7 +17,7 @@ from aliquot._client import current
 from aliquot._client.client import Client
 from aliquot._client.embedded import EmbeddedAgent
 from aliquot._core import Channel, block_on, encode_message
-from aliquot._wire import local, messages
+from aliquot._wire import local, messages, queries
 from aliquot._wire.specs import JobSpec
 
 LEAVE_SECONDS = 10.0
@@ -87,7 +87,7 @@ def end() -> None:
         try:
             with client.guard:
                 client.background.run_chores()
-                left = client.ask_later("leave")
+                left = client.ask_later(queries.Leave())
                 client.fail_calls("The runtime was shut down, and its calls, actors and objects with it.")
             block_on(client.hub, [left], 1, LEAVE_SECONDS, False)  # Workers' last prints come first.
         finally:

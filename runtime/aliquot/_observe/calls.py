@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from aliquot._client.state.call_status import Standing
 from aliquot._core import from_units
 from aliquot._observe.observer import Observer
+from aliquot._wire import queries
 from aliquot._wire.calls import CallRecord
 from aliquot._wire.specs import WorkerFacts
 
@@ -29,12 +30,10 @@ class Run(NamedTuple):
 
 def recent_runs(observer: Observer) -> tuple[list[Run], list[str]]:
     """The newest runs, oldest first, and the nodes that did not answer."""
-    nodes = observer.ask("informants")["nodes"]
+    nodes = observer.ask(queries.Informants())["nodes"]
     # Agents first: a worker that one of them tells of is then sure to be known to the controller.
-    boards = observer.inquire(
-        "recent", {node: {"most": max(MOST_CALLS // len(nodes), 1000)} for node in nodes}
-    )
-    history = observer.ask("call_history")
+    boards = observer.inquire(dict.fromkeys(nodes, queries.RecentCalls(max(MOST_CALLS // len(nodes), 1000))))
+    history = observer.ask(queries.CallHistory())
     living = {facts[0]: WorkerFacts(*facts) for facts in history["living"]}
     runs = [
         Run(CallRecord(*call), living[worker])
@@ -51,9 +50,9 @@ def recent_runs(observer: Observer) -> tuple[list[Run], list[str]]:
 
 def task_rows(observer: Observer) -> tuple[list[Row], int]:
     """Running calls, waiting ones, then the newest finished; and how many sources were silent."""
-    callers = observer.ask("informants")["callers"]
+    callers = observer.ask(queries.Informants())["callers"]
     # Callers first: a call that ends meanwhile is then on a board, and not missing from both.
-    unfinished = observer.inquire("calls", {caller: {"most": MOST_CALLS} for caller in callers})
+    unfinished = observer.inquire(dict.fromkeys(callers, queries.UnfinishedCalls(MOST_CALLS)))
     runs, silent_nodes = recent_runs(observer)
     attempts: Counter[int] = Counter()
     rows = []

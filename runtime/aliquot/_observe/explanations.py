@@ -8,6 +8,7 @@ from aliquot._client.state import call_status
 from aliquot._client.state.call_status import Standing
 from aliquot._core import ObjectRef
 from aliquot._observe.observer import Observer, Running
+from aliquot._wire import queries
 from aliquot._wording import counted, duration, series
 from aliquot.exceptions import RayError
 
@@ -68,9 +69,9 @@ class _Trail:
             return Account(f"{id:016x}", "waits too", f"`aliquot explain {id:016x}` goes on from there.")
         if "caller" in found:
             return self._ask_callers(id, [found["caller"]])
-        known = self._observer.ask_naming_tasks("identify", id=id)
+        known = self._observer.ask_naming_tasks(queries.Identify(id, running={}))
         if known is None:
-            return self._ask_callers(id, list(self._observer.ask("informants")["callers"]))
+            return self._ask_callers(id, list(self._observer.ask(queries.Informants())["callers"]))
         if known["kind"] != "object":
             return self._actor(known) if known["kind"] == "actor" else _group(known)
         if known["producer"]:
@@ -78,7 +79,7 @@ class _Trail:
         return Account(f"the object {id:016x}", "is ready")
 
     def _ask_callers(self, id: int, callers: list[int]) -> Account:
-        replies = self._observer.inquire("call", {caller: {"id": id} for caller in callers})
+        replies = self._observer.inquire(dict.fromkeys(callers, queries.FindCall(id)))
         if found := next(filter(None, replies.values()), None):
             return self.follow(found)
         if len(replies) < len(callers):
@@ -97,7 +98,7 @@ class _Trail:
         if "behind" in call:
             return self.follow(call["behind"]).because_of(subject, "keeps its place in order behind")
         if call["actor"]:
-            actor = self._observer.ask_naming_tasks("identify", id=call["actor"])
+            actor = self._observer.ask_naming_tasks(queries.Identify(call["actor"], running={}))
             if actor is not None and actor["state"] != "ALIVE":
                 return self._actor(actor).because_of(subject, "waits for")
             if actor is not None:
@@ -105,7 +106,7 @@ class _Trail:
         elif call["worker"]:
             return self._on_worker(subject, call["id"], call["worker"], "")
         elif queued := self._observer.ask_naming_tasks(
-            "why_queued", caller=call["caller"], lane=call["lane"]
+            queries.WhyQueued(call["caller"], call["lane"], running={})
         ):
             return Account(subject, *queued["reason"][:2])
         return Account(subject, "is about to fail")
@@ -159,7 +160,7 @@ class _Trail:
         if not (worker["blocked"] and only_call) or worker_id in self._visited or self._steps > MOST_STEPS:
             return account
         self._visited.add(worker_id)
-        reply = self._observer.inquire("awaited", {worker_id: {}}).get(worker_id)
+        reply = self._observer.inquire({worker_id: queries.Awaited()}).get(worker_id)
         if reply is None:
             return account
         awaited, for_ever = reply
@@ -168,7 +169,7 @@ class _Trail:
         return self.follow(awaited).because_of(account.subject, f"{account.cause}, blocked on")
 
     def _look_at(self, worker_id: int) -> tuple[Standing | None, list[Running]]:
-        worker = self._observer.ask("worker_standing", worker=worker_id)
+        worker = self._observer.ask(queries.DescribeWorker(worker_id))
         running = self._observer.running([(worker["node"], worker_id)]) if worker else {}
         return worker, running.get(worker_id, [])
 

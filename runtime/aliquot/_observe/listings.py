@@ -10,6 +10,7 @@ from aliquot._observe.calls import MOST_CALLS, task_rows
 from aliquot._observe.observer import Observer, warn_of_silence
 from aliquot._observe.status import as_lists
 from aliquot._spelling import hint
+from aliquot._wire import queries
 from aliquot._wire.specs import Printout
 
 MOST_ROWS = MOST_CALLS
@@ -32,20 +33,20 @@ def _tasks(observer: Observer) -> list[Row]:
 
 LISTINGS = {
     "actors": Listing(
-        lambda observer: observer.ask("actor_rows", dead_too=True),
+        lambda observer: observer.ask(queries.ActorRows(dead_too=True)),
         "actor_id class_name name state namespace ray_namespace job_id is_detached num_restarts pid node_id "
         "placement_group_id",
     ),
     "tasks": Listing(_tasks, "task_id name state type attempt_number actor_id job_id node_id worker_pid"),
     "groups": Listing(
-        lambda observer: observer.ask("group_rows", dead_too=True),
+        lambda observer: observer.ask(queries.GroupRows(dead_too=True)),
         "placement_group_id name state strategy creator_job_id is_detached",
     ),
     "nodes": Listing(
-        lambda observer: observer.ask("node_rows"), "node_id node_name node_ip is_head_node state"
+        lambda observer: observer.ask(queries.NodeRows()), "node_id node_name node_ip is_head_node state"
     ),
     "objects": Listing(
-        lambda observer: observer.ask("object_rows", most=MOST_ROWS),
+        lambda observer: observer.ask(queries.ObjectRows(most=MOST_ROWS)),
         "object_id state object_size holders pins",
     ),
 }
@@ -66,7 +67,7 @@ def output_lines(
     """The last `tail` lines that are kept, or all for -1; with `follow`, later ones too, without end."""
     seen = 0
     while True:
-        printouts = [Printout(*fields) for fields in observer.ask("output", after=seen)]
+        printouts = [Printout(*fields) for fields in observer.ask(queries.OutputSince(after=seen))]
         seen = printouts[-1].number if printouts else seen
         lines = [(printout, line) for printout in printouts if is_wanted(printout) for line in printout.lines]
         yield from lines if tail < 0 else lines[max(len(lines) - tail, 0) :]

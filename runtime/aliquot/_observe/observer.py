@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 from aliquot._client import current, session
 from aliquot._client.client import Client
 from aliquot._core import ObjectRef, block_on
+from aliquot._wire import queries
 
 CONTROLLER_SECONDS = 30.0
 INFORMANT_SECONDS = 2.0
@@ -25,18 +26,18 @@ class Observer:
         self.client, self._patience = client, patience
         self._informant_patience = min(patience, HURRIED_SECONDS if hurried else INFORMANT_SECONDS)
 
-    def ask(self, name: str, /, **arguments: object) -> Any:
-        answer = self.client.ask_later(name, **arguments)
+    def ask(self, query: queries.Query) -> Any:
+        answer = self.client.ask_later(query)
         self._await([answer], self._patience)
         if not answer._done:
             raise TimeoutError(f"The runtime did not answer within {self._patience:g} seconds.")
         return self.client.objects.load(answer)
 
-    def inquire(self, topic: str, questions: Mapping[Target, Mapping[str, object]]) -> dict[Target, Any]:
+    def inquire(self, questions: Mapping[Target, queries.Question]) -> dict[Target, Any]:
         """Ask them all at once. Those that are gone give None, and those that stay silent are left out."""
         asked = {
-            target: self.client.ask_later("inquire", target=target, topic=topic, arguments=arguments)
-            for target, arguments in questions.items()
+            target: self.client.ask_later(queries.Inquire(target, question))
+            for target, question in questions.items()
         }
         self._await(list(asked.values()), self._informant_patience)
         return {target: self.client.objects.load(ref) for target, ref in asked.items() if ref._done}
@@ -46,15 +47,15 @@ class Observer:
         by_node: dict[str, list[int]] = defaultdict(list)
         for node, worker in workers:
             by_node[node].append(worker)
-        found = self.inquire("running", {node: {"workers": ids} for node, ids in by_node.items()})
+        found = self.inquire({node: queries.RunningCalls(tuple(ids)) for node, ids in by_node.items()})
         return {worker: calls for reply in found.values() if reply for worker, calls in reply.items()}
 
-    def ask_naming_tasks(self, name: str, /, **arguments: object) -> Any:
+    def ask_naming_tasks(self, query: queries.Status | queries.WhyQueued | queries.Identify) -> Any:
         """For a query that gives reasons. Only a worker's board knows which task it is running."""
-        answer = self.ask(name, running={}, **arguments)
+        answer = self.ask(query)
         if answer and answer["tasks_named"]:
             names = {id: calls[-1][1] for id, calls in self.running(answer["tasks_named"]).items() if calls}
-            answer = self.ask(name, running=names, **arguments)
+            answer = self.ask(query._replace(running=names))
         return answer
 
     def _await(self, answers: list[ObjectRef[Any]], seconds: float) -> None:

@@ -6,16 +6,17 @@ from collections import Counter
 from typing import Any
 
 from aliquot._observe.observer import Observer
+from aliquot._wire import queries
 
 VERSION = 1
 Row = dict[str, Any]
 
 
 def read_status(observer: Observer) -> Row:
-    nodes = observer.ask("informants")["nodes"]
+    nodes = observer.ask(queries.Informants())["nodes"]
     # Loads first: a process that ends meanwhile is then not taken for one without a share.
-    loads = observer.inquire("load", {node: {} for node in nodes})
-    status = observer.ask_naming_tasks("status")
+    loads = observer.inquire(dict.fromkeys(nodes, queries.NodeLoad()))
+    status = observer.ask_naming_tasks(queries.Status(running={}))
     del status["tasks_named"]
     for node in status["nodes"]:
         load = loads.get(node["node_id"])

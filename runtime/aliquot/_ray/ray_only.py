@@ -12,6 +12,7 @@ from aliquot._client.queries import ask
 from aliquot._core import from_units
 from aliquot._ray.absent import placeholder
 from aliquot._runtime_env import NSIGHT_DEFAULT
+from aliquot._wire import queries
 
 
 def names_of(module: str) -> Mapping[str, Any] | None:
@@ -28,7 +29,7 @@ def total_resources_per_node() -> dict[str, dict[str, float]]:
 def available_resources_per_node() -> dict[str, dict[str, float]]:
     return {
         node["id"]: {name: from_units(units) for name, units in node["free"].items() if units}
-        for node in ask("nodes")
+        for node in ask(queries.Nodes())
         if node["alive"]
     }
 
@@ -39,7 +40,7 @@ def placement_group_table(placement_group_id: Any = None) -> dict[str, Any]:
 
 
 def get_actor(id: str, timeout: float | None = None) -> dict[str, Any] | None:
-    return ask("actor", actor_id=int(id, 16))
+    return ask(queries.DescribeActor(int(id, 16)))
 
 
 def memory_summary(*args: Any, **layout: Any) -> str:

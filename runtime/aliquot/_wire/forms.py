@@ -7,6 +7,7 @@ from typing import Any, get_args, get_origin
 
 from aliquot._core import FrameError
 from aliquot._wire.payloads import FAILURE, Payload
+from aliquot._wire.queries import Query, Question
 
 Test = Callable[[Any], bool]
 
@@ -26,6 +27,8 @@ def _field_tests(kind: Any) -> list[tuple[int, Test]]:
 def _test_for(annotation: Any) -> Test:
     if annotation == Payload:
         return _is_payload
+    if annotation in (Query, Question):  # Decoding has checked its type.
+        return _has_right_fields
     if annotation is Any:
         return lambda value: True
     if annotation is bool:  # Users pass flags as they like.
@@ -46,6 +49,11 @@ def _test_for(annotation: Any) -> Test:
     if ... in arguments:
         return lambda value: type(value) is tuple and all(map(tests[0], value))
     return _fixed_tuple(tests)
+
+
+def _has_right_fields(record: Any) -> bool:
+    kind: Any = type(record)
+    return all(test(record[position]) for position, test in _field_tests(kind))
 
 
 def _fixed_tuple(tests: list[Test]) -> Test:

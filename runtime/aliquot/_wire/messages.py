@@ -1,13 +1,15 @@
 """The messages among clients (drivers and workers), agents and the controller.
 
 A client has one connection, to its node's agent. The agent answers what concerns its own machine and
-passes the rest to the controller, in order. On the wire a message is (number of its type, fields).
+passes the rest to the controller, in order. On the wire a message is (number of its type, fields). So is
+a query inside a message, since its field admits several types.
 """
 
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, get_args
 
 from aliquot._core import FrameError
 from aliquot._wire.payloads import Payload
+from aliquot._wire.queries import Query, Question
 from aliquot._wire.specs import ActorSpec, Grant, GroupSpec, Identity, JobSpec, Needs, NodeSpec, TaskSpec
 
 Message = tuple[Any, ...]
@@ -23,8 +25,7 @@ class Join(NamedTuple):
 
 class Ask(NamedTuple):
     reply: int
-    name: str
-    arguments: dict[str, Any]
+    query: Query
 
 
 class OpenLane(NamedTuple):
@@ -418,8 +419,7 @@ class AgentGone(NamedTuple):
 class Inquiry(NamedTuple):
     asker: int
     reply: int
-    topic: str
-    arguments: dict[str, Any]
+    question: Question
 
 
 class Finding(NamedTuple):
@@ -434,17 +434,19 @@ def _is_record(kind: object) -> bool:
 
 def _nested_records(kind: Any) -> list[tuple[int, Any]]:
     fields = [kind.__annotations__[name] for name in kind._fields]
-    return [(position, field) for position, field in enumerate(fields) if _is_record(field)]
+    return [(at, field) for at, field in enumerate(fields) if _is_record(field) or field in (Query, Question)]
 
 
-_RECORDS = [kind for kind in list(globals().values()) if _is_record(kind)]
+_RECORDS = [*filter(_is_record, list(globals().values())), *get_args(Query), *get_args(Question)]
 _NESTED = {kind: _nested_records(kind) for kind in (*_RECORDS, Needs)}
 _NUMBERS = {kind: number for number, kind in enumerate(_RECORDS)}
 _KINDS = dict(enumerate(_RECORDS))
+_ENDS_IN_QUERY = {kind for kind, nested in _NESTED.items() if nested and not _is_record(nested[-1][1])}
 
 
 def to_frame(message: Message) -> tuple[int, Message]:
-    return _NUMBERS[type(message)], message
+    kind = type(message)
+    return _NUMBERS[kind], (*message[:-1], to_frame(message[-1])) if kind in _ENDS_IN_QUERY else message
 
 
 def from_frame(frame: Any) -> Any:
@@ -456,6 +458,11 @@ def from_frame(frame: Any) -> Any:
 
 
 def _rebuild(kind: Any, fields: Any) -> Any:
+    if kind not in _NESTED:  # A union: the frame says which of its types this is.
+        number, fields = fields
+        union, kind = kind, _KINDS[number]
+        if not issubclass(kind, union):
+            raise TypeError(f"a {kind.__name__} is out of place")
     if nested := _NESTED[kind]:
         fields = list(fields)
         for position, field in nested:

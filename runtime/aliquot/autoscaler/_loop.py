@@ -7,6 +7,7 @@ from collections.abc import Callable
 from itertools import count
 from typing import Any
 
+from aliquot._wire import queries
 from aliquot.autoscaler._config import Config
 from aliquot.autoscaler._providers import Provider, ProviderError
 from aliquot.autoscaler._reconciler import Action, Drain, Launch, Observation, Reconciler
@@ -32,7 +33,7 @@ class Autoscaler:
                 {**self._reconciler.report, "launch": {}, "reasons": [f"Scaling is on hold: {error}"]}
             )
             return
-        reply = self._ask("demand")
+        reply = self._ask(queries.Demand())
         actions = self._reconciler.step(
             Observation(time.monotonic(), read_nodes(reply), read_demand(reply), instances)
         )
@@ -52,7 +53,7 @@ class Autoscaler:
         if isinstance(action, Launch):
             self._launch(action)
         elif isinstance(action, Drain):
-            if self._ask("drain", node=action.node_id):
+            if self._ask(queries.Drain(action.node_id)):
                 log.info("Drained %s: it was idle.", action.instance_id)
         else:
             self._terminate(action.instance_id, action.why)
@@ -78,4 +79,4 @@ class Autoscaler:
             if reason not in self._reasons:
                 log.info("%s", reason)
         self._reasons = report["reasons"]
-        self._ask("report_plan", plan=report)
+        self._ask(queries.ReportPlan(report))

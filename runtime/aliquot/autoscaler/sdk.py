@@ -9,6 +9,7 @@ from typing import Any
 from aliquot._client.queries import ask
 from aliquot._core import MAX_BUNDLES, WHOLE
 from aliquot._labels import validate_selector
+from aliquot._wire import queries
 from aliquot.autoscaler import _state
 
 __all__ = ["Demand", "demand", "plan", "request_resources"]
@@ -42,16 +43,17 @@ def request_resources(
     if len(requests) > MAX_BUNDLES:
         raise ValueError(f"The request has {len(requests)} bundles, and the limit is {MAX_BUNDLES}.")
     ask(
-        "request_resources",
-        bundles=[dict(request.amounts) for request in requests],
-        selectors=[dict(request.selector) for request in requests],
-        additive=additive,
+        queries.RequestResources(
+            bundles=tuple(request.amounts for request in requests),
+            selectors=tuple(request.selector for request in requests),
+            additive=additive,
+        )
     )
 
 
 def demand() -> Demand:
     """What waits and what is requested, as it is now."""
-    now = _state.read_demand(ask("demand"))
+    now = _state.read_demand(ask(queries.Demand()))
     bundles = ((bundle, 1) for group in now.groups for bundle in group.bundles)
     return Demand(waiting=_listed([*now.waiting, *bundles]), requested=_listed([*now.floor, *now.on_top]))
 

@@ -9,6 +9,7 @@ from aliquot._observe.calls import task_rows
 from aliquot._observe.listings import parse_id
 from aliquot._observe.observer import Observer
 from aliquot._spelling import hint
+from aliquot._wire import queries
 from aliquot._wording import printable
 from aliquot.cli._observing import address_option, observed
 
@@ -38,9 +39,9 @@ def explain(subject: str | None, address: str | None) -> None:
 def _find(observer: Observer, name: str | None) -> list[int]:
     """One id for each kind of work that has this name, or, given none, that is unfinished."""
     found: list[tuple[tuple[str, ...], str, str]] = []  # Names, state, id.
-    for group in observer.ask("group_rows", dead_too=False):
+    for group in observer.ask(queries.GroupRows(dead_too=False)):
         found.append(((group["name"],), group["state"], group["placement_group_id"]))
-    for actor in observer.ask("actor_rows", dead_too=False):
+    for actor in observer.ask(queries.ActorRows(dead_too=False)):
         found.append(((actor["name"], actor["class_name"]), actor["state"], actor["actor_id"]))
     for task in task_rows(observer)[0]:
         if task["end_time_ms"] is None:

@@ -5,6 +5,7 @@ from contextlib import suppress
 import click
 
 from aliquot._observe.listings import output_lines
+from aliquot._wire import queries
 from aliquot._wire.specs import Printout
 from aliquot._wording import printable
 from aliquot.cli._observing import address_option, observed
@@ -23,7 +24,7 @@ def logs(source: str | None, node: str, tail: int | None, follow: bool, address:
     """
     shown = 0
     with observed(address) as observer, suppress(KeyboardInterrupt):
-        actors = observer.ask("actor_rows", dead_too=True) if source else ()
+        actors = observer.ask(queries.ActorRows(dead_too=True)) if source else ()
         named = {
             int(actor["actor_id"], 16) for actor in actors if source in (actor["name"], actor["actor_id"])
         }

@@ -10,6 +10,7 @@ from typing import Any
 
 from aliquot._observe.observer import Observer, observing
 from aliquot._observe.status import read_status
+from aliquot._wire import queries
 from aliquot.exceptions import RaySystemError
 from aliquot.util.prometheus import Collector
 
@@ -53,8 +54,8 @@ class Source(Collector):
             self._observer = self._connection.enter_context(observing(self._address, PATIENCE_SECONDS))
         observer = self._observer
         return read_status(observer) | {
-            "actors": observer.ask("actor_rows", dead_too=False)[:MOST_ROWS],
-            "groups": observer.ask("group_rows", dead_too=False)[:MOST_ROWS],
+            "actors": observer.ask(queries.ActorRows(dead_too=False))[:MOST_ROWS],
+            "groups": observer.ask(queries.GroupRows(dead_too=False))[:MOST_ROWS],
         }
 
     def _disconnect(self) -> None:

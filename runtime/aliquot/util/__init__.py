@@ -9,6 +9,7 @@ from aliquot._client import current
 from aliquot._client.queries import ask
 from aliquot._core import ObjectRef
 from aliquot._store.serialization import deregister_serializer, register_serializer
+from aliquot._wire import queries
 from aliquot.util import scheduling_strategies
 from aliquot.util.placement_group import (
     get_current_placement_group,
@@ -71,7 +72,7 @@ def get_node_ip_address() -> str:
 
 def list_named_actors(all_namespaces: bool = False) -> list[Any]:
     """The names in the current namespace; with `all_namespaces`, dicts of `name` and `namespace`."""
-    names = ask("actor_names")
+    names = ask(queries.ActorNames())
     if all_namespaces:
         return [{"name": name, "namespace": namespace} for namespace, name in names]
     return [name for namespace, name in names if namespace == current.client().identity.namespace]
@@ -83,14 +84,14 @@ def actor_is_alive(actor: Any) -> bool:
     client = ref._objects.client
     if client.failure is not None:
         return False
-    found = client.ask("actor", actor_id=ref._id)
+    found = client.ask(queries.DescribeActor(ref._id))
     return found is not None and found["state"] != "DEAD"
 
 
 def actor_death(actor: Any) -> ObjectRef[str]:
     """A reference that resolves, to the cause, when the actor dies for good. It is not a handle."""
     ref = _reference_of(actor, "actor_death")
-    return ref._objects.client.ask_later("actor_death", actor_id=ref._id)
+    return ref._objects.client.ask_later(queries.ActorDeath(ref._id))
 
 
 def _reference_of(actor: Any, function: str) -> ObjectRef[Any]:

@@ -11,7 +11,7 @@ from aliquot._client.client import Client
 from aliquot._core import MAX_BUNDLES, ObjectRef, to_gpu_units, to_units
 from aliquot._labels import validate_selector
 from aliquot._spelling import hint
-from aliquot._wire import messages
+from aliquot._wire import messages, queries
 from aliquot._wire.specs import Amounts, GroupSpec, Selector
 from aliquot._wording import as_floats
 from aliquot.exceptions import GetTimeoutError
@@ -96,7 +96,7 @@ class PlacementGroup:
                 raise GetTimeoutError(f"{self!r} was not reserved within {timeout} seconds.")
             client.objects.load(placed)
             places = [
-                place for table in client.ask("group_table", group=int(self.id)) for place in table["places"]
+                place for table in client.ask(queries.GroupTable(int(self.id))) for place in table["places"]
             ]
             if places and all(places):
                 return [_bundle_devices(index, place) for index, place in enumerate(places)]
@@ -124,19 +124,19 @@ class PlacementGroup:
     def _amounts_on(self, client: Client) -> list[dict[str, int]]:
         self._bound(client)
         if self._amounts is None:
-            self._amounts = [dict(bundle) for bundle in client.ask("group_bundles", group=int(self.id)) or ()]
+            self._amounts = [dict(bundle) for bundle in client.ask(queries.GroupBundles(int(self.id))) or ()]
         return self._amounts
 
     def _await_placed(self, client: Client, timeout: float | None) -> ObjectRef[Any]:
         placed = self._ask_placed(client)
         if not client.block([placed], 1, -1 if timeout is None else max(timeout, 0), False):
-            client.ask("fence")  # However short the time, a group that is reserved already says so.
+            client.ask(queries.Barrier())  # However short the time, a group that is reserved already says so.
         return placed
 
     def _ask_placed(self, client: Client) -> ObjectRef[Any]:
         """Programs poll, so a question that is still open is not asked again."""
         if self._placed is None or self._placed._done:
-            self._placed = client.ask_later("group_ready", group=int(self.id))
+            self._placed = client.ask_later(queries.GroupReady(int(self.id)))
         return self._placed
 
 
@@ -193,7 +193,7 @@ def remove_placement_group(placement_group: PlacementGroup) -> None:
 def get_placement_group(placement_group_name: str) -> PlacementGroup:
     """The group with this name in the current namespace. Raises ValueError if there is none."""
     client = current.client()
-    id = client.ask("named_group", group_name=placement_group_name)
+    id = client.ask(queries.NamedGroup(placement_group_name))
     if id is None:
         raise ValueError(
             f"No placement group is named {placement_group_name!r} in the namespace "
@@ -219,7 +219,7 @@ def placement_group_table(placement_group: PlacementGroup | None = None) -> dict
             f"placement_group_table() takes a placement group or nothing, not {placement_group!r}."
         )
     found = current.client().ask(
-        "group_table", group=0 if placement_group is None else int(placement_group.id)
+        queries.GroupTable(0 if placement_group is None else int(placement_group.id))
     )
     tables = {f"{group['id']:016x}": _table(group) for group in found}
     return tables if placement_group is None else tables.get(placement_group.id.hex(), {})

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from aliquot._client.state.task_lane import TaskLane
 from aliquot._core import Call, ObjectRef
-from aliquot._wire import messages
+from aliquot._wire import messages, queries
 
 if TYPE_CHECKING:
     from aliquot._client.client import Client
@@ -17,8 +17,14 @@ Standing = dict[str, Any]
 def on_inquiry(client: Client, inquiry: messages.Inquiry) -> None:
     for lane in client.task_lanes.values():
         lane.report()  # The asker's next question is for the controller.
-    topics: dict[str, Any] = {"call": by_id, "calls": listed, "awaited": awaited}
-    value = topics[inquiry.topic](client, **inquiry.arguments)
+    value: object = None
+    match inquiry.question:
+        case queries.FindCall(id):
+            value = by_id(client, id)
+        case queries.UnfinishedCalls(most):
+            value = listed(client, most)
+        case queries.Awaited():
+            value = awaited(client)
     client.send(messages.Finding(inquiry.asker, inquiry.reply, value))
 
 

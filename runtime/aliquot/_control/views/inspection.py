@@ -21,9 +21,9 @@ from aliquot._control.state.records import (
 )
 from aliquot._control.state.state import State
 from aliquot._control.views import holdings, overview
-from aliquot._control.views.queries import LATER, describe_actor, query
+from aliquot._control.views.queries import LATER, answers, describe_actor, find_actor
 from aliquot._control.views.reasons import Reasons
-from aliquot._wire import messages
+from aliquot._wire import messages, queries
 from aliquot._wire.payloads import STORED, failure_text
 from aliquot._wire.specs import Printout
 from aliquot._wording import as_floats
@@ -31,14 +31,13 @@ from aliquot._wording import as_floats
 Row = dict[str, Any]
 
 
-@query
-def inquire(state: State, asker: Asker, target: int | str, topic: str, arguments: Row) -> object:
-    """Ask a client, or a node's agent. The answer is None if it is gone."""
-    inquiry = messages.Inquiry(asker.client.id, asker.reply, topic, arguments)
-    if isinstance(target, str) and target in state.nodes:
-        state.tell_agent(state.nodes[target], inquiry)
-    elif isinstance(target, int) and target in state.clients:
-        state.tell(state.clients[target], inquiry)
+@answers
+def inquire(state: State, asker: Asker, query: queries.Inquire) -> object:
+    inquiry = messages.Inquiry(asker.client.id, asker.reply, query.question)
+    if isinstance(query.target, str) and query.target in state.nodes:
+        state.tell_agent(state.nodes[query.target], inquiry)
+    elif isinstance(query.target, int) and query.target in state.clients:
+        state.tell(state.clients[query.target], inquiry)
     else:
         return None
     return LATER
@@ -49,16 +48,15 @@ def on_finding(state: State, sender: Client | Node, finding: messages.Finding) -
         state.answer(Asker(asker, finding.reply), finding.value)
 
 
-@query
-def informants(state: State, asker: Asker) -> Row:
-    """The nodes, and the clients that may have unfinished calls, with their jobs."""
+@answers
+def informants(state: State, asker: Asker, query: queries.Informants) -> Row:
     callers = {c.id: c.job.public_id for c in state.clients.values() if c.lanes or c.watched}
     return {"nodes": [node.spec.id for node in state.nodes_by_number.values()], "callers": callers}
 
 
-@query
-def status(state: State, asker: Asker, running: dict[int, str]) -> Row:
-    reasons = Reasons(state, running)
+@answers
+def status(state: State, asker: Asker, query: queries.Status) -> Row:
+    reasons = Reasons(state, query.running)
     waiting = overview.waiting(state, reasons)
     return {
         "nodes": overview.nodes(state),
@@ -74,67 +72,68 @@ def status(state: State, asker: Asker, running: dict[int, str]) -> Row:
     }
 
 
-@query
-def why_queued(state: State, asker: Asker, caller: int, lane: int, running: dict[int, str]) -> Row | None:
-    client, reasons = state.clients.get(caller), Reasons(state, running)
-    if client is None or lane not in client.lanes:
+@answers
+def why_queued(state: State, asker: Asker, query: queries.WhyQueued) -> Row | None:
+    client, reasons = state.clients.get(query.caller), Reasons(state, query.running)
+    if client is None or query.lane not in client.lanes:
         return None
-    return {"reason": reasons.of(client.lanes[lane]), "tasks_named": _tasks_named(reasons)}
+    return {"reason": reasons.of(client.lanes[query.lane]), "tasks_named": _tasks_named(reasons)}
 
 
-@query
-def identify(state: State, asker: Asker, id: int, running: dict[int, str]) -> Row | None:
-    """What an id stands for, and how that stands; None for one that never left its process."""
-    reasons = Reasons(state, running)
-    if actor := state.actors.get(id) or next((a for a in state.dead_actors if a.spec.id == id), None):
+@answers
+def identify(state: State, asker: Asker, query: queries.Identify) -> Row | None:
+    reasons = Reasons(state, query.running)
+    if actor := find_actor(state, query.id):
         found = _actor_standing(state, actor, reasons)
-    elif group := state.groups.get(id) or state.removed_groups.get(id):
+    elif group := state.groups.get(query.id) or state.removed_groups.get(query.id):
         reason = reasons.of(group) if group.queue else None
         found = {"kind": "placement group", "name": group.name, "state": group.state.name, "reason": reason}
-    elif record := state.objects.get(id):
+    elif record := state.objects.get(query.id):
         found = {"kind": "object", "producer": record.producer.id if record.producer else 0}
     else:
         return None
     return found | {"tasks_named": _tasks_named(reasons)}
 
 
-@query
-def worker_standing(state: State, asker: Asker, worker: int) -> Row | None:
-    found = state.workers.get(worker)
+@answers
+def one_worker(state: State, asker: Asker, query: queries.DescribeWorker) -> Row | None:
+    found = state.workers.get(query.worker)
     if found is None:
         return None
     node = found.node.spec
     return {"node": node.id, "hostname": node.hostname, "pid": found.pid, "blocked": found.blocked}
 
 
-@query
-def call_history(state: State, asker: Asker) -> Row:
+@answers
+def call_history(state: State, asker: Asker, query: queries.CallHistory) -> Row:
     living = [history.facts_of(state.ledger, worker) for worker in state.workers.values()]
     return {"living": living, "ended": state.history.calls()}
 
 
-@query
-def output(state: State, asker: Asker, after: int) -> list[Printout]:
-    return list(takewhile(lambda printout: printout.number > after, reversed(state.history.output)))[::-1]
+@answers
+def output(state: State, asker: Asker, query: queries.OutputSince) -> list[Printout]:
+    newer = takewhile(lambda printout: printout.number > query.after, reversed(state.history.output))
+    return list(newer)[::-1]
 
 
-@query
-def actor_rows(state: State, asker: Asker, dead_too: bool) -> list[Row]:
+@answers
+def actor_rows(state: State, asker: Asker, query: queries.ActorRows) -> list[Row]:
     actors = dict.fromkeys([*state.actors.values(), *state.dead_actors])
     living = [actor for actor in actors if actor.state is not ActorState.DEAD]
     return [
-        _actor_row(state, actor) for actor in (*living, *(reversed(state.dead_actors) if dead_too else ()))
+        _actor_row(state, actor)
+        for actor in (*living, *(reversed(state.dead_actors) if query.dead_too else ()))
     ]
 
 
-@query
-def group_rows(state: State, asker: Asker, dead_too: bool) -> list[Row]:
-    removed = reversed(state.removed_groups.values()) if dead_too else ()
+@answers
+def group_rows(state: State, asker: Asker, query: queries.GroupRows) -> list[Row]:
+    removed = reversed(state.removed_groups.values()) if query.dead_too else ()
     return [_group_row(state, group) for group in (*state.groups.values(), *removed)]
 
 
-@query
-def node_rows(state: State, asker: Asker) -> list[Row]:
+@answers
+def node_rows(state: State, asker: Asker, query: queries.NodeRows) -> list[Row]:
     return [
         {
             "node_id": node.spec.id,
@@ -150,13 +149,13 @@ def node_rows(state: State, asker: Asker) -> list[Row]:
     ]
 
 
-@query
-def object_rows(state: State, asker: Asker, most: int) -> list[Row]:
+@answers
+def object_rows(state: State, asker: Asker, query: queries.ObjectRows) -> list[Row]:
     """A shared reference stands for its blob, which is then not listed again."""
     shared = {id: record for id, record in state.objects.items() if id not in state.actors}
     covered = {blob for record in shared.values() if (blob := _blob_of(record))}
     rows = (_object_row(state, id, record) for id, record in reversed(shared.items()) if id not in covered)
-    return list(islice(rows, most))
+    return list(islice(rows, query.most))
 
 
 def _tasks_named(reasons: Reasons) -> list[tuple[str, int]]:

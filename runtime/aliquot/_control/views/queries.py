@@ -1,61 +1,60 @@
-"""What a process can ask of the controller by name. A query returns plain data, or LATER."""
+"""Answers queries. Each answerer returns plain data, or LATER if it replies itself."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 from aliquot._control.state import queues
 from aliquot._control.state.records import Actor, ActorState, Asker, Client, Group, GroupState, Node
 from aliquot._control.state.state import State
 from aliquot._control.views import resources
 from aliquot._control.work import endings, groups, membership, objects
-from aliquot._wire import messages
-from aliquot._wire.payloads import failure, failure_text
+from aliquot._wire import messages, queries
+from aliquot._wire.payloads import failure_text
 
 LATER = object()
-QUERIES: dict[str, Callable[..., Any]] = {}
+ANSWERERS: dict[type, Callable[[State, Asker, Any], object]] = {}
+
+Answerer = TypeVar("Answerer", bound=Callable[[State, Asker, Any], object])
 
 
-def query(function: Callable[..., Any]) -> Callable[..., Any]:
-    QUERIES[function.__name__] = function
+def answers(function: Answerer) -> Answerer:
+    """Register a function for the type of its `query` parameter."""
+    ANSWERERS[function.__annotations__["query"]] = function
     return function
 
 
 def on_ask(state: State, client: Client, message: messages.Ask) -> None:
     asker = Asker(client, message.reply)
-    if message.name not in QUERIES:
-        state.reply(asker, failure("ValueError", f"The controller knows no query {message.name!r}."))
-    elif (value := QUERIES[message.name](state, asker, **message.arguments)) is not LATER:
+    if (value := ANSWERERS[type(message.query)](state, asker, message.query)) is not LATER:
         state.answer(asker, value)
 
 
-@query
-def fence(state: State, asker: Asker) -> None:
-    """The answer shows that the asker's earlier messages have been handled."""
+@answers
+def barrier(state: State, asker: Asker, query: queries.Barrier) -> None:
+    """Messages are handled in order, so there is nothing to do but answer."""
 
 
-@query
-def id_block(state: State, asker: Asker) -> int:
+@answers
+def id_block(state: State, asker: Asker, query: queries.IdBlock) -> int:
     return next(state.numbers)
 
 
-@query
-def leave(state: State, asker: Asker) -> object:
-    """End the driver's job, and answer once its workers are gone and their output has been sent."""
+@answers
+def leave(state: State, asker: Asker, query: queries.Leave) -> object:
     asker.client.job.when_gone.append(asker)
     endings.end_job(state, asker.client.job)
     return LATER
 
 
-@query
-def enter(state: State, asker: Asker, group: int) -> bool:
-    """Confine the driver's job to a reservation."""
-    if group in state.groups:
-        asker.client.job.pool = state.groups[group].inside
-    return group in state.groups
+@answers
+def enter(state: State, asker: Asker, query: queries.Enter) -> bool:
+    if query.group in state.groups:
+        asker.client.job.pool = state.groups[query.group].inside
+    return query.group in state.groups
 
 
-@query
-def nodes(state: State, asker: Asker) -> list[dict[str, Any]]:
+@answers
+def nodes(state: State, asker: Asker, query: queries.Nodes) -> list[dict[str, Any]]:
     job = asker.client.job
     totals, free = resources.by_node(state, job, False), resources.by_node(state, job, True)
     lost = state.lost_nodes if job.pool.group is None else ()
@@ -66,28 +65,30 @@ def nodes(state: State, asker: Asker) -> list[dict[str, Any]]:
     ]
 
 
-@query
-def demand(state: State, asker: Asker) -> dict[str, Any]:
+@answers
+def demand(state: State, asker: Asker, query: queries.Demand) -> dict[str, Any]:
     return resources.demand(state)
 
 
-@query
-def request_resources(state: State, asker: Asker, **request: Any) -> None:
-    """`bundles`, their `selectors`, and whether they are `additive`."""
+@answers
+def request_resources(state: State, asker: Asker, query: queries.RequestResources) -> None:
     if not asker.client.job.ended:
-        asker.client.job.standing_request = request if request["bundles"] else None
+        request = {
+            "bundles": [dict(bundle) for bundle in query.bundles],
+            "selectors": [dict(selector) for selector in query.selectors],
+            "additive": query.additive,
+        }
+        asker.client.job.standing_request = request if query.bundles else None
 
 
-@query
-def report_plan(state: State, asker: Asker, plan: dict[str, Any]) -> None:
-    """The plan is shown until its driver ends."""
-    state.plan, state.planner = plan, asker.client.job
+@answers
+def report_plan(state: State, asker: Asker, query: queries.ReportPlan) -> None:
+    state.plan, state.planner = query.plan, asker.client.job
 
 
-@query
-def drain(state: State, asker: Asker, node: str) -> bool:
-    """Dismiss a node, if it is still idle."""
-    found = state.nodes.get(node)
+@answers
+def drain(state: State, asker: Asker, query: queries.Drain) -> bool:
+    found = state.nodes.get(query.node)
     if found is None:
         return True
     if (
@@ -101,41 +102,40 @@ def drain(state: State, asker: Asker, node: str) -> bool:
     return True
 
 
-@query
-def actor(state: State, asker: Asker, actor_id: int) -> dict[str, Any] | None:
-    found = state.actors.get(actor_id) or next((a for a in state.dead_actors if a.spec.id == actor_id), None)
+@answers
+def one_actor(state: State, asker: Asker, query: queries.DescribeActor) -> dict[str, Any] | None:
+    found = find_actor(state, query.actor)
     return None if found is None else describe_actor(found)
 
 
-@query
-def actor_death(state: State, asker: Asker, actor_id: int) -> object:
-    found = state.actors.get(actor_id)
+@answers
+def actor_death(state: State, asker: Asker, query: queries.ActorDeath) -> object:
+    found = state.actors.get(query.actor)
     if found is None or found.state is ActorState.DEAD:
         return failure_text(found.death) if found else "The actor died: its last handle was gone."
     found.when_dead.append(asker)
     return LATER
 
 
-@query
-def named_actor(state: State, asker: Asker, actor_name: str, namespace: str) -> tuple[int, Any] | None:
-    """The actor's id and interface. The asker becomes a holder of its handle."""
-    found = state.actor_names.get((namespace, actor_name))
+@answers
+def named_actor(state: State, asker: Asker, query: queries.NamedActor) -> tuple[int, Any] | None:
+    found = state.actor_names.get((query.namespace, query.name))
     if found is None:
         return None
     objects.hold(state, found.spec.id, asker.client)
     return found.spec.id, found.spec.interface
 
 
-@query
-def actor_names(state: State, asker: Asker) -> list[tuple[str, str]]:
+@answers
+def actor_names(state: State, asker: Asker, query: queries.ActorNames) -> list[tuple[str, str]]:
     return list(state.actor_names)
 
 
-@query
-def group_ready(state: State, asker: Asker, group: int) -> object:
-    found = state.groups.get(group)
+@answers
+def group_ready(state: State, asker: Asker, query: queries.GroupReady) -> object:
+    found = state.groups.get(query.group)
     if found is None:
-        state.reply(asker, groups.removed(group))
+        state.reply(asker, groups.removed(query.group))
     elif found.state is GroupState.CREATED:
         return True
     else:
@@ -143,27 +143,30 @@ def group_ready(state: State, asker: Asker, group: int) -> object:
     return LATER
 
 
-@query
-def group_bundles(state: State, asker: Asker, group: int) -> object:
-    found = state.groups.get(group) or state.removed_groups.get(group)
+@answers
+def group_bundles(state: State, asker: Asker, query: queries.GroupBundles) -> object:
+    found = state.groups.get(query.group) or state.removed_groups.get(query.group)
     return None if found is None else found.spec.bundles
 
 
-@query
-def named_group(state: State, asker: Asker, group_name: str) -> int | None:
-    found = state.group_names.get((asker.client.job.spec.namespace, group_name))
+@answers
+def named_group(state: State, asker: Asker, query: queries.NamedGroup) -> int | None:
+    found = state.group_names.get((asker.client.job.spec.namespace, query.name))
     return None if found is None else found.spec.id
 
 
-@query
-def group_table(state: State, asker: Asker, group: int) -> list[dict[str, Any]]:
-    """One group, or all for 0. The program now sees where the bundles are, so their indices are final."""
-    known = state.removed_groups | state.groups if not group else state.groups
-    chosen = list(known.values()) if not group else [known.get(group) or state.removed_groups.get(group)]
+@answers
+def group_table(state: State, asker: Asker, query: queries.GroupTable) -> list[dict[str, Any]]:
+    ids = [query.group] if query.group else state.removed_groups | state.groups
+    chosen = [state.groups.get(id) or state.removed_groups.get(id) for id in ids]
     for found in chosen:
         if found is not None and found.inside.number is not None:
             state.ledger.pin(found.inside.number)
     return [describe_group(state, found) for found in chosen if found is not None]
+
+
+def find_actor(state: State, id: int) -> Actor | None:
+    return state.actors.get(id) or next((actor for actor in state.dead_actors if actor.spec.id == id), None)
 
 
 def describe_actor(actor: Actor) -> dict[str, Any]:

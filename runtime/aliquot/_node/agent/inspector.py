@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from aliquot._core import Board
 from aliquot._node.machine.devices import DeviceMonitor
-from aliquot._wire import messages
+from aliquot._wire import messages, queries
 from aliquot._wire.calls import CallRecord
 
 if TYPE_CHECKING:
@@ -33,8 +33,14 @@ class Inspector:
         self._agent.spawn(self._answer(inquiry))
 
     async def _answer(self, inquiry: messages.Inquiry) -> None:
-        topics: dict[str, Any] = {"running": self._running, "recent": self._recent, "load": self._load}
-        value = await topics[inquiry.topic](**inquiry.arguments)
+        value: object = None
+        match inquiry.question:
+            case queries.RunningCalls(workers):
+                value = await self._running(workers)
+            case queries.RecentCalls(most):
+                value = await self._recent(most)
+            case queries.NodeLoad():
+                value = await self._load()
         self._agent.report(messages.Finding(inquiry.asker, inquiry.reply, value))
 
     async def _running(self, workers: Sequence[int]) -> dict[int, list[tuple[int, str, float]]]:

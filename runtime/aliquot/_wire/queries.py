@@ -1,0 +1,232 @@
+"""What a process can ask the controller. Each query travels inside an `Ask`, and gets one `Answer`."""
+
+from typing import Any, NamedTuple
+
+from aliquot._wire.specs import Amounts, Selector
+
+# About the asker's own connection and job.
+
+
+class Barrier(NamedTuple):
+    """The answer shows that the controller has handled the asker's earlier messages."""
+
+
+class IdBlock(NamedTuple):
+    """Asks for another block of ids."""
+
+
+class Leave(NamedTuple):
+    """Ends the driver's job. The answer comes once its workers are gone and their output has been sent."""
+
+
+class Enter(NamedTuple):
+    """Confines the driver's job to a placement group. The answer is whether the group exists."""
+
+    group: int
+
+
+# About nodes, and for the autoscaler.
+
+
+class Nodes(NamedTuple):
+    """Asks for the nodes that the asker's job can use, with their total and free amounts."""
+
+
+class Demand(NamedTuple):
+    """Asks for what runs, what waits and what was requested ahead."""
+
+
+class RequestResources(NamedTuple):
+    """Replaces the job's request for capacity. `selectors` has one entry for each bundle."""
+
+    bundles: tuple[Amounts, ...]
+    selectors: tuple[Selector, ...]
+    additive: bool
+
+
+class ReportPlan(NamedTuple):
+    """Gives `status` the autoscaler's plan to show, until the asker's job ends."""
+
+    plan: dict[str, Any] | None
+
+
+class Drain(NamedTuple):
+    """Dismisses a node if it is still idle. The answer is whether the node is gone."""
+
+    node: str
+
+
+# About actors and placement groups.
+
+
+class DescribeActor(NamedTuple):
+    actor: int
+
+
+class ActorDeath(NamedTuple):
+    """The answer comes when the actor is dead, and gives the cause."""
+
+    actor: int
+
+
+class NamedActor(NamedTuple):
+    """Asks for an actor's id and interface. The asker becomes a holder of its handle."""
+
+    name: str
+    namespace: str
+
+
+class ActorNames(NamedTuple):
+    """Asks for the namespace and the name of every named actor."""
+
+
+class GroupReady(NamedTuple):
+    """The answer comes when the group is reserved, or is an error if the group is removed first."""
+
+    group: int
+
+
+class GroupBundles(NamedTuple):
+    group: int
+
+
+class NamedGroup(NamedTuple):
+    name: str
+
+
+class GroupTable(NamedTuple):
+    """Asks where the bundles of one group are, or of all for 0. That makes their indices final."""
+
+    group: int
+
+
+# For those who observe. `running` names the task that each worker runs, which only the worker's board knows.
+
+
+class Informants(NamedTuple):
+    """Asks for the nodes, and for the clients that may have unfinished calls, with their jobs."""
+
+
+class Status(NamedTuple):
+    running: dict[int, str]
+
+
+class WhyQueued(NamedTuple):
+    caller: int
+    lane: int
+    running: dict[int, str]
+
+
+class Identify(NamedTuple):
+    """Asks what an id stands for, and its state. The answer is None for an id that never left its process."""
+
+    id: int
+    running: dict[int, str]
+
+
+class DescribeWorker(NamedTuple):
+    worker: int
+
+
+class CallHistory(NamedTuple):
+    """Asks for the living workers, and for the last calls of those that have ended."""
+
+
+class OutputSince(NamedTuple):
+    """Asks for the printouts whose numbers are above `after`."""
+
+    after: int
+
+
+class ActorRows(NamedTuple):
+    dead_too: bool
+
+
+class GroupRows(NamedTuple):
+    dead_too: bool
+
+
+class NodeRows(NamedTuple):
+    pass
+
+
+class ObjectRows(NamedTuple):
+    most: int
+
+
+# What the controller does not know, and passes on to a client or an agent.
+
+
+class FindCall(NamedTuple):
+    """To a client: the status of the unfinished call that makes this object."""
+
+    id: int
+
+
+class UnfinishedCalls(NamedTuple):
+    """To a client."""
+
+    most: int
+
+
+class Awaited(NamedTuple):
+    """To a worker: what it is blocked on."""
+
+
+class RunningCalls(NamedTuple):
+    """To an agent: the calls that these workers are in."""
+
+    workers: tuple[int, ...]
+
+
+class RecentCalls(NamedTuple):
+    """To an agent."""
+
+    most: int
+
+
+class NodeLoad(NamedTuple):
+    """To an agent: the use of its store and its GPUs."""
+
+
+Question = FindCall | UnfinishedCalls | Awaited | RunningCalls | RecentCalls | NodeLoad
+
+
+class Inquire(NamedTuple):
+    """Passes a question on to a client, or to a node's agent. The answer is None if the target is gone."""
+
+    target: int | str
+    question: Question
+
+
+Query = (
+    Barrier
+    | IdBlock
+    | Leave
+    | Enter
+    | Nodes
+    | Demand
+    | RequestResources
+    | ReportPlan
+    | Drain
+    | DescribeActor
+    | ActorDeath
+    | NamedActor
+    | ActorNames
+    | GroupReady
+    | GroupBundles
+    | NamedGroup
+    | GroupTable
+    | Informants
+    | Status
+    | WhyQueued
+    | Identify
+    | DescribeWorker
+    | CallHistory
+    | OutputSince
+    | ActorRows
+    | GroupRows
+    | NodeRows
+    | ObjectRows
+    | Inquire
+)
