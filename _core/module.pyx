@@ -27,8 +27,9 @@ include "calls/calls.pyx"
 include "calls/board.pyx"
 include "calls/serving.pyx"
 
-# Shared memory.
+# Shared memory, and the system calls that `os` may lack.
 include "io/region.pyx"
+include "io/syscalls.pyx"
 
 # The autoscaler's search.
 include "planner/node_model.pyx"

@@ -409,6 +409,9 @@ class Inbox:
 
 # Shared memory.
 
+def memfd_create(name: str) -> int: ...
+def pidfd_open(pid: int) -> int: ...
+
 class Region:
     """Writable memory with the buffer protocol. It lasts as long as any view of it."""
 

@@ -10,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
+from aliquot._core import memfd_create
 from aliquot._store import mapping
 from aliquot._store.mapping import ArenaMapping
 from aliquot._store.serialization import (
@@ -27,7 +28,7 @@ ARENA_SIZE = 64 << 20
 
 class Arena:
     def __init__(self):
-        self.fd = os.memfd_create("test")
+        self.fd = memfd_create("test")
         os.ftruncate(self.fd, ARENA_SIZE)
         self.mapping = ArenaMapping(self.fd, ARENA_SIZE)
         self.releases = []

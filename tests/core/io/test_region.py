@@ -5,7 +5,7 @@ import random
 
 import pytest
 
-from aliquot._core import Region
+from aliquot._core import Region, memfd_create
 
 MIB = 1 << 20
 NOISE = memoryview(random.Random(0).randbytes(33 * MIB))
@@ -13,7 +13,7 @@ NOISE = memoryview(random.Random(0).randbytes(33 * MIB))
 
 @pytest.fixture
 def region():
-    fd = os.memfd_create("test")
+    fd = memfd_create("test")
     os.ftruncate(fd, len(NOISE))
     yield Region.map(fd, 0, len(NOISE), shared=True)
     os.close(fd)

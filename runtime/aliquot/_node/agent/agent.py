@@ -19,6 +19,7 @@ from aliquot._core import FrameError
 from aliquot._node.agent.inspector import Inspector
 from aliquot._node.agent.peer import Peer
 from aliquot._node.agent.workers import Workers
+from aliquot._node.machine.exits import watch_exit
 from aliquot._node.machine.resources import Offer
 from aliquot._node.store.object_store import ObjectStore
 from aliquot._store.layout import ON_DISK
@@ -133,7 +134,7 @@ class Agent:
     def add_driver(self, sock: socket.socket, pid: int, on_left: Callable[[], None] | None = None) -> None:
         """A driver's end is seen by its pid too, since a child that it forked can keep the socket open."""
         id = int.from_bytes(os.urandom(7), "big") | 1 << 56  # Above every worker's.
-        exited = os.pidfd_open(pid) if pid else -1  # A driver in another pid namespace has no pid here.
+        exited = watch_exit(pid) if pid else -1  # A driver in another pid namespace has no pid here.
         peer = self.add_client(id, sock.detach())
 
         def on_end() -> None:

@@ -13,7 +13,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
-from aliquot._core import BOARD_SIZE, Board, decode_message, encode_message
+from aliquot._core import BOARD_SIZE, Board, decode_message, encode_message, memfd_create
 from aliquot._node.agent.inspector import final_history
 from aliquot._node.agent.peer import Peer
 from aliquot._node.forking.channel import close_all
@@ -170,7 +170,7 @@ class Workers:
             ours, theirs = map(undo.enter_context, socket.socketpair())
             arena = os.dup(self._agent.store.fd)
             undo.callback(os.close, arena)
-            memory = os.memfd_create("aliquot-board")
+            memory = memfd_create("aliquot-board")
             undo.callback(os.close, memory)
             # The kernel gives out the lowest free number, so a high one means that few are left.
             if memory >= resource.getrlimit(resource.RLIMIT_NOFILE)[0] - _KEPT_DESCRIPTORS:

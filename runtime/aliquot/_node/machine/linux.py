@@ -13,7 +13,6 @@ _PR_SET_PDEATHSIG = 1
 _PR_SET_NAME = 15
 _PR_SET_CHILD_SUBREAPER = 36
 _RLIMIT_LOCKS = 10
-_SYS_PIDFD_OPEN = 434  # The same on every architecture. Conda's Python has no os.pidfd_open.
 
 _libc = ctypes.CDLL(None)
 _prctl = _libc.prctl
@@ -72,12 +71,6 @@ def flush_c_streams() -> None:
     _fflush(None)
 
 
-def open_pidfd(pid: int) -> int | None:
-    """Return a descriptor that turns readable when `pid` ends, or None if the kernel gives none."""
-    fd: int = _libc.syscall(_SYS_PIDFD_OPEN, pid, 0)
-    return fd if fd >= 0 else None
-
-
 def children(pid: int) -> list[int]:
     """Return the children of `pid`, zombies too. One may be missed while its siblings are exiting."""
     if not _KERNEL_LISTS_CHILDREN:
@@ -107,8 +100,13 @@ def _children_by_parent() -> dict[int, list[int]]:
 
 def is_running(pid: int) -> bool:
     """Say whether `pid` has yet to finish exiting. Once it has, its children have a new parent."""
+    return start_time(pid) is not None
+
+
+def start_time(pid: int) -> int | None:
+    """Return when `pid` began, in clock ticks since boot, or None if it has exited."""
     fields = _status_fields(pid)
-    return bool(fields) and fields[0] not in b"ZX"
+    return int(fields[19]) if fields and fields[0] not in b"ZX" else None
 
 
 def _status_fields(pid: int) -> list[bytes]:

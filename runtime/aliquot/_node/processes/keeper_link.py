@@ -11,6 +11,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Protocol
 
+from aliquot._core import memfd_create
 from aliquot._node.forking import channel
 from aliquot._node.machine import linux
 from aliquot._node.processes.orphans import Orphans
@@ -195,7 +196,7 @@ class KeeperLink:
 
 def _request_file(request: bytes) -> int:
     """A request of any size crosses in one packet, as a file in memory."""
-    fd = os.memfd_create("aliquot-request")
+    fd = memfd_create("aliquot-request")
     try:
         written = 0
         while written < len(request):

@@ -12,7 +12,7 @@ from contextlib import suppress
 
 from aliquot._node.forking import channel
 from aliquot._node.forking.launch import Booting, Launch
-from aliquot._node.machine import linux
+from aliquot._node.machine.exits import watch_exit
 from aliquot._node.processes.orphans import Orphans, until
 from aliquot._node.processes.output import Outputs
 
@@ -43,7 +43,7 @@ class ServerLink:
         self._output = outputs.open(booting.output, _relay)
         self._pid = 0  # Behind a wrapper, not that of the process that we started.
         self._sessions = {self._process.pid}
-        self._pidfds: list[int] = []
+        self._exit_watches: list[int] = []
         self._keepers = 0
         self._no_keepers = asyncio.Event()
         self._no_keepers.set()
@@ -77,10 +77,10 @@ class ServerLink:
             return
         self._hung_up.set()
         self.serving = False
-        for fd in (self._control.fileno(), *self._pidfds):
+        for fd in (self._control.fileno(), *self._exit_watches):
             self._loop.remove_reader(fd)
         self._control.close()
-        channel.close_all(self._pidfds)
+        channel.close_all(self._exit_watches)
 
     def poll(self) -> None:
         """Notice now, not on the loop's next turn, if the server has died."""
@@ -89,14 +89,15 @@ class ServerLink:
 
     def _watch(self, pid: int) -> None:
         """A wrapper, or a child of a preload, may hold the socket open after the server's death."""
-        if (pidfd := linux.open_pidfd(pid)) is not None:
-            self._pidfds.append(pidfd)
-            self._loop.add_reader(pidfd, self._exited, pidfd)
+        with suppress(OSError):  # Out of descriptors, the socket is the only sign.
+            watch = watch_exit(pid)
+            self._exit_watches.append(watch)
+            self._loop.add_reader(watch, self._exited, watch)
 
-    def _exited(self, pidfd: int) -> None:
-        self._loop.remove_reader(pidfd)
+    def _exited(self, watch: int) -> None:
+        self._loop.remove_reader(watch)
         self.poll()  # For its last words.
-        if pidfd == self._pidfds[-1]:  # Otherwise only the wrapper has gone.
+        if watch == self._exit_watches[-1]:  # Otherwise only the wrapper has gone.
             self.hang_up()
 
     def _read(self) -> None:

@@ -21,7 +21,7 @@ from aliquot._node.cluster.head import Head
 from aliquot._node.cluster.members import Members
 from aliquot._node.cluster.neighbours import Neighbours
 from aliquot._node.cluster.uplink import Uplink
-from aliquot._node.machine import linux
+from aliquot._node.machine.exits import watch_exit
 from aliquot._node.machine.resources import NodeOptions, survey
 from aliquot._wire import local
 from aliquot._wire.addresses import join_address, resolve, split_address
@@ -45,12 +45,11 @@ def serve_for_parent(options: Mapping[str, Any], head: str, host: str, parent: i
     """A node of `cluster_utils.Cluster`: it reports in one line of JSON, and ends with `parent`."""
 
     def report(agent: Agent) -> None:
-        assert parent_exit is not None
         asyncio.get_running_loop().add_reader(parent_exit, agent.finished.set)
         print(json.dumps(agent.spec._asdict()), flush=True)
 
-    parent_exit = linux.open_pidfd(parent)
-    if parent_exit is None or os.getppid() != parent:
+    parent_exit = watch_exit(parent)
+    if os.getppid() != parent:
         return
     try:
         uvloop.run(serve(Plan(NodeOptions(**options), head, host), report))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 
-from aliquot._core import Region, punch_hole
+from aliquot._core import Region, memfd_create, punch_hole
 from aliquot._node.store.extents import UNBOUNDED, Extents, whole_pages
 
 
@@ -18,7 +18,7 @@ class Arena:
     def __init__(self, capacity: int) -> None:
         self.capacity = whole_pages(capacity)
         self.used = 0
-        self.fd = os.memfd_create("aliquot-objects")
+        self.fd = memfd_create("aliquot-objects")
         self._length = self.capacity
         os.ftruncate(self.fd, self._length)
         self._free = Extents(UNBOUNDED)
