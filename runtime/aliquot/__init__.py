@@ -64,6 +64,9 @@ if not TYPE_CHECKING:
     def __getattr__(name: str) -> object:
         from importlib import import_module
 
+        if name == "remote":  # These give the classes that it returns their public names.
+            import_module(f"{__name__}.actor")
+            import_module(f"{__name__}.remote_function")
         for home, names in _HOMES.items():
             if name in names:
                 globals()[name] = getattr(import_module(f"{__name__}.{home}"), name)

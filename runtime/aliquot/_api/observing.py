@@ -7,10 +7,10 @@ import os
 from typing import Any
 
 from aliquot._api.calls.handles import ActorHandle
+from aliquot._api.options.group import PlacementGroup
 from aliquot._client import current
 from aliquot._client.state.streams import ObjectRefGenerator
 from aliquot._core import ObjectRef
-from aliquot.util.placement_group import PlacementGroup
 
 # Every worker loads this module and few use it, so `_observe` is imported at the first call.
 

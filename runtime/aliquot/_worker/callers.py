@@ -2,18 +2,23 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
-from aliquot._core import Inbox, Target
+from aliquot._core import Inbox, Received, Target
 from aliquot._wire import calls
 from aliquot._wire.calls import CallSpec
 
-if TYPE_CHECKING:
-    from aliquot._worker.worker import Worker
+
+class Callee(Protocol):
+    """What a connection asks of the worker that it leads to."""
+
+    def accept(self, arrived: list[Received]) -> None: ...
+    def cancel(self, call: Received, recursive: bool) -> None: ...
+    def unload(self, function: int) -> None: ...
 
 
 class Caller(Inbox):
-    def __init__(self, worker: Worker, client: int) -> None:
+    def __init__(self, worker: Callee, client: int) -> None:
         super().__init__(client, worker.accept)
         self.worker = worker
 

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
+from aliquot._api.calls.functions import RemoteFunction
 from aliquot._client import current
 from aliquot._client.client import Client
 from aliquot._client.shell import submit
@@ -15,7 +16,6 @@ from aliquot._wire import messages
 from aliquot._wire.calls import STREAMING, CallSpec
 from aliquot._wire.specs import TaskSpec
 from aliquot._worker.worker import completion_of
-from aliquot.remote_function import RemoteFunction
 
 
 class _Unsent(NamedTuple):
@@ -40,8 +40,13 @@ def leave_unsent_calls(client: Client) -> None:
                 break
         block_on(client.hub, in_flight, len(in_flight), -1, False)
     if unsent:
-        options = {"num_cpus": 0, "max_retries": 0, "scheduling_strategy": "DEFAULT", "name": "aliquot.heir"}
-        RemoteFunction(_inherit, options).remote(unsent)
+        options = {
+            "num_cpus": 0,
+            "max_retries": 0,
+            "scheduling_strategy": "DEFAULT",
+            "name": "aliquot.handoff",
+        }
+        RemoteFunction(_take_over, options).remote(unsent)
 
 
 def _take_unsent(client: Client) -> list[_Unsent]:
@@ -72,7 +77,7 @@ def _describe(route: Any, call: Call) -> _Unsent:
     )
 
 
-def _inherit(unsent: list[_Unsent]) -> None:
+def _take_over(unsent: list[_Unsent]) -> None:
     client = current.client()
     calls = [_remake(client, each) for each in unsent]
     with client.guard:

@@ -8,10 +8,10 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from typing import Any, ParamSpec, Protocol, TypeVar, overload
 
+from aliquot._api.calls.actors import ActorClass
+from aliquot._api.calls.functions import RemoteFunction
 from aliquot._client.state.streams import ObjectRefGenerator
 from aliquot._core import ObjectRef
-from aliquot.actor import ActorClass
-from aliquot.remote_function import RemoteFunction
 
 P = ParamSpec("P")
 R = TypeVar("R")

@@ -4,14 +4,14 @@ from collections.abc import Callable, Mapping
 from operator import index
 from typing import Any, NoReturn
 
+from aliquot._api.options.group import check_group
+from aliquot._api.options.strategies import (
+    NodeAffinitySchedulingStrategy,
+    PlacementGroupSchedulingStrategy,
+)
 from aliquot._core import WHOLE, to_gpu_units, to_units
 from aliquot._labels import validate_selector
 from aliquot._spelling import hint
-from aliquot.util.scheduling_strategies import (
-    NodeAffinitySchedulingStrategy,
-    PlacementGroupSchedulingStrategy,
-    _check_group,
-)
 
 Check = Callable[[str, Any], Any]  # Takes an option's name and value; returns the value to keep, or None.
 
@@ -163,7 +163,7 @@ def _retry_exceptions(name: str, value: Any) -> bool | tuple[type[BaseException]
 
 
 def _placement_group(name: str, value: Any) -> Any:
-    return None if isinstance(value, str) and value == "default" else _check_group(value)
+    return None if isinstance(value, str) and value == "default" else check_group(value)
 
 
 def _actor_strategy(name: str, value: Any) -> Any:

@@ -1,0 +1,229 @@
+"""Actors: what `@remote` makes of a class, and the functions that act on one."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any, Generic, NoReturn, TypeVar
+
+from aliquot._api.calls import handles, methods
+from aliquot._api.calls.code import Code
+from aliquot._api.calls.handles import ActorHandle
+from aliquot._api.calls.signatures import Signature, parameters_of
+from aliquot._api.options import specs
+from aliquot._api.options.checks import check_actor_options, check_method_options
+from aliquot._client import current
+from aliquot._client.shell import submit
+from aliquot._core import ObjectRef
+from aliquot._wire import messages, queries
+from aliquot._wire.payloads import failure
+from aliquot._wire.specs import ActorSpec
+from aliquot.exceptions import ActorAlreadyExistsError, AsyncioActorExit
+
+_T = TypeVar("_T")
+_F = TypeVar("_F", bound=Callable[..., Any])
+_DEFAULT_ASYNC_CONCURRENCY = 1000
+
+
+class _Class(Code):
+    """A class, with what is learnt of it at its first use: programs add methods after decorating."""
+
+    @functools.cached_property
+    def methods(self) -> dict[str, methods.Method]:
+        return methods.methods_of(self.target)
+
+    @functools.cached_property
+    def encoded_methods(self) -> bytes:
+        return methods.encode(self.methods)
+
+    @functools.cached_property
+    def signature(self) -> Signature:
+        return Signature(self.target.__name__, parameters_of(self.target.__init__, bound=True))
+
+
+class ActorClass(Generic[_T]):
+    """`.remote(...)` starts an instance in a process of its own, and returns a handle at once."""
+
+    def __init__(self, cls: type[_T], options: Mapping[str, Any]) -> None:
+        self.__ray_actor_class__ = cls
+        self.__name__, self.__module__, self.__doc__ = cls.__name__, cls.__module__, cls.__doc__
+        self._aliquot_class = _Class(cls)
+        self._aliquot_options = specs.overlay({}, options, check_actor_options(options))
+
+    def remote(self, /, *args: Any, **kwargs: Any) -> ActorHandle[_T]:
+        """Create the actor. A reference among the arguments arrives as its value."""
+        options = self._aliquot_options
+        if not options.get("get_if_exists"):
+            return _create(self._aliquot_class, options, args, kwargs)
+        if "name" not in options:
+            raise ValueError("get_if_exists=True looks an actor up by name. Give name= too.")
+        while True:  # Another process can create it, or it can die, between the two steps.
+            if (found := _find(options["name"], options.get("namespace"))) is not None:
+                return found
+            with contextlib.suppress(ActorAlreadyExistsError):
+                return _create(self._aliquot_class, options, args, dict(kwargs))
+
+    def options(self, **options: Any) -> ActorClass[_T]:
+        """The same class, with these options laid over its own."""
+        copy: ActorClass[_T] = object.__new__(type(self))
+        vars(copy).update(vars(self))
+        copy._aliquot_options = specs.overlay(self._aliquot_options, options, check_actor_options(options))
+        return copy
+
+    def __getattr__(self, name: str) -> Any:
+        """The class's constants, static methods and class methods."""
+        if name.startswith(("__", "_aliquot_")):
+            raise AttributeError(name)
+        return getattr(self.__ray_actor_class__, name)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise TypeError(f"{self.__name__} is an actor class. Create one with {self.__name__}.remote(...).")
+
+    def __mro_entries__(self, bases: tuple[Any, ...]) -> NoReturn:
+        raise TypeError(
+            f"{self.__name__} is an actor class, and cannot be inherited from. "
+            f"Inherit from a plain class, and put @remote on the subclass."
+        )
+
+    def __repr__(self) -> str:
+        return f"<actor class {self.__name__}>"
+
+
+def method(**options: Any) -> Callable[[_F], _F]:
+    """Give an actor's method its own options: `@method(num_returns=2)`."""
+    checked = check_method_options(options)
+
+    def annotate(function: _F) -> _F:
+        setattr(getattr(function, "__func__", function), methods.OPTIONS_ATTRIBUTE, checked)
+        return function
+
+    return annotate
+
+
+def get_actor(name: str, namespace: str | None = None) -> ActorHandle[Any]:
+    """A handle to the living actor that was created with this `name`. Raises ValueError if there is none."""
+    found = _find(name, namespace)
+    if found is None:
+        where = namespace or current.client().identity.namespace
+        raise ValueError(
+            f"No actor is named {name!r} in the namespace {where!r}. It may not exist yet, have died "
+            f"with its last handle, or be elsewhere: see util.list_named_actors(all_namespaces=True)."
+        )
+    return found
+
+
+def kill(actor: ActorHandle[Any], *, no_restart: bool = True) -> None:
+    """Kill an actor and its child processes now, and fail its unfinished calls."""
+    ref = handles.reference_of(actor, "kill")
+    client = ref._objects.client
+    if client.failure is not None:
+        return
+    with client.guard:
+        client.hub.flush()
+        client.send(messages.KillActor(ref._id, no_restart))
+        lane = client.actor_lanes.get(ref._id)
+        if lane is not None and no_restart:
+            lane.refuse(failure("ActorDiedError", f"{actor!r} died: kill() was called on it."))
+        elif lane is not None:
+            lane.expect_restart()
+
+
+def exit_actor() -> NoReturn:
+    """End the actor that calls this. Its calls in flight fail, and it is not restarted."""
+    worker = current.worker
+    if worker is None or worker.actor is None:
+        raise TypeError("exit_actor() was called outside an actor. To end another actor, use kill().")
+    worker.exit("it called exit_actor()")
+    raise AsyncioActorExit("exit_actor() was called.") if worker.actor.is_async else SystemExit(0)
+
+
+def _find(name: str, namespace: str | None) -> ActorHandle[Any] | None:
+    if not isinstance(name, str) or not isinstance(namespace, str | None):
+        raise TypeError(f"An actor's name and namespace must be strings, not {name!r} and {namespace!r}.")
+    client = current.client()
+    with client.guard:
+        client.background.run_chores()  # A handle that was just dropped takes its name along.
+    found = client.ask(queries.NamedActor(name, namespace or client.identity.namespace))
+    if found is None:
+        return None
+    with client.guard:
+        return handles.restore_handle(client.objects.inherit(found[0]), found[1])
+
+
+def _create(code: _Class, options: Mapping[str, Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    context = current.require()
+    client, objects, name = context.client, context.client.objects, code.target.__name__
+    if client.failure is not None:
+        objects.unpack(client.failure)
+    code.signature.check(args, kwargs)
+    request = specs.request_for(name, options, context, is_actor=True)
+    is_async = any(each.is_async for each in code.methods.values())
+    concurrency = options.get("max_concurrency", _DEFAULT_ASYNC_CONCURRENCY if is_async else 1)
+    interface = _interface(code, options, concurrent=is_async or concurrency > 1)
+    arguments, inputs = submit.split_inputs(client, args, kwargs)
+    for _, input in inputs:
+        objects.share(input)
+    packed, _pins = objects.pack(arguments)  # They must last until the controller has been told.
+    ref: ObjectRef[Any] = ObjectRef(objects, client.ids.take())
+    spec = ActorSpec(
+        id=ref._id,
+        class_name=name,
+        needs=request.needs,
+        runtime_env=request.runtime_env,
+        cls=code.packed(client)[0],
+        arguments=packed,
+        inputs=tuple((place, input._id) for place, input in inputs),
+        name=options.get("name", ""),
+        namespace=options.get("namespace", client.identity.namespace),
+        detached=options.get("lifetime") == "detached",
+        max_restarts=options.get("max_restarts", 0),
+        is_async=is_async,
+        max_concurrency=concurrency,
+        concurrency_groups=options.get("concurrency_groups", {}),
+        captures_children=request.captures_children,
+        interface=interface,
+    )
+    _register(ref, spec, interface)
+    return ActorHandle(ref, interface)
+
+
+def _interface(code: _Class, options: Mapping[str, Any], concurrent: bool) -> methods.Interface:
+    name, groups = code.target.__name__, tuple(options.get("concurrency_groups", ()))
+    for method_name, each in code.methods.items():
+        handles.check_concurrency_group(
+            f"{name}.{method_name}", each.options.get("concurrency_group", ""), groups
+        )
+    out_of_order = options.get("allow_out_of_order_execution", concurrent or bool(groups))
+    if concurrent and not out_of_order:
+        raise ValueError(
+            f"{name} is async or threaded, so allow_out_of_order_execution cannot be False. Leave it out."
+        )
+    return methods.Interface(
+        name,
+        code.encoded_methods,
+        not out_of_order,
+        options.get("max_pending_calls", -1),
+        options.get("max_task_retries", 0),
+        groups,
+        options.get("enable_task_events", True),
+    )
+
+
+def _register(ref: ObjectRef[Any], spec: ActorSpec, interface: methods.Interface) -> None:
+    client = ref._objects.client
+    with client.guard:
+        client.background.run_chores()  # An actor whose handle was just dropped gives up its name and GPU.
+        client.objects.note_held(ref)
+        handles.lane_of(ref, interface, watch=False)
+        if not spec.name:
+            client.send(messages.CreateActor(0, spec))
+            return
+        created = client.request(lambda reply: messages.CreateActor(reply, spec))
+    if not client.await_answer(created):
+        with client.guard:
+            client.actor_lanes.pop(spec.id, None)
+        raise ActorAlreadyExistsError(
+            f"The name {spec.name!r} is taken in the namespace {spec.namespace!r}. "
+            f"Use get_actor(), pass get_if_exists=True, or choose another name."
+        )
