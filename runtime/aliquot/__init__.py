@@ -8,16 +8,25 @@ if TYPE_CHECKING:
     from aliquot._api.calls.decorator import remote
     from aliquot._api.cluster import available_resources, cluster_resources, nodes
     from aliquot._api.lifecycle import init, is_initialized, shutdown
+    from aliquot._api.logging_config import LoggingConfig
     from aliquot._api.objects import cancel, get, put, wait
     from aliquot._api.observing import explain, timeline
     from aliquot._client.state.streams import ObjectRefGenerator
     from aliquot._core import ObjectRef
+    from aliquot._ids import ActorID, JobID, NodeID, PlacementGroupID, TaskID, WorkerID
     from aliquot.actor import get_actor, kill, method
     from aliquot.runtime_context import get_gpu_ids, get_resource_ids, get_runtime_context
 
 __all__ = [
+    "ActorID",
+    "JobID",
+    "LoggingConfig",
+    "NodeID",
     "ObjectRef",
     "ObjectRefGenerator",
+    "PlacementGroupID",
+    "TaskID",
+    "WorkerID",
     "actor",
     "available_resources",
     "cancel",
@@ -50,10 +59,12 @@ _HOMES = {
     "_api.cluster": ("available_resources", "cluster_resources", "nodes"),
     "_api.calls.decorator": ("remote",),
     "_api.lifecycle": ("init", "is_initialized", "shutdown"),
+    "_api.logging_config": ("LoggingConfig",),
     "_api.objects": ("cancel", "get", "put", "wait"),
     "_api.observing": ("explain", "timeline"),
     "_client.state.streams": ("ObjectRefGenerator",),
     "_core": ("ObjectRef",),
+    "_ids": ("ActorID", "JobID", "NodeID", "PlacementGroupID", "TaskID", "WorkerID"),
     "actor": ("get_actor", "kill", "method"),
     "runtime_context": ("get_gpu_ids", "get_resource_ids", "get_runtime_context"),
 }

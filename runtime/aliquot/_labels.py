@@ -4,6 +4,8 @@ import re
 from collections.abc import Mapping
 from functools import lru_cache
 
+ANY_VALUE = "*"  # As an expression, it asks only that the node has the label. No label can have this value.
+
 _NAME = re.compile(r"[A-Za-z0-9]([A-Za-z0-9_.-]{0,61}[A-Za-z0-9])?")
 _DNS_PART = r"[A-Za-z0-9]([A-Za-z0-9-]{0,61}[A-Za-z0-9])?"
 _PREFIX = re.compile(rf"(?=.{{1,253}}\Z){_DNS_PART}(\.{_DNS_PART})*")
@@ -36,7 +38,7 @@ def matches(selector: Mapping[str, str], labels: Mapping[str, str]) -> bool:
     """Whether the labels meet every expression. A missing label meets only a negated one."""
     for key, expression in selector.items():
         negated, values = _parse(expression)
-        if (labels.get(key) in values) == negated:
+        if (key in labels if ANY_VALUE in values else labels.get(key) in values) == negated:
             return False
     return True
 

@@ -1,9 +1,25 @@
 """Actors: what `@remote` makes of a class, and the functions that act on one."""
 
-from aliquot._api.calls.actors import ActorClass, exit_actor, get_actor, kill, method
+from aliquot._api.calls.actors import (
+    ActorClass,
+    ActorClassInheritanceException,
+    exit_actor,
+    get_actor,
+    kill,
+    method,
+)
 from aliquot._api.calls.handles import ActorHandle, ActorMethod
 from aliquot._api.public import publish
 
-__all__ = ["ActorClass", "ActorHandle", "ActorMethod", "exit_actor", "get_actor", "kill", "method"]
+__all__ = [
+    "ActorClass",
+    "ActorClassInheritanceException",
+    "ActorHandle",
+    "ActorMethod",
+    "exit_actor",
+    "get_actor",
+    "kill",
+    "method",
+]
 
-publish(__name__, ActorClass, ActorHandle, ActorMethod)
+publish(__name__, ActorClass, ActorClassInheritanceException, ActorHandle, ActorMethod)

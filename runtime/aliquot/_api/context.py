@@ -61,6 +61,11 @@ class RuntimeContext:
         call = _running()
         return None if call is None else call.target.spec.name
 
+    def get_task_function_name(self) -> str | None:
+        """The running function or method, with its module, whatever its `name` option. None outside a call."""
+        call = _running()
+        return None if call is None else current.worker.function_name(call.target)
+
     def is_canceled(self) -> bool:
         """Whether `cancel` was called on the running call: how a sync method can stop early."""
         call = _running()

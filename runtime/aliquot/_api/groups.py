@@ -6,9 +6,9 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from aliquot._api.options.group import PlacementGroup
-from aliquot._api.options.ids import PlacementGroupID
 from aliquot._client import current
 from aliquot._core import MAX_BUNDLES, to_gpu_units, to_units
+from aliquot._ids import PlacementGroupID
 from aliquot._labels import validate_selector
 from aliquot._spelling import hint
 from aliquot._wire import messages, queries

@@ -9,6 +9,7 @@ import os
 import traceback
 from typing import Any, NamedTuple
 
+from aliquot import exceptions
 from aliquot._store.serialization import dumps_to_bytes, loads
 from aliquot.exceptions import RayTaskError
 
@@ -54,6 +55,17 @@ def restore(record: Any) -> BaseException:
     if not intact:  # Its cause still would not pickle, so the error travels on as the record.
         vars(error)["__reduce_ex__"] = functools.partial(_reduce_to_record, record)
     return error.as_instanceof_cause()
+
+
+def from_runtime(name: str, message: str, attributes: dict[str, Any]) -> BaseException:
+    """Return the error for a failure that the runtime itself reports."""
+    error: BaseException = (getattr(exceptions, name, None) or getattr(builtins, name))(message)
+    vars(error).update(attributes)
+    consumer = vars(error).pop("consumer", None)
+    if consumer is None:
+        return error
+    text = f"At least one of its arguments could not be computed:\n{name}: {message}"
+    return RayTaskError(consumer, text, error).as_instanceof_cause()
 
 
 def _reduce_to_record(record: _Record, protocol: int) -> tuple[Any, ...]:

@@ -69,6 +69,10 @@ class ActorHost(Worker):
             return declared.__get__(self.instance, type(self.instance))
         return getattr(self.instance, name)
 
+    def function_name(self, target: Target) -> str:
+        cls = type(self.instance)
+        return f"{cls.__module__}.{cls.__name__}.{target.spec.method}"
+
     def accept(self, arrived: list[Received]) -> None:
         if self._groups is None:
             super().accept(arrived)
@@ -108,9 +112,8 @@ class ActorHost(Worker):
             self.instance = cls(*self.fill_in(args, kwargs, inputs), **kwargs)
         except Exception as error:
             self.board.end(slot, True)
-            self._end(
-                f"its constructor raised an error.\n{errors.restore(errors.capture(error, spec.class_name))}"
-            )
+            described = errors.restore(errors.capture(error, f"{spec.class_name}.__init__"))
+            self._end(f"its constructor raised an error.\n{described}", actor_init_failed=True)
             return False
         self.board.end(slot, False)
         self.client.send(messages.Constructed())
@@ -160,11 +163,11 @@ class ActorHost(Worker):
             self.client.hub.wait(self.news)
             self.news.missing = 1
 
-    def _end(self, reason: str) -> None:
+    def _end(self, reason: str, **attributes: bool) -> None:
         assert self.actor is not None
-        stop = "" if "\n" in reason else "."
-        text = f"The actor {self.actor.class_name} ({self.actor.id:016x}) died: {reason}{stop}"
-        self.client.send(messages.Ending(failure("ActorDiedError", text)))
+        id, stop = f"{self.actor.id:016x}", "" if "\n" in reason else "."
+        text = f"The actor {self.actor.class_name} ({id}) died: {reason}{stop}"
+        self.client.send(messages.Ending(failure("ActorDiedError", text, actor_id=id, **attributes)))
 
     def _shut_down(self) -> None:
         try:

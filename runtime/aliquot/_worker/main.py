@@ -46,6 +46,10 @@ def _prepare(worker: Worker, runtime_env: dict[str, Any]) -> bool:
     try:
         _runtime_env.activate(runtime_env)
         _ray.follow_driver()
+        if "ALIQUOT_LOGGING_CONFIG" in os.environ:
+            from aliquot._api import logging_config  # Most jobs have none.
+
+            logging_config.follow_driver()
         _runtime_env.run_hooks(runtime_env)
     except Exception:
         text = f"The worker's runtime_env could not be set up:\n{traceback.format_exc()}"

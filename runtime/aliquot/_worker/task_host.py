@@ -75,6 +75,10 @@ class TaskHost(Worker):
             functions.popitem(last=False)
         return function
 
+    def function_name(self, target: Target) -> str:
+        named = target.function if hasattr(target.function, "__name__") else type(target.function)
+        return f"{named.__module__}.{named.__name__}"
+
     def unload(self, function: int) -> None:
         self._functions.pop(function, None)
 

@@ -48,6 +48,9 @@ class Worker:
     def load(self, target: Target) -> Callable[..., Any]:
         raise NotImplementedError
 
+    def function_name(self, target: Target) -> str:
+        raise NotImplementedError
+
     def unload(self, function: int) -> None:
         """A caller has no more use for the function with this id."""
 

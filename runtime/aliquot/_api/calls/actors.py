@@ -5,14 +5,15 @@ from __future__ import annotations
 import contextlib
 import functools
 from collections.abc import Callable, Mapping
-from typing import Any, Generic, NoReturn, TypeVar
+from types import SimpleNamespace
+from typing import Any, Generic, NoReturn, TypeVar, overload
 
 from aliquot._api.calls import handles, methods
 from aliquot._api.calls.code import Code
 from aliquot._api.calls.handles import ActorHandle
 from aliquot._api.calls.signatures import Signature, parameters_of
 from aliquot._api.options import specs
-from aliquot._api.options.checks import check_actor_options, check_method_options
+from aliquot._api.options.checks import check_actor_options, check_method_options, option_names
 from aliquot._client import current
 from aliquot._client.shell import submit
 from aliquot._core import ObjectRef
@@ -40,6 +41,10 @@ class _Class(Code):
     @functools.cached_property
     def signature(self) -> Signature:
         return Signature(self.target.__name__, parameters_of(self.target.__init__, bound=True))
+
+
+class ActorClassInheritanceException(TypeError):
+    """A class tried to inherit from an actor class."""
 
 
 class ActorClass(Generic[_T]):
@@ -71,6 +76,23 @@ class ActorClass(Generic[_T]):
         copy._aliquot_options = specs.overlay(self._aliquot_options, options, check_actor_options(options))
         return copy
 
+    def _remote(self, args: Any = None, kwargs: Any = None, **options: Any) -> ActorHandle[_T]:
+        return self.options(**options).remote(*args or (), **kwargs or {})
+
+    @property
+    def _default_options(self) -> dict[str, Any]:
+        return dict(self._aliquot_options)
+
+    @property
+    def __ray_metadata__(self) -> SimpleNamespace:
+        """The plain class and its options, where frameworks look for them."""
+        options = {name: self._aliquot_options.get(name) for name in option_names("actors")}
+        return SimpleNamespace(modified_class=self.__ray_actor_class__, class_name=self.__name__, **options)
+
+    def __dir__(self) -> list[str]:
+        inherited = (name for name in dir(self.__ray_actor_class__) if not name.startswith("__"))
+        return sorted({*super().__dir__(), *inherited})
+
     def __getattr__(self, name: str) -> Any:
         """The class's constants, static methods and class methods."""
         if name.startswith(("__", "_aliquot_")):
@@ -81,7 +103,7 @@ class ActorClass(Generic[_T]):
         raise TypeError(f"{self.__name__} is an actor class. Create one with {self.__name__}.remote(...).")
 
     def __mro_entries__(self, bases: tuple[Any, ...]) -> NoReturn:
-        raise TypeError(
+        raise ActorClassInheritanceException(
             f"{self.__name__} is an actor class, and cannot be inherited from. "
             f"Inherit from a plain class, and put @remote on the subclass."
         )
@@ -90,15 +112,27 @@ class ActorClass(Generic[_T]):
         return f"<actor class {self.__name__}>"
 
 
-def method(**options: Any) -> Callable[[_F], _F]:
-    """Give an actor's method its own options: `@method(num_returns=2)`."""
+@overload
+def method(function: _F, /) -> _F: ...
+@overload
+def method(**options: Any) -> Callable[[_F], _F]: ...
+def method(*functions: Any, **options: Any) -> Any:
+    """Give an actor's method its own options: `@method(num_returns=2)`. A bare `@method` changes nothing.
+
+    Raises:
+        ValueError: An option is unknown, or its value is out of range.
+        TypeError: An option has the wrong type, or was not given by name.
+    """
+    if len(functions) > 1 or not all(callable(getattr(each, "__func__", each)) for each in functions):
+        raise TypeError(f"method() takes options by name, as in @method(num_returns=2), not {functions!r}.")
     checked = check_method_options(options)
 
     def annotate(function: _F) -> _F:
-        setattr(getattr(function, "__func__", function), methods.OPTIONS_ATTRIBUTE, checked)
+        plain = getattr(function, "__func__", function)
+        setattr(plain, methods.OPTIONS_ATTRIBUTE, getattr(plain, methods.OPTIONS_ATTRIBUTE, {}) | checked)
         return function
 
-    return annotate
+    return annotate(functions[0]) if functions else annotate
 
 
 def get_actor(name: str, namespace: str | None = None) -> ActorHandle[Any]:
@@ -124,7 +158,9 @@ def kill(actor: ActorHandle[Any], *, no_restart: bool = True) -> None:
         client.send(messages.KillActor(ref._id, no_restart))
         lane = client.actor_lanes.get(ref._id)
         if lane is not None and no_restart:
-            lane.refuse(failure("ActorDiedError", f"{actor!r} died: kill() was called on it."))
+            lane.refuse(
+                failure("ActorDiedError", f"{actor!r} died: kill() was called on it.", actor_id=ref.hex())
+            )
         elif lane is not None:
             lane.expect_restart()
 

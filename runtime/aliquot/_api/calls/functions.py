@@ -108,6 +108,13 @@ class RemoteFunction(Generic[_P, _R]):
         copy._options = specs.overlay(self._options, options, check_task_options(options))
         return copy
 
+    def _remote(self, args: Any = None, kwargs: Any = None, **options: Any) -> Any:
+        return self.options(**options).remote(*args or (), **kwargs or {})
+
+    @property
+    def _default_options(self) -> dict[str, Any]:
+        return dict(self._options)
+
     def __call__(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise TypeError(f"{self._name} is a remote function. Call it as {self._name}.remote(...).")
 

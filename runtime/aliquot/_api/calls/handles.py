@@ -9,10 +9,10 @@ from aliquot._api.calls import methods
 from aliquot._api.calls.methods import Interface
 from aliquot._api.options import specs
 from aliquot._api.options.checks import check_method_options
-from aliquot._api.options.ids import ActorID
 from aliquot._client.shell import submit
 from aliquot._client.state.actor_lane import ActorLane
 from aliquot._core import Invoker, ObjectRef
+from aliquot._ids import ActorID
 from aliquot._spelling import hint
 
 T = TypeVar("T")
@@ -36,6 +36,9 @@ class ActorMethod:
         return ActorMethod(
             self._ref, self._interface, self._name, {**self._options, **check_method_options(options)}
         )
+
+    def _remote(self, args: Any = None, kwargs: Any = None, **options: Any) -> Any:
+        return self.options(**options).remote(*args or (), **kwargs or {})
 
     def __call__(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise TypeError(f"{self._name} is an actor's method. Call it as handle.{self._name}.remote(...).")
@@ -80,6 +83,9 @@ class ActorHandle(Generic[T]):
             )
         method = vars(self)[name] = ActorMethod(self._aliquot_ref, interface, name, {})
         return method
+
+    def __dir__(self) -> list[str]:
+        return list(methods.decode(self._aliquot_interface.class_name, self._aliquot_interface.methods))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return restore_handle, (self._aliquot_ref, tuple(self._aliquot_interface))

@@ -6,6 +6,8 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
+from aliquot._signature import signature_of
+
 Parameters = tuple[tuple[str, int, bool], ...]  # Name, kind, and whether it has a default.
 ANYTHING: Parameters = (
     ("args", inspect.Parameter.VAR_POSITIONAL, False),
@@ -18,7 +20,7 @@ def parameters_of(function: Callable[..., Any], bound: bool = False) -> Paramete
     """As plain data, which travels in an actor's handle. With `bound`, the first one is `self`."""
     try:
         # A decorator may supply some arguments itself, so what it wraps does not count.
-        listed = list(inspect.signature(function, follow_wrapped=False).parameters.values())
+        listed = list(signature_of(function, follow_wrapped=False).parameters.values())
     except (TypeError, ValueError):
         return ANYTHING
     if bound and listed and listed[0].kind is not inspect.Parameter.VAR_POSITIONAL:

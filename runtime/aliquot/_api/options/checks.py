@@ -34,6 +34,10 @@ def check_method_options(options: Mapping[str, Any]) -> dict[str, Any]:
     return _check(options, "actor methods")
 
 
+def option_names(kind: str) -> list[str]:
+    return list(_CHECKS[kind])
+
+
 def amounts_of(options: Mapping[str, Any]) -> dict[str, int]:
     """The amounts that checked options name, in units. A zero is kept: it overrides a default."""
     amounts = {

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from aliquot._api.options.ids import PlacementGroupID
 from aliquot._client import current
 from aliquot._client.client import Client
 from aliquot._core import ObjectRef
+from aliquot._ids import PlacementGroupID
 from aliquot._wire import queries
 from aliquot._wording import as_floats
 from aliquot.exceptions import GetTimeoutError

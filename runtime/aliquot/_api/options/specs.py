@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 from aliquot import _runtime_env
 from aliquot._api.options.checks import amounts_of
 from aliquot._api.options.group import PlacementGroup
-from aliquot._api.options.ids import PlacementGroupID
 from aliquot._api.options.strategies import (
     NodeAffinitySchedulingStrategy,
     PlacementGroupSchedulingStrategy,
@@ -17,6 +16,7 @@ from aliquot._api.options.strategies import (
 from aliquot._client.client import Client
 from aliquot._client.current import Context
 from aliquot._core import WHOLE, encode_message, from_units
+from aliquot._ids import PlacementGroupID
 from aliquot._wire.calls import EVERYTHING, STREAMING, CallSpec
 from aliquot._wire.specs import Needs
 
