@@ -6,7 +6,6 @@ from typing import Any
 
 import aliquot
 from aliquot import util
-from aliquot._api.options.ids import ActorID, PlacementGroupID
 from aliquot._client.current import client
 from aliquot._client.queries import ask
 from aliquot._core import from_units
@@ -69,7 +68,7 @@ def _absent(module: str, *names: str) -> dict[str, type]:
     return {name: placeholder(f"{module}.{name}") for name in names}
 
 
-TOP_LEVEL = {"ObjectID": aliquot.ObjectRef, "ActorID": ActorID, "PlacementGroupID": PlacementGroupID}
+TOP_LEVEL = {"ObjectID": aliquot.ObjectRef}
 
 _PER_NODE = {
     "available_resources_per_node": available_resources_per_node,

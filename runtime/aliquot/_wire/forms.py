@@ -67,9 +67,9 @@ def _fixed_tuple(tests: list[Test]) -> Test:
 
 def _is_payload(value: Any) -> bool:
     return type(value) is not tuple or (
-        _is_envelope(value) and (value[0] != FAILURE or _is_text_pair(value[1]))
+        _is_envelope(value) and (value[0] != FAILURE or _is_failure(value[1]))
     )
 
 
 _is_envelope = _test_for(tuple[int, Any, tuple[int, ...]])
-_is_text_pair = _test_for(tuple[str, str])
+_is_failure = _test_for(tuple[str, str, dict[str, Any]])

@@ -11,7 +11,7 @@ PICKLED = 0  # Data is the pickle.
 STORED = 1  # Data is the id of a blob in the arena, which is also the last of the references.
 PLAIN = 2  # Data is the value: the controller's answers.
 RAISED = FIRST_FAILURE  # Data is the payload of what user code raised.
-FAILURE = FIRST_FAILURE + 1  # Data is (name of the exception class, message).
+FAILURE = FIRST_FAILURE + 1  # Data is (name of the exception class, message, its attributes).
 
 _MOST_INLINE = MAX_FRAME - (4 << 20)  # The rest of the frame is for the call itself.
 _ALWAYS_FIT = 1000  # Each is a scalar, or at most the store's inline limit.
@@ -21,9 +21,17 @@ def plain(value: object) -> Payload:
     return (PLAIN, value, ())
 
 
-def failure(error: str, message: str) -> Payload:
+def failure(error: str, message: str, **attributes: object) -> Payload:
     """An error that the runtime itself reports. `error` names a built-in or one of `exceptions`."""
-    return (FAILURE, (error, message), ())
+    return (FAILURE, (error, message, attributes), ())
+
+
+def input_failure(consumer: str, payload: Payload) -> Payload:
+    """The failure of a call named `consumer`, one of whose arguments failed with `payload`."""
+    if payload[0] != FAILURE:
+        return payload
+    error, message, attributes = payload[1]
+    return failure(error, message, **{"consumer": consumer, **attributes})
 
 
 def cancellation(name: str) -> Payload:

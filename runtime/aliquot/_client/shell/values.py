@@ -7,7 +7,6 @@ hold is on record: a caller until the reply, which a worker sends only after a f
 
 from __future__ import annotations
 
-import builtins
 import os
 import sys
 import threading
@@ -16,7 +15,6 @@ from collections.abc import Generator, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from aliquot import exceptions
 from aliquot._client import current
 from aliquot._client.shell.blobs import Blobs
 from aliquot._core import ObjectRef, is_scalar
@@ -119,7 +117,7 @@ class Objects:
             return data
         if kind == RAISED:
             raise errors.restore(self.unpack(data))
-        raise (getattr(exceptions, data[0], None) or getattr(builtins, data[0]))(data[1])
+        raise errors.from_runtime(*data)
 
     def export(self, ref: Ref) -> tuple[Any, ...]:
         """`ObjectRef.__reduce__`."""
