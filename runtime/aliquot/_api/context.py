@@ -62,7 +62,7 @@ class RuntimeContext:
         return None if call is None else call.target.spec.name
 
     def get_task_function_name(self) -> str | None:
-        """The running function or method, with its module, whatever its `name` option. None outside a call."""
+        """The running function or method with its module, whatever its `name`. None outside a call."""
         call = _running()
         return None if call is None else current.worker.function_name(call.target)
 
