@@ -160,7 +160,7 @@ def _join(sock: socket.socket, job: JobSpec) -> Client:
         welcome, *later = _first_frames(channel)
         first = messages.from_frame(welcome)
         if isinstance(first, messages.Answer):
-            error, text = first.payload[1]
+            error, text, _ = first.payload[1]
             raise (ValueError if error == "ValueError" else ConnectionError)(text)
         client = Client(first.identity, channel.take_descriptor())
     except BaseException:
