@@ -189,6 +189,16 @@ class LeaseClosed(NamedTuple):
     started: int
 
 
+class Recount(NamedTuple):
+    """The client left a lease unused, and may be suspended. It gets no more until it sends Want again."""
+
+
+class HeadFailed(NamedTuple):
+    """The controller has raised an exception, and the runtime is ending."""
+
+    reason: str
+
+
 class LaneFailed(NamedTuple):
     lane: int
     failure: Payload

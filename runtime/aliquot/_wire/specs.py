@@ -35,6 +35,9 @@ class JobSpec(NamedTuple):
     observer: bool = False  # It only asks questions: it gets no fork server, and keeps no node busy.
     script_folder: str = ""  # The modules there go to nodes that lack them.
     origin: str = ""  # The address of the driver's agent, which fills it in.
+    pid: int = 0  # These three only describe the driver, in listings.
+    entrypoint: str = ""
+    submission_id: str = ""
 
 
 class Needs(NamedTuple):
@@ -50,6 +53,9 @@ class Needs(NamedTuple):
     spread: bool = False
     on_cpu_node: bool = False  # An actor that names no resource holds none, but its node has a CPU.
     show_group_gpus: bool = False
+    fallbacks: tuple[Selector, ...] = ()  # Tried in order when no node with `selector` could hold it.
+    preferred: Selector = ()  # A node that also has these labels is taken if it has room.
+    near: str = ""  # The node with the task's large arguments, which is taken if it has room.
 
 
 class TaskSpec(NamedTuple):
