@@ -76,7 +76,7 @@ def serve(frames):
             break
         try:
             controller.handle(0, "n", SENDER, message)
-        except Exception:  # The agent closes the connection.
+        except FrameError:  # The agent closes the connection.
             break
         settle(controller, 0)
     settle(controller, 10)

@@ -1,31 +1,102 @@
 """The state machine's edge: events go in, actions come out. Time arrives with the events."""
 
+import logging
 from collections.abc import Callable
 from typing import Any
 
-from aliquot._control.state.records import Client, Node, Send
-from aliquot._control.state.state import State
-from aliquot._control.views import inspection, queries, stalls
-from aliquot._control.work import actors, endings, groups, leases, membership, objects, scheduler, workers
+from aliquot._control.state.records import Asker, Client, Node, Send, Worker
+from aliquot._control.state.state import LATER, State
+from aliquot._control.views import inspection, lookups, stalls
+from aliquot._control.work import (
+    actors,
+    endings,
+    groups,
+    inquiries,
+    jobs,
+    leases,
+    membership,
+    objects,
+    recording,
+    scheduler,
+    workers,
+)
 from aliquot._core import FrameError
-from aliquot._wire import messages
+from aliquot._wire import messages, queries
+from aliquot._wire.payloads import failure
 
+log = logging.getLogger("aliquot")
+
+
+def _on_ask(state: State, client: Client, message: messages.Ask) -> None:
+    asker, query = Asker(client, message.reply), message.query
+    if command := COMMANDS.get(type(query)):
+        if (value := command(state, asker, query)) is not LATER:
+            state.answer(asker, value)
+        return
+    if type(query) is queries.GroupTable:
+        groups.fix_indices(state, query.group)
+    try:
+        state.answer(asker, VIEWS[type(query)](state, asker, query))
+    except Exception as error:  # A view changes nothing, so nobody else need suffer.
+        log.exception("aliquot: the controller could not answer a %s", type(query).__name__)
+        text = f"The controller could not answer a {type(query).__name__}: {error!r}. Please report this."
+        state.reply(asker, failure("RaySystemError", text))
+
+
+# The queries that change the state, and those that only read it.
+COMMANDS: dict[type, Callable[[State, Asker, Any], object]] = {
+    queries.IdBlock: jobs.id_block,
+    queries.Leave: jobs.leave,
+    queries.Enter: jobs.enter,
+    queries.RequestResources: jobs.request_resources,
+    queries.ReportPlan: jobs.report_plan,
+    queries.Drain: membership.drain,
+    queries.ActorDeath: actors.await_death,
+    queries.NamedActor: actors.hold_by_name,
+    queries.GroupReady: groups.await_ready,
+    queries.PutKey: recording.put_key,
+    queries.DeleteKeys: recording.delete_keys,
+    queries.RecordMetrics: recording.record_metrics,
+    queries.RecordSpans: recording.record_spans,
+    queries.Inquire: inquiries.inquire,
+}
+VIEWS: dict[type, Callable[[State, Asker, Any], object]] = {
+    queries.Barrier: lookups.barrier,
+    queries.Nodes: lookups.nodes,
+    queries.Demand: lookups.demand,
+    queries.DescribeActor: lookups.one_actor,
+    queries.ActorNames: lookups.actor_names,
+    queries.GroupBundles: lookups.group_bundles,
+    queries.NamedGroup: lookups.named_group,
+    queries.GroupTable: lookups.group_table,
+    queries.GetKey: lookups.get_key,
+    queries.HasKey: lookups.has_key,
+    queries.ListKeys: lookups.list_keys,
+    queries.Informants: inspection.informants,
+    queries.Status: inspection.status,
+    queries.WhyQueued: inspection.why_queued,
+    queries.Identify: inspection.identify,
+    queries.DescribeWorker: inspection.one_worker,
+    queries.CallHistory: inspection.call_history,
+    queries.OutputSince: inspection.output,
+    queries.ActorRows: inspection.actor_rows,
+    queries.GroupRows: inspection.group_rows,
+    queries.NodeRows: inspection.node_rows,
+    queries.JobRows: inspection.job_rows,
+    queries.WorkerRows: inspection.worker_rows,
+    queries.ObjectRows: inspection.object_rows,
+    queries.Metrics: inspection.metrics,
+}
 FROM_CLIENTS: dict[type, Callable[[State, Client, Any], None]] = {
-    messages.Ask: queries.on_ask,
+    messages.Ask: _on_ask,
     messages.OpenLane: leases.on_open_lane,
     messages.Want: leases.on_want,
     messages.TakeBack: leases.on_take_back,
     messages.ReturnLease: leases.on_return_lease,
     messages.KillLease: leases.on_kill_lease,
-    messages.LeaseDone: leases.on_lease_done,
-    messages.Blocked: leases.on_blocked,
-    messages.Started: leases.on_started,
-    messages.HungUp: workers.on_hung_up,
     messages.CreateActor: actors.on_create_actor,
     messages.WatchActor: actors.on_watch_actor,
     messages.KillActor: actors.on_kill_actor,
-    messages.Constructed: actors.on_constructed,
-    messages.Ending: endings.on_ending,
     messages.CreateGroup: groups.on_create_group,
     messages.RemoveGroup: groups.on_remove_group,
     messages.Share: objects.on_share,
@@ -36,7 +107,15 @@ FROM_CLIENTS: dict[type, Callable[[State, Client, Any], None]] = {
     messages.Fetch: objects.on_fetch,
     messages.Cancel: objects.on_cancel,
     messages.Seal: objects.on_seal,
-    messages.Finding: inspection.on_finding,
+    messages.Finding: inquiries.on_finding,
+}
+FROM_WORKERS: dict[type, Callable[[State, Worker, Any], None]] = {
+    messages.LeaseDone: leases.on_lease_done,
+    messages.Blocked: leases.on_blocked,
+    messages.Started: leases.on_started,
+    messages.HungUp: workers.on_hung_up,
+    messages.Constructed: actors.on_constructed,
+    messages.Ending: endings.on_ending,
 }
 FROM_AGENTS: dict[type, Callable[[State, Node, Any], None]] = {
     messages.NodeLost: membership.on_node_lost,
@@ -46,16 +125,21 @@ FROM_AGENTS: dict[type, Callable[[State, Node, Any], None]] = {
     messages.MemoryShort: endings.on_memory_short,
     messages.LeaseClosed: leases.on_lease_closed,
     messages.BlobCopied: objects.on_blob_copied,
-    messages.Finding: inspection.on_finding,
+    messages.Finding: inquiries.on_finding,
     messages.Locate: objects.on_locate,
 }
 
 
 class Controller:
-    """Call `handle` for each event that has arrived, then `settle`; and `settle` again at `wake_at`."""
+    """Call `handle` for each event that has arrived, then `settle`; and `settle` again at `wake_at`.
 
-    def __init__(self, first_number: int = 1) -> None:
-        self.state = State(first_number)
+    A FrameError from `handle` refuses that message, and comes before any change. After any other exception
+    the state may be half changed, and the controller must not be used again.
+    """
+
+    def __init__(self, first_block: int = 1, clock_zero: float = 0.0) -> None:
+        """`clock_zero` is the time of day at which the events' clock read 0."""
+        self.state = State(first_block, clock_zero)
 
     @property
     def wake_at(self) -> float | None:
@@ -71,12 +155,16 @@ class Controller:
             pass  # Its loss got here first.
         elif kind is messages.Join:
             membership.add_driver(state, node, client_id, message)
-        elif kind not in (FROM_CLIENTS if client_id else FROM_AGENTS):
-            raise FrameError(f"The controller takes no {kind.__name__} from this sender.")
-        elif not client_id:
+        elif not client_id and kind in FROM_AGENTS:
             FROM_AGENTS[kind](state, node, message)
-        elif client := state.clients.get(client_id):
-            FROM_CLIENTS[kind](state, client, message)
+        elif client_id and client_id not in state.clients:
+            pass  # So did its end.
+        elif client_id and kind in FROM_CLIENTS:
+            FROM_CLIENTS[kind](state, state.clients[client_id], message)
+        elif client_id in state.workers and kind in FROM_WORKERS:
+            FROM_WORKERS[kind](state, state.workers[client_id], message)
+        else:
+            raise FrameError(f"The controller takes no {kind.__name__} from this sender.")
         while state.unreferenced_actors:  # Now, since the next message may ask for its name.
             actors.forget_unreferenced(state, state.unreferenced_actors.pop())
 

@@ -56,6 +56,74 @@ class Drain(NamedTuple):
     node: str
 
 
+# The key-value store, which lasts as long as the head. The default namespace is empty.
+
+
+class PutKey(NamedTuple):
+    """The answer is whether the key existed. An ephemeral key ends with the process that last put it."""
+
+    namespace: bytes
+    key: bytes
+    value: bytes
+    overwrite: bool = True
+    ephemeral: bool = False
+
+
+class GetKey(NamedTuple):
+    """The answer is the value, or None."""
+
+    namespace: bytes
+    key: bytes
+
+
+class HasKey(NamedTuple):
+    namespace: bytes
+    key: bytes
+
+
+class ListKeys(NamedTuple):
+    """Asks for the keys that begin with `prefix`, in order."""
+
+    namespace: bytes
+    prefix: bytes
+
+
+class DeleteKeys(NamedTuple):
+    """Deletes one key, or all that begin with it. The answer is how many there were."""
+
+    namespace: bytes
+    key: bytes
+    by_prefix: bool = False
+
+
+# What programs measure about themselves.
+
+
+class Sample(NamedTuple):
+    """A gauge's `values` replace the earlier ones. A counter's and a histogram's are added to them."""
+
+    name: str
+    kind: str  # "counter", "gauge" or "histogram".
+    description: str
+    labels: tuple[tuple[str, str], ...]
+    boundaries: tuple[float, ...]
+    values: tuple[float, ...]
+
+
+class RecordMetrics(NamedTuple):
+    samples: tuple[Sample, ...]
+
+
+class Metrics(NamedTuple):
+    """Asks for every series, as the id of its node and a Sample."""
+
+
+class RecordSpans(NamedTuple):
+    """Adds stretches of time to the timeline. Each has a name, a start, an end and details."""
+
+    spans: tuple[tuple[str, float, float, dict[str, str]], ...]
+
+
 # About actors and placement groups.
 
 
@@ -129,7 +197,7 @@ class DescribeWorker(NamedTuple):
 
 
 class CallHistory(NamedTuple):
-    """Asks for the living workers, and for the last calls of those that have ended."""
+    """Asks for the living workers, and for the last calls of those that have ended, and for the spans."""
 
 
 class OutputSince(NamedTuple):
@@ -148,6 +216,16 @@ class GroupRows(NamedTuple):
 
 class NodeRows(NamedTuple):
     pass
+
+
+class JobRows(NamedTuple):
+    dead_too: bool = True
+
+
+class WorkerRows(NamedTuple):
+    """Drivers are listed too."""
+
+    dead_too: bool = True
 
 
 class ObjectRows(NamedTuple):
@@ -209,6 +287,14 @@ Query = (
     | RequestResources
     | ReportPlan
     | Drain
+    | PutKey
+    | GetKey
+    | HasKey
+    | ListKeys
+    | DeleteKeys
+    | RecordMetrics
+    | Metrics
+    | RecordSpans
     | DescribeActor
     | ActorDeath
     | NamedActor
@@ -227,6 +313,8 @@ Query = (
     | ActorRows
     | GroupRows
     | NodeRows
+    | JobRows
+    | WorkerRows
     | ObjectRows
     | Inquire
 )

@@ -54,7 +54,14 @@ def dequeue(state: State, request: Request) -> None:
 def shape_of(state: State, needs: Needs) -> Shape:
     """What is charged to a node or a bundle: for an actor that spans bundles, its part of each."""
     parts = len(needs.bundles) or 1
-    return state.ledger.shape({name: units // parts for name, units in needs.amounts}, needs.default_cpu)
+    return checked_shape(state, {name: units // parts for name, units in needs.amounts}, needs.default_cpu)
+
+
+def checked_shape(state: State, amounts: dict[str, int], default_cpu: bool = False) -> Shape:
+    try:
+        return state.ledger.shape(amounts, default_cpu)
+    except (TypeError, ValueError) as error:
+        raise FrameError(str(error)) from None
 
 
 def bundle_of(needs: Needs) -> int:
@@ -62,13 +69,40 @@ def bundle_of(needs: Needs) -> int:
 
 
 def allowed_nodes(state: State, queue: Queue) -> NodeSet | None:
-    needs, pool = queue.needs, queue.head.pool
-    assert needs is not None and queue.shape is not None
+    """None allows every node."""
+    assert queue.needs is not None
+    return _node_set(state, *_terms(state, queue.needs, queue.head.pool))
+
+
+def nodes_to_try(state: State, queue: Queue) -> list[NodeSet | None]:
+    """Those that the request prefers, best first, and last all that it allows."""
+    needs = queue.needs
+    assert needs is not None
+    selector, node, on_cpu_node = _terms(state, needs, queue.head.pool)
+    choices = [(selector + needs.preferred, node)] if needs.preferred else []
+    favourite = needs.node if needs.spills else needs.near
+    if favourite in state.nodes and not node:
+        choices.insert(0, (selector + needs.preferred, favourite))
+    return [_node_set(state, *choice, on_cpu_node) for choice in (*choices, (selector, node))]
+
+
+def selector_in_force(state: State, needs: Needs, pool: Pool) -> Selector:
+    return _terms(state, needs, pool)[0]
+
+
+def _terms(state: State, needs: Needs, pool: Pool) -> tuple[Selector, str, bool]:
+    """The first of the request's alternatives that the pool could ever meet, or else the mildest."""
     on_cpu_node = needs.on_cpu_node and pool.group is None
-    nodes = _node_set(state, needs.selector, needs.node, on_cpu_node)
-    if needs.soft and not state.ledger.could_ever_fit(queue.shape, pool.number or CLUSTER, -1, nodes):
-        return _node_set(state, needs.selector, "", on_cpu_node)
-    return nodes
+    if needs.soft and needs.spills:
+        needs = needs._replace(node="", soft=False)
+    if needs.soft or needs.fallbacks:
+        shape = shape_of(state, needs)
+        for selector in (needs.selector, *needs.fallbacks):
+            for node in (needs.node, "") if needs.soft else (needs.node,):
+                nodes = _node_set(state, selector, node, on_cpu_node)
+                if state.ledger.could_ever_fit(shape, pool.number or CLUSTER, -1, nodes):
+                    return selector, node, on_cpu_node
+    return needs.selector, "" if needs.soft else needs.node, on_cpu_node
 
 
 def bundle_nodes(state: State, group: Group) -> list[NodeSet | None] | None:
@@ -80,12 +114,11 @@ def _node_set(state: State, selector: Selector, node_id: str, on_cpu_node: bool)
         return None
     key = (selector, node_id, on_cpu_node)
     if key not in state.node_sets:
-        wanted = dict(selector)
         state.node_sets[key] = NodeSet(
             node.number
             for node in state.nodes_by_number.values()
             if node_id in ("", node.spec.id)
-            and matches(wanted, node.spec.labels)
+            and all(matches({label: wanted}, node.spec.labels) for label, wanted in selector)
             and (not on_cpu_node or node.spec.amounts.get("CPU"))
         )
     return state.node_sets[key]

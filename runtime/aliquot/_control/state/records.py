@@ -37,7 +37,7 @@ class Job:
     workers: dict[int, Worker] = field(default_factory=dict)
     actors: dict[int, Actor] = field(default_factory=dict)
     groups: dict[int, Group] = field(default_factory=dict)
-    standing_request: dict[str, Any] | None = None
+    capacity_request: dict[str, Any] | None = None
     when_gone: list[Asker] = field(default_factory=list)
 
 
@@ -48,6 +48,8 @@ class Client:
     id: int
     node: Node
     job: Job
+    started_at: float  # In seconds since the epoch.
+    pid: int = 0  # A worker's is known once it has started.
     gone: bool = False
     lanes: dict[int, Lane] = field(default_factory=dict)
     held: set[int] = field(default_factory=set)
@@ -59,7 +61,6 @@ class Client:
 @dataclass(eq=False)
 class Worker(Client):
     key: tuple[Any, ...] = ()  # An idle worker serves requests with the same key.
-    pid: int = 0  # Known once it has started.
     label: str = ""
     pool: Pool | None = None
     grants: list[int] = field(default_factory=list)
@@ -72,6 +73,7 @@ class Worker(Client):
     ending: bool = False
     cause: Payload = None  # Why it is ending, if that is known ahead of its exit.
     retriable: bool = True
+    out_of_memory: Payload = None  # The error, if it was ended because its agent found memory short.
 
 
 @dataclass(eq=False)

@@ -7,6 +7,8 @@ from collections import OrderedDict, deque
 from typing import Any
 
 from aliquot._control.state.history import History
+from aliquot._control.state.keys import KeyStore
+from aliquot._control.state.metrics import MetricStore
 from aliquot._control.state.records import (
     Actor,
     Asker,
@@ -27,14 +29,18 @@ from aliquot._wire.payloads import Payload, plain
 
 HISTORY = 1000  # How many dead actors, removed groups and lost nodes are remembered.
 REVIEW_SECONDS = 1.0
+LATER = object()  # What the handler of a query returns if it sees to the reply itself.
 
 
 class State:
-    def __init__(self, first_number: int = 1) -> None:
+    def __init__(self, first_block: int = 1, clock_zero: float = 0.0) -> None:
         self.now = 0.0
+        self._clock_zero = clock_zero
         self.review_at: float | None = None
         self.actions: list[Send] = []
-        self.numbers = itertools.count(first_number)  # For workers, leases, jobs, ages and blocks of ids.
+        self.numbers = itertools.count(1)  # For leases and ages.
+        self.job_ids = itertools.count(first_block % (1 << 28) + 1)  # Eight hex digits, as Ray's have.
+        self._id_blocks = itertools.count(first_block)
 
         self.ledger = Ledger()
         self.cluster = Pool(CLUSTER)
@@ -64,8 +70,18 @@ class State:
         self.dead_actors: deque[Actor] = deque(maxlen=HISTORY)
         self.removed_groups: OrderedDict[int, Group] = OrderedDict()
         self.history = History()
+        self.keys = KeyStore()
+        self.metrics = MetricStore()
         self.plan: dict[str, Any] | None = None
         self.planner: Job | None = None
+
+    @property
+    def time_of_day(self) -> float:
+        return self._clock_zero + self.now
+
+    def new_id_block(self) -> int:
+        """For a process that starts, or that has used up its ids. A worker is known by its first block."""
+        return next(self._id_blocks)
 
     def tell(self, client: Client, message: Message) -> None:
         if not client.gone:
@@ -90,6 +106,13 @@ class State:
         """Have idle workers and long waits looked at. With neither, no timer runs."""
         if self.review_at is None:
             self.review_at = self.now + REVIEW_SECONDS
+
+    def find_groups(self, id: int) -> list[Group]:
+        """The group with this id, if it is remembered, or for 0 all of them."""
+        if not id:
+            return [*self.removed_groups.values(), *self.groups.values()]
+        found = self.groups.get(id) or self.removed_groups.get(id)
+        return [found] if found else []
 
     def pools(self) -> list[Pool]:
         return [self.cluster, *(group.inside for group in self.groups.values())]

@@ -1,8 +1,4 @@
-"""Queries for those who observe. None changes anything.
-
-Calls live in their callers and on their workers' boards, so `inquire` passes a question on to a client
-or an agent. The controller keeps no record of it: the asker sets the deadline.
-"""
+"""Answers to the queries of those who observe. None changes anything."""
 
 from collections import Counter
 from itertools import islice, takewhile
@@ -13,17 +9,15 @@ from aliquot._control.state.records import (
     Actor,
     ActorState,
     Asker,
-    Client,
     Group,
     GroupState,
-    Node,
     SharedObject,
 )
 from aliquot._control.state.state import State
 from aliquot._control.views import holdings, overview
-from aliquot._control.views.queries import LATER, answers, describe_actor, find_actor
+from aliquot._control.views.lookups import describe_actor, find_actor
 from aliquot._control.views.reasons import Reasons
-from aliquot._wire import messages, queries
+from aliquot._wire import queries
 from aliquot._wire.payloads import STORED, failure_text
 from aliquot._wire.specs import Printout
 from aliquot._wording import as_floats
@@ -31,30 +25,11 @@ from aliquot._wording import as_floats
 Row = dict[str, Any]
 
 
-@answers
-def inquire(state: State, asker: Asker, query: queries.Inquire) -> object:
-    inquiry = messages.Inquiry(asker.client.id, asker.reply, query.question)
-    if isinstance(query.target, str) and query.target in state.nodes:
-        state.tell_agent(state.nodes[query.target], inquiry)
-    elif isinstance(query.target, int) and query.target in state.clients:
-        state.tell(state.clients[query.target], inquiry)
-    else:
-        return None
-    return LATER
-
-
-def on_finding(state: State, sender: Client | Node, finding: messages.Finding) -> None:
-    if asker := state.clients.get(finding.asker):
-        state.answer(Asker(asker, finding.reply), finding.value)
-
-
-@answers
 def informants(state: State, asker: Asker, query: queries.Informants) -> Row:
     callers = {c.id: c.job.public_id for c in state.clients.values() if c.lanes or c.watched}
     return {"nodes": [node.spec.id for node in state.nodes_by_number.values()], "callers": callers}
 
 
-@answers
 def status(state: State, asker: Asker, query: queries.Status) -> Row:
     reasons = Reasons(state, query.running)
     waiting = overview.waiting(state, reasons)
@@ -66,13 +41,12 @@ def status(state: State, asker: Asker, query: queries.Status) -> Row:
             "actors": Counter(a.state.name for a in state.actors.values() if a.state is not ActorState.DEAD),
             "groups": Counter(group.state.name for group in state.groups.values()),
         },
-        "requests": overview.standing_requests(state),
+        "requests": overview.capacity_requests(state),
         "autoscaler": state.plan,
         "tasks_named": _tasks_named(reasons),
     }
 
 
-@answers
 def why_queued(state: State, asker: Asker, query: queries.WhyQueued) -> Row | None:
     client, reasons = state.clients.get(query.caller), Reasons(state, query.running)
     if client is None or query.lane not in client.lanes:
@@ -80,11 +54,10 @@ def why_queued(state: State, asker: Asker, query: queries.WhyQueued) -> Row | No
     return {"reason": reasons.of(client.lanes[query.lane]), "tasks_named": _tasks_named(reasons)}
 
 
-@answers
 def identify(state: State, asker: Asker, query: queries.Identify) -> Row | None:
     reasons = Reasons(state, query.running)
     if actor := find_actor(state, query.id):
-        found = _actor_standing(state, actor, reasons)
+        found = _actor_status(state, actor, reasons)
     elif group := state.groups.get(query.id) or state.removed_groups.get(query.id):
         reason = reasons.of(group) if group.queue else None
         found = {"kind": "placement group", "name": group.name, "state": group.state.name, "reason": reason}
@@ -95,7 +68,6 @@ def identify(state: State, asker: Asker, query: queries.Identify) -> Row | None:
     return found | {"tasks_named": _tasks_named(reasons)}
 
 
-@answers
 def one_worker(state: State, asker: Asker, query: queries.DescribeWorker) -> Row | None:
     found = state.workers.get(query.worker)
     if found is None:
@@ -104,19 +76,16 @@ def one_worker(state: State, asker: Asker, query: queries.DescribeWorker) -> Row
     return {"node": node.id, "hostname": node.hostname, "pid": found.pid, "blocked": found.blocked}
 
 
-@answers
 def call_history(state: State, asker: Asker, query: queries.CallHistory) -> Row:
     living = [history.facts_of(state.ledger, worker) for worker in state.workers.values()]
-    return {"living": living, "ended": state.history.calls()}
+    return {"living": living, "ended": state.history.calls(), "spans": list(state.history.spans)}
 
 
-@answers
 def output(state: State, asker: Asker, query: queries.OutputSince) -> list[Printout]:
     newer = takewhile(lambda printout: printout.number > query.after, reversed(state.history.output))
     return list(newer)[::-1]
 
 
-@answers
 def actor_rows(state: State, asker: Asker, query: queries.ActorRows) -> list[Row]:
     actors = dict.fromkeys([*state.actors.values(), *state.dead_actors])
     living = [actor for actor in actors if actor.state is not ActorState.DEAD]
@@ -126,13 +95,11 @@ def actor_rows(state: State, asker: Asker, query: queries.ActorRows) -> list[Row
     ]
 
 
-@answers
 def group_rows(state: State, asker: Asker, query: queries.GroupRows) -> list[Row]:
     removed = reversed(state.removed_groups.values()) if query.dead_too else ()
     return [_group_row(state, group) for group in (*state.groups.values(), *removed)]
 
 
-@answers
 def node_rows(state: State, asker: Asker, query: queries.NodeRows) -> list[Row]:
     return [
         {
@@ -149,7 +116,20 @@ def node_rows(state: State, asker: Asker, query: queries.NodeRows) -> list[Row]:
     ]
 
 
-@answers
+def job_rows(state: State, asker: Asker, query: queries.JobRows) -> list[Row]:
+    drivers = (client for client in state.clients.values() if history.is_listed_driver(client))
+    return [*map(history.job_row, drivers), *(reversed(state.history.jobs) if query.dead_too else ())]
+
+
+def worker_rows(state: State, asker: Asker, query: queries.WorkerRows) -> list[Row]:
+    living = (history.process_row(client) for client in state.clients.values() if history.is_listed(client))
+    return [*living, *(reversed(state.history.processes) if query.dead_too else ())]
+
+
+def metrics(state: State, asker: Asker, query: queries.Metrics) -> list[tuple[str, queries.Sample]]:
+    return state.metrics.samples()
+
+
 def object_rows(state: State, asker: Asker, query: queries.ObjectRows) -> list[Row]:
     """A shared reference stands for its blob, which is then not listed again."""
     shared = {id: record for id, record in state.objects.items() if id not in state.actors}
@@ -162,7 +142,7 @@ def _tasks_named(reasons: Reasons) -> list[tuple[str, int]]:
     return [(worker.node.spec.id, worker.id) for worker in reasons.tasks_named.values()]
 
 
-def _actor_standing(state: State, actor: Actor, reasons: Reasons) -> Row:
+def _actor_status(state: State, actor: Actor, reasons: Reasons) -> Row:
     unready = (
         (place, id) for place, id in actor.spec.inputs if id in state.objects and state.objects[id].producer
     )

@@ -55,7 +55,7 @@ def waiting_counts(state: State) -> dict[str, int]:
     return counts
 
 
-def standing_requests(state: State) -> list[Row]:
+def capacity_requests(state: State) -> list[Row]:
     return [
         {
             "job_id": f"{job.public_id:08x}",
@@ -66,7 +66,7 @@ def standing_requests(state: State) -> list[Row]:
             ],
         }
         for job in state.jobs.values()
-        if (request := job.standing_request)
+        if (request := job.capacity_request)
     ]
 
 

@@ -102,7 +102,10 @@ class Reasons:
         if self._ledger.could_ever_fit(queue.shape, number, bundle, nodes):
             return None
         needed = queue.shape.amounts or ({"CPU": WHOLE} if queue.needs.on_cpu_node else {})
-        return self._no_such_place(request.pool, needed, queue.needs.selector, bundle, "")
+        reason = self._no_such_place(request.pool, needed, queue.needs.selector, bundle, "")
+        if queue.needs.fallbacks:
+            return reason._replace(cause=f"{reason.cause}; none of its fallbacks fits a node either")
+        return reason
 
     def _group_never_fits(self, group: Group, number: int) -> Reason | None:
         spec, selections = group.spec, queues.bundle_nodes(self._state, group)

@@ -4,10 +4,12 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
+from aliquot._control.state import queues, usage
 from aliquot._control.state.records import Group, Job, Lane, Node, Pool, Worker
 from aliquot._control.state.state import State
 from aliquot._control.work import workers
 from aliquot._core import CLUSTER, WHOLE
+from aliquot._wire.specs import Needs
 
 BUNDLE_TOKENS = 1000 * WHOLE  # Ray lists this much of a resource named "bundle" for every bundle.
 
@@ -55,7 +57,7 @@ def _kept_amounts(state: State, pool: Pool) -> dict[int, Counter[str]]:
 
 
 def demand(state: State) -> dict[str, Any]:
-    """What runs, what waits for a node, and the standing requests. Work inside a group needs no node."""
+    """What runs, what waits for a node, and the requests for capacity. Work inside a group needs no node."""
     waiting, groups = [], []
     for request in state.cluster.users:
         if isinstance(request, Group):
@@ -63,10 +65,10 @@ def demand(state: State) -> dict[str, Any]:
                 groups.append(_unplaced_bundles(state, request))
         elif isinstance(request, Lane):
             if request.waiting:  # Also while it is out of its queue, until its workers have started.
-                waiting.append(_waiting(request.spec.needs, request.waiting))
-        elif request.queue is not None:
-            waiting.append(_waiting(request.queue.needs, 1))
-    reserved = nodes_with_bundles(state)
+                waiting.append(_waiting(state, request.spec.needs, request.waiting))
+        elif request.queue is not None and request.queue.needs is not None:
+            waiting.append(_waiting(state, request.queue.needs, 1))
+    reserved = usage.nodes_with_bundles(state)
     return {
         "nodes": [
             _node_load(state, node, amounts, node.number in reserved)
@@ -74,13 +76,13 @@ def demand(state: State) -> dict[str, Any]:
         ],
         "waiting": waiting,
         "groups": groups,
-        "requests": [job.standing_request for job in state.jobs.values() if job.standing_request],
+        "requests": [job.capacity_request for job in state.jobs.values() if job.capacity_request],
     }
 
 
-def _waiting(needs: Any, count: int) -> dict[str, Any]:
+def _waiting(state: State, needs: Needs, count: int) -> dict[str, Any]:
     amounts = dict(needs.amounts) or ({"CPU": WHOLE} if needs.on_cpu_node else {})
-    selector = dict(needs.selector)
+    selector = dict(queues.selector_in_force(state, needs, state.cluster))
     if needs.node and not needs.soft:
         selector["ray.io/node-id"] = needs.node
     return {"amounts": amounts, "selector": selector, "count": count}
@@ -122,24 +124,6 @@ def _node_load(state: State, node: Node, free: dict[str, int], has_bundles: bool
         "total": node.spec.amounts,
         "free": free,
         "device_free": device_free,
-        "idle": not has_bundles and is_unused(state, node),
+        "idle": not has_bundles and usage.is_unused(state, node),
         "uses": node.uses,
     }
-
-
-def nodes_with_bundles(state: State) -> set[int]:
-    return {
-        state.ledger.bundle_node(group.inside.number, index)
-        for group in state.groups.values()
-        if group.inside.number is not None
-        for index in range(len(group.shapes))
-    }
-
-
-def is_unused(state: State, node: Node) -> bool:
-    """No driver, no work, no call that others wait for, and no object that exists nowhere else."""
-    return all(
-        isinstance(client, Worker) and client.idle_since is not None and not client.promised
-        for client in node.clients.values()
-        if not client.job.spec.observer
-    ) and all(len(state.objects[blob].locations) > 1 for blob in node.blobs)

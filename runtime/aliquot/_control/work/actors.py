@@ -1,10 +1,12 @@
 """An actor's life: its inputs, its place, its restarts and its death."""
 
+from typing import Any
+
 from aliquot._control.state import queues
 from aliquot._control.state.records import Actor, ActorState, Asker, Client, Job, Pool, Worker
-from aliquot._control.state.state import State
+from aliquot._control.state.state import LATER, State
 from aliquot._control.work import objects, workers
-from aliquot._wire import messages
+from aliquot._wire import messages, queries
 from aliquot._wire.payloads import Payload, failure, failure_text, overflow_of, references_in
 from aliquot._wire.specs import Grant, Needs
 
@@ -65,14 +67,29 @@ def on_kill_actor(state: State, client: Client, message: messages.KillActor) -> 
         workers.kill(state, actor.worker, died(actor, "kill() was called on it"))
 
 
-def on_constructed(state: State, worker: Client, message: messages.Constructed) -> None:
-    assert isinstance(worker, Worker)
+def on_constructed(state: State, worker: Worker, message: messages.Constructed) -> None:
     actor = worker.actor
     if actor is None or actor.state is ActorState.DEAD:
         return
     actor.state = ActorState.ALIVE
     if not _may_restart(actor):
         _keep_only(state, actor, (actor.spec.id,) if actor.spec.detached else ())
+
+
+def await_death(state: State, asker: Asker, query: queries.ActorDeath) -> object:
+    found = state.actors.get(query.actor)
+    if found is None or found.state is ActorState.DEAD:
+        return failure_text(found.death) if found else "The actor died: its last handle was gone."
+    found.when_dead.append(asker)
+    return LATER
+
+
+def hold_by_name(state: State, asker: Asker, query: queries.NamedActor) -> tuple[int, Any] | None:
+    found = state.actor_names.get((query.namespace, query.name))
+    if found is None:
+        return None
+    objects.hold(state, found.spec.id, asker.client)
+    return found.spec.id, found.spec.interface
 
 
 def await_inputs(state: State, actor: Actor) -> None:
@@ -106,7 +123,7 @@ def begin(state: State, actor: Actor, grants: list[int]) -> None:
 
 
 def after_exit(state: State, actor: Actor, worker: Worker, how: str) -> Payload:
-    """Restart the actor or bury it, before its grant is released. Return the error for calls in flight."""
+    """Restart the actor or end it, before its grant is released. Return the error for calls in flight."""
     actor.worker = None
     if actor.state is ActorState.DEAD:
         return actor.death
@@ -198,6 +215,6 @@ def _visible_gpus(state: State, actor: Actor, held: Grant, node: int) -> tuple[i
 
 
 def _detached_copy(state: State, job: Job) -> Job:
-    copy = Job(next(state.numbers), job.public_id, job.spec, job.pool, job.driver)
+    copy = Job(next(state.job_ids), job.public_id, job.spec, job.pool, job.driver)
     state.jobs[copy.id] = copy
     return copy

@@ -5,15 +5,15 @@ import signal
 from aliquot._control.state.records import ActorState, Client, Job, Node, Worker
 from aliquot._control.state.state import State
 from aliquot._control.work import actors, groups, leases, objects, workers
+from aliquot._core import FrameError
 from aliquot._wire import messages
 from aliquot._wire.calls import EVERYTHING
-from aliquot._wire.payloads import Payload, failure, failure_text
-
-_OUT_OF_MEMORY = "ran out of memory:"
+from aliquot._wire.payloads import FAILURE, Payload, failure, failure_text
 
 
-def on_ending(state: State, worker: Client, message: messages.Ending) -> None:
-    assert isinstance(worker, Worker)
+def on_ending(state: State, worker: Worker, message: messages.Ending) -> None:
+    if type(message.failure) is not tuple or message.failure[0] != FAILURE:
+        raise FrameError("A worker's reason for ending is not a failure.")
     workers.mark_ending(state, worker, message.failure, retriable=False)
     if worker.actor is not None:
         actors.end(state, worker.actor, message.failure, gently=True)
@@ -30,13 +30,13 @@ def on_worker_exited(state: State, node: Node, exit: messages.WorkerExited) -> N
     started = exit.started if worker.lease is not None and worker.lease.id == exit.lease else 0
     if started > 0 and exit.history and exit.history[-1][5]:
         worker.label = exit.history[-1][2]  # A lease carries any function; this is the one that it died in.
-    if _is_out_of_memory(worker.cause):
+    if worker.out_of_memory:
         work = worker.label if worker.lease or worker.actor else "an idle worker"
-        state.warn(worker.job, f"Out of memory: ended {work}. {failure_text(worker.cause)}")
-    bury(state, worker, _how_it_ended(worker, exit), started, exit.last_replies)
+        state.warn(worker.job, f"Out of memory: ended {work}. {failure_text(worker.out_of_memory)}")
+    forget_worker(state, worker, _how_it_ended(worker, exit), started, exit.last_replies)
 
 
-def bury(
+def forget_worker(
     state: State, worker: Worker, how: str, started: int = EVERYTHING, last_replies: bytes = b""
 ) -> None:
     """The worker's tree is gone, or its node is: tell its callers, and only now release its grants."""
@@ -44,8 +44,8 @@ def bury(
     workers.mark_ending(state, worker)
     if actor is not None:
         # Calls that never met a constructed actor lose none of their retries.
-        unborn = actor.state in (ActorState.PENDING_CREATION, ActorState.RESTARTING)
-        started = 0 if unborn and not worker.node.death else EVERYTHING
+        unconstructed = actor.state in (ActorState.PENDING_CREATION, ActorState.RESTARTING)
+        started = 0 if unconstructed and not worker.node.death else EVERYTHING
         cause = actors.after_exit(state, actor, worker, how)
     else:
         crash = f"The worker that ran {worker.label} {how}" + ("" if "\n" in how else ".")
@@ -90,11 +90,15 @@ def forget_client(state: State, client: Client, fate: str) -> None:
         del actor.watchers[client.id]
     client.callees, client.watched = {}, {}
     objects.forget_client(state, client, fate)
+    state.keys.forget_owner(client.id)
+    state.metrics.forget_owner(client)
+    state.history.add_ended(client, state.time_of_day, fate)
 
 
 def end_job(state: State, job: Job) -> None:
     if not job.ended:
-        job.ended, job.standing_request = True, None
+        job.ended, job.capacity_request = True, None
+        state.metrics.forget_owner(job)
         if state.planner is job:
             state.plan = state.planner = None
         for actor in list(job.actors.values()):
@@ -115,22 +119,19 @@ def end_job(state: State, job: Job) -> None:
 def on_memory_short(state: State, node: Node, message: messages.MemoryShort) -> None:
     """End the newest retriable task, or else the newest work, before the kernel picks a victim."""
     residents = [client for client in node.clients.values() if isinstance(client, Worker)]
-    if not residents or any(_is_out_of_memory(worker.cause) for worker in residents):
+    if not residents or any(worker.out_of_memory for worker in residents):
         return
     victim = max(residents, key=_expendability)
     reason = (
-        f"{_OUT_OF_MEMORY} the node {node.spec.host} was using {message.used / 2**30:.2f} of its "
+        f"ran out of memory: the node {node.spec.host} was using {message.used / 2**30:.2f} of its "
         f"{message.limit / 2**30:.2f} GiB, so it ended pid {victim.pid}. "
         f"Give such work memory= or more num_cpus, so that less runs at once"
     )
     if victim.actor is not None:
-        workers.kill(state, victim, actors.died(victim.actor, f"it {reason}", "OutOfMemoryError"))
+        victim.out_of_memory = actors.died(victim.actor, f"it {reason}", "OutOfMemoryError")
     else:
-        workers.kill(state, victim, failure("OutOfMemoryError", f"The task {reason}."))
-
-
-def _is_out_of_memory(cause: Payload) -> bool:
-    return cause is not None and _OUT_OF_MEMORY in failure_text(cause)
+        victim.out_of_memory = failure("OutOfMemoryError", f"The task {reason}.")
+    workers.kill(state, victim, victim.out_of_memory)
 
 
 def _expendability(worker: Worker) -> tuple[int, int]:

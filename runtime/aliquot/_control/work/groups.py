@@ -4,10 +4,10 @@ from itertools import islice
 
 from aliquot._control.state import queues
 from aliquot._control.state.records import Actor, Asker, Client, Group, GroupState, Lane, Pool
-from aliquot._control.state.state import HISTORY, State
+from aliquot._control.state.state import HISTORY, LATER, State
 from aliquot._control.work import actors, leases, workers
 from aliquot._core import MAX_BUNDLES, FrameError, NodeSet
-from aliquot._wire import messages
+from aliquot._wire import messages, queries
 from aliquot._wire.payloads import Payload, failure, group_removed
 from aliquot._wire.specs import GroupSpec
 
@@ -20,7 +20,7 @@ def on_create_group(state: State, client: Client, message: messages.CreateGroup)
     if spec.name and (job.spec.namespace, spec.name) in state.group_names:
         state.answer(Asker(client, message.reply), False)
         return
-    shapes = {amounts: state.ledger.shape(dict(amounts)) for amounts in dict.fromkeys(spec.bundles)}
+    shapes = {amounts: queues.checked_shape(state, dict(amounts)) for amounts in dict.fromkeys(spec.bundles)}
     group = Group(
         name=spec.name or f"{spec.id:016x}",
         job=job,
@@ -46,6 +46,24 @@ def on_create_group(state: State, client: Client, message: messages.CreateGroup)
 def on_remove_group(state: State, client: Client, message: messages.RemoveGroup) -> None:
     if group := state.groups.get(message.group):
         remove(state, group)
+
+
+def await_ready(state: State, asker: Asker, query: queries.GroupReady) -> object:
+    found = state.groups.get(query.group)
+    if found is None:
+        state.reply(asker, removed(query.group))
+    elif found.state is GroupState.CREATED:
+        return True
+    else:
+        found.when_ready.append(asker)
+    return LATER
+
+
+def fix_indices(state: State, group_id: int) -> None:
+    """The program is about to see where these bundles are, or for 0 where all are, so none may swap."""
+    for group in state.find_groups(group_id):
+        if group.inside.number is not None:
+            state.ledger.pin(group.inside.number)
 
 
 def try_reserve(state: State, group: Group) -> bool:

@@ -56,8 +56,7 @@ def on_lease_closed(state: State, node: Node, message: messages.LeaseClosed) -> 
         _tell_closed(state, lease, message.started)
 
 
-def on_lease_done(state: State, worker: Client, message: messages.LeaseDone) -> None:
-    assert isinstance(worker, Worker)
+def on_lease_done(state: State, worker: Worker, message: messages.LeaseDone) -> None:
     if message.spent:
         workers.mark_ending(state, worker)
     if lease := state.leases.get(message.lease):
@@ -65,8 +64,7 @@ def on_lease_done(state: State, worker: Client, message: messages.LeaseDone) -> 
         _finish(state, lease)
 
 
-def on_blocked(state: State, worker: Client, message: messages.Blocked) -> None:
-    assert isinstance(worker, Worker)
+def on_blocked(state: State, worker: Worker, message: messages.Blocked) -> None:
     if worker.actor is not None:
         worker.blocked = message.blocked
         state.review_soon()
@@ -77,8 +75,7 @@ def on_blocked(state: State, worker: Client, message: messages.Blocked) -> None:
         state.review_soon()
 
 
-def on_started(state: State, worker: Client, message: messages.Started) -> None:
-    assert isinstance(worker, Worker)
+def on_started(state: State, worker: Worker, message: messages.Started) -> None:
     if worker.lease is not None and not worker.pid:
         _stop_waiting_for_start(state, worker.lease.lane)
     worker.pid = message.pid

@@ -1,10 +1,11 @@
 """Nodes and drivers as they come and go."""
 
-from aliquot._control.state.records import Client, Job, Node, Worker
+from aliquot._control.state import usage
+from aliquot._control.state.records import Asker, Client, Job, Node, Worker
 from aliquot._control.state.state import State
 from aliquot._control.work import endings, groups, objects, workers
 from aliquot._core import FrameError
-from aliquot._wire import messages
+from aliquot._wire import messages, queries
 from aliquot._wire.specs import Identity
 
 
@@ -12,7 +13,10 @@ def add_node(state: State, message: messages.NodeJoined) -> None:
     if message.spec.guest:
         state.nodes[message.spec.id] = Node(message.spec, -1)
         return
-    node = Node(message.spec, state.ledger.add_node(message.spec.amounts))
+    try:
+        node = Node(message.spec, state.ledger.add_node(message.spec.amounts))
+    except (TypeError, ValueError) as error:
+        raise FrameError(str(error)) from None
     state.nodes[node.spec.id] = state.nodes_by_number[node.number] = node
     state.node_sets.clear()
     state.unsettled[state.cluster] = None
@@ -22,7 +26,7 @@ def on_node_lost(state: State, node: Node, message: messages.NodeLost) -> None:
     node.death = message.reason
     for client in list(node.clients.values()):
         if isinstance(client, Worker):
-            endings.bury(state, client, f"was lost with its node {node.spec.host}: {message.reason}")
+            endings.forget_worker(state, client, f"was lost with its node {node.spec.host}: {message.reason}")
         else:
             endings.on_driver_left(state, node, messages.DriverLeft(client.id))
     objects.forget_node(state, node)
@@ -43,14 +47,14 @@ def on_node_lost(state: State, node: Node, message: messages.NodeLost) -> None:
 def add_driver(state: State, node: Node, client_id: int, message: messages.Join) -> None:
     if client_id in state.clients:
         raise FrameError("A client joined twice.")
-    number = next(state.numbers)
+    number = next(state.job_ids)
     job = state.jobs[number] = Job(number, number, message.job, state.cluster)
-    driver = job.driver = Client(client_id, node, job)
+    driver = job.driver = Client(client_id, node, job, state.time_of_day, message.job.pid)
     state.clients[client_id] = node.clients[client_id] = driver
     if not job.spec.observer:
         workers.introduce(state, job, node)
     spec = job.spec
-    identity = Identity(client_id, number, number, spec.namespace, spec.runtime_env)
+    identity = Identity(client_id, state.new_id_block(), number, spec.namespace, spec.runtime_env)
     state.tell(driver, messages.Welcome(identity))
 
 
@@ -66,3 +70,18 @@ def on_printed(state: State, node: Node, message: messages.Printed) -> None:
     where = "" if worker.node is worker.job.driver.node else f", ip={node.spec.host}"
     label = f"{worker.label} pid={message.pid}{where}"
     state.tell(worker.job.driver, messages.Output(label, message.stream, message.lines))
+
+
+def drain(state: State, asker: Asker, query: queries.Drain) -> bool:
+    found = state.nodes.get(query.node)
+    if found is None:
+        return True
+    if (
+        found.spec.head
+        or found.number in usage.nodes_with_bundles(state)
+        or not usage.is_unused(state, found)
+    ):
+        return False
+    state.tell_agent(found, messages.Dismiss())
+    on_node_lost(state, found, messages.NodeLost("it was idle, and was drained"))
+    return True

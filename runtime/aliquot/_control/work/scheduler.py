@@ -6,6 +6,7 @@ from aliquot._control.state import queues
 from aliquot._control.state.records import Actor, Group, Lane, Pool, Queue, Request, Worker
 from aliquot._control.state.state import State
 from aliquot._control.work import actors, groups, leases, workers
+from aliquot._core import NodeSet
 from aliquot._wire.payloads import failure
 
 
@@ -68,8 +69,14 @@ class _Pass:
         return True
 
     def _grant(self, queue: Queue) -> list[int]:
+        prefer = self._preferred_node(queue)
+        for nodes in queues.nodes_to_try(self.state, queue):
+            if grants := self._grant_among(queue, nodes, prefer):
+                return grants
+        return []
+
+    def _grant_among(self, queue: Queue, nodes: NodeSet | None, prefer: int) -> list[int]:
         assert queue.needs is not None and queue.shape is not None
-        nodes, prefer = queues.allowed_nodes(self.state, queue), self._preferred_node(queue)
         grants = []
         for bundle in queue.needs.bundles or (-1,):
             grants.append(self.ledger.grant(queue.shape, self.number, bundle, nodes, prefer))

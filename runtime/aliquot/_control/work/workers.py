@@ -38,7 +38,7 @@ def start(
     threads: int,
 ) -> Worker:
     job, is_actor = request.job, isinstance(request, Actor)
-    worker = Worker(next(state.numbers), node, job)
+    worker = Worker(state.new_id_block(), node, job, state.time_of_day)
     state.clients[worker.id] = state.workers[worker.id] = worker
     node.clients[worker.id] = job.workers[worker.id] = worker
     introduce(state, job, node)
@@ -66,7 +66,7 @@ def add_caller(worker: Worker, caller: Client) -> None:
     caller.callees[worker.id] = worker
 
 
-def on_hung_up(state: State, worker: Client, message: messages.HungUp) -> None:
+def on_hung_up(state: State, worker: Worker, message: messages.HungUp) -> None:
     if caller := state.clients.get(message.caller):
         state.tell(caller, message._replace(worker=worker.id))
 

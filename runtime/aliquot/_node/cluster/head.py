@@ -5,10 +5,13 @@ from __future__ import annotations
 import asyncio
 import logging
 import os
+import time
 from collections.abc import Callable
 from typing import Any
 
 from aliquot._control.controller import Controller
+from aliquot._control.state.records import Send
+from aliquot._core import FrameError
 from aliquot._wire import messages
 from aliquot._wire.specs import NodeSpec
 
@@ -20,16 +23,18 @@ Deliver = Callable[[int, Any], None]  # Takes a client, or 0 for the agent, and 
 class Head:
     def __init__(self) -> None:
         # Random, so that a reference pickled in one runtime does not name another object in the next.
-        self.controller = Controller(1 + int.from_bytes(os.urandom(3), "big") * 32)
+        first_block = 1 + int.from_bytes(os.urandom(3), "big") * 32
         self._loop = asyncio.get_running_loop()
+        self.controller = Controller(first_block, time.time() - self._loop.time())
+        self.failure = ""  # Why the runtime is ending, if the controller has raised.
         self._nodes: dict[str, Deliver] = {}
         self._settle_due = False
         self._timer: asyncio.TimerHandle | None = None
         self._timer_at: float | None = None
 
     def add_node(self, spec: NodeSpec, deliver: Deliver) -> None:
-        self._nodes[spec.id] = deliver
         self.submit(spec.id, 0, messages.NodeJoined(spec))
+        self._nodes[spec.id] = deliver
 
     def lose_node(self, node: str, reason: str) -> None:
         """Call only when the node's workers are known to be gone: their shares are granted again."""
@@ -37,19 +42,29 @@ class Head:
             self.submit(node, 0, messages.NodeLost(reason))
 
     def submit(self, node: str, client: int, message: Any) -> None:
+        """Raises FrameError if the message is refused: close its sender's connection."""
+        if self.failure:
+            return
         if not self._settle_due:
             self._settle_due = True
             self._loop.call_soon(self._settle)
-        self.controller.handle(self._loop.time(), node, client, message)
+        try:
+            self.controller.handle(self._loop.time(), node, client, message)
+        except FrameError:
+            raise
+        except Exception as error:
+            self._fail(error)
 
     def _settle(self, not_before: float = 0.0) -> None:
         self._settle_due = False
-        for node, client, message in self.controller.settle(max(self._loop.time(), not_before)):
-            try:
-                if deliver := self._nodes.get(node):
-                    deliver(client, message)
-            except Exception:  # The other actions are other callers' answers.
-                log.exception("aliquot: a %s could not be carried out", type(message).__name__)
+        if self.failure:
+            return
+        try:
+            actions = self.controller.settle(max(self._loop.time(), not_before))
+        except Exception as error:
+            self._fail(error)
+            return
+        self._perform(actions)
         wake_at = self.controller.wake_at
         if wake_at != self._timer_at:
             if self._timer is not None:
@@ -57,3 +72,17 @@ class Head:
             self._timer_at = wake_at
             # The loop's clock is coarse, and can read just short of the time that a timer was set for.
             self._timer = None if wake_at is None else self._loop.call_at(wake_at, self._settle, wake_at)
+
+    def _perform(self, actions: list[Send]) -> None:
+        for node, client, message in actions:
+            try:
+                if deliver := self._nodes.get(node):
+                    deliver(client, message)
+            except Exception:  # The other actions are other callers' answers.
+                log.exception("aliquot: a %s could not be carried out", type(message).__name__)
+
+    def _fail(self, error: Exception) -> None:
+        """A ledger that is half changed could grant a GPU twice, so nothing more is decided from it."""
+        log.error("aliquot: the controller has failed, and the runtime is ending", exc_info=error)
+        self.failure = f"its controller failed with {error!r}"
+        self._perform([Send(node, 0, messages.Dismiss()) for node in self._nodes])
