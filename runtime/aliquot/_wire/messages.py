@@ -419,6 +419,12 @@ class Routed(NamedTuple):
     frame: Any
 
 
+class Disconnect(NamedTuple):
+    """The controller refused a message of this client, so its agent closes its connection."""
+
+    client: int
+
+
 class AgentGone(NamedTuple):
     address: str
 

@@ -56,6 +56,7 @@ class Needs(NamedTuple):
     fallbacks: tuple[Selector, ...] = ()  # Tried in order when no node with `selector` could hold it.
     preferred: Selector = ()  # A node that also has these labels is taken if it has room.
     near: str = ""  # The node with the task's large arguments, which is taken if it has room.
+    spills: bool = False  # With `soft`: it goes elsewhere even if its node is only busy.
 
 
 class TaskSpec(NamedTuple):
