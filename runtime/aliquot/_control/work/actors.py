@@ -44,9 +44,8 @@ def on_create_actor(state: State, client: Client, message: messages.CreateActor)
 def on_watch_actor(state: State, client: Client, message: messages.WatchActor) -> None:
     actor = state.actors.get(message.actor)
     if actor is None:
-        cause = failure(
-            "ActorDiedError", f"The actor {message.actor:016x} is dead: its last handle was gone."
-        )
+        id = f"{message.actor:016x}"
+        cause = failure("ActorDiedError", f"The actor {id} is dead: its last handle was gone.", actor_id=id)
         state.tell(client, messages.ActorDead(message.actor, cause))
     elif actor.state is ActorState.DEAD:
         state.tell(client, messages.ActorDead(message.actor, actor.death))
@@ -138,7 +137,7 @@ def after_exit(state: State, actor: Actor, worker: Worker, how: str) -> Payload:
     actor.state = ActorState.RESTARTING
     # It keeps its age, so it is ahead of whatever waited for the share that it is giving back.
     queues.enqueue(state, actor, _needs_for_restart(state, actor, worker), keep_age=True)
-    return failure("ActorUnavailableError", f"{failure_text(cause)}\nThe actor is restarting.")
+    return failure_of(actor, "ActorUnavailableError", f"{failure_text(cause)}\nThe actor is restarting.")
 
 
 def end(state: State, actor: Actor, cause: Payload, gently: bool = False) -> None:
@@ -175,7 +174,11 @@ def forget_unreferenced(state: State, actor: Actor) -> None:
 
 def died(actor: Actor, reason: str, error: str = "ActorDiedError") -> Payload:
     stop = "" if "\n" in reason else "."
-    return failure(error, f"The actor {actor.name} ({actor.spec.id:016x}) died: {reason}{stop}")
+    return failure_of(actor, error, f"The actor {actor.name} ({actor.spec.id:016x}) died: {reason}{stop}")
+
+
+def failure_of(actor: Actor, error: str, text: str) -> Payload:
+    return failure(error, text, actor_id=f"{actor.spec.id:016x}")
 
 
 def group_removed(actor: Actor) -> Payload:

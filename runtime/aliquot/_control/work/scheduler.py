@@ -111,7 +111,7 @@ class _Pass:
             leases.close_lane(self.state, request, failure("TaskUnschedulableError", text))
         elif reason and isinstance(request, Actor):
             text = f"The actor {request.name} can never start: {reason}."
-            actors.end(self.state, request, failure("ActorUnschedulableError", text))
+            actors.end(self.state, request, actors.failure_of(request, "ActorUnschedulableError", text))
         return bool(reason)
 
     def _hopeless_because(self, queue: Queue) -> str:
