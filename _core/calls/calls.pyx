@@ -11,7 +11,6 @@ cdef enum:
     TEMPLATES_PER_LINK = 1024
     SCALAR_ARGUMENTS_LIMIT = 32
     ID_BLOCK_BITS = 32
-    SPARE_IDS = 1 << 28
     # A lease is sent about this much work ahead, which covers the caller's time to send more.
     PIPELINE_MICROSECONDS = 2000
 
@@ -20,29 +19,35 @@ CALL, RESULT, DEFINE, FORGET = CALL_FRAME, RESULT_FRAME, DEFINE_FRAME, FORGET_FR
 
 @cython.final
 cdef class Ids:
-    """Hands out ids from blocks that the controller gives to this process alone."""
+    """Hands out ids from blocks that the controller gives to this process alone.
 
-    cdef int64_t next, end
-    cdef object new_block
+    It never waits: the next block is asked for when half of this one is left.
+    """
 
-    def __init__(self, int64_t block, new_block):
-        self.new_block = new_block
-        self.start(block)
+    cdef int64_t next, middle, end
+    cdef object ask_for_block
 
-    cdef void start(self, int64_t block) noexcept:
+    def __init__(self, int64_t block, ask_for_block):
+        self.ask_for_block = ask_for_block
+        self.supply(block)
+
+    cpdef void supply(self, int64_t block) noexcept:
         self.next = block << ID_BLOCK_BITS
         self.end = (block + 1) << ID_BLOCK_BITS
+        self.middle = self.next + (self.end - self.next) // 2
 
     cpdef int64_t take(self, int64_t count=1) except -1:
-        if self.next + count > self.end - SPARE_IDS:
-            self.start(self.new_block())
+        if self.next + count > self.middle:
+            self.run_low(count)
         self.next += count
         return self.next - count
 
-    cpdef int64_t take_spare(self):
-        """For code that cannot wait for a block. Spares come from the block's far end."""
-        self.end -= 1
-        return self.end
+    cdef run_low(self, int64_t count):
+        if self.middle < self.end:
+            self.middle = self.end
+            self.ask_for_block()
+        if self.next + count > self.end:
+            raise OverflowError("This process has used up its ids, and the controller has sent no more.")
 
 
 @cython.final
@@ -87,7 +92,7 @@ cdef class Link:
     cdef readonly dict in_flight
     cdef public Lane lane
     cdef public int64_t lease, turns
-    cdef bint offered  # It is in its lane's `roomy`.
+    cdef bint offered  # It is in its lane's `open_links`.
     cdef set defined
 
     def __init__(self):
@@ -136,9 +141,9 @@ cdef class Link:
 cdef class Lane:
     """Calls that go the same way, to one actor or to leases of one shape, and the links for them."""
 
-    cdef readonly Guard guard
+    cdef readonly Lock lock
     cdef readonly object queue
-    cdef readonly object roomy  # Links that can take a call, idle ones first.
+    cdef readonly object open_links  # Links that can take a call, idle ones first.
     cdef public Py_ssize_t window, widest_window
     cdef public int64_t turn_limit  # Calls that one lease may carry; 0 for any number.
     cdef public Py_ssize_t patience  # Calls that may still wait before `on_backlog` hears of it.
@@ -147,20 +152,20 @@ cdef class Lane:
     cdef readonly double microseconds_per_call
     cdef readonly int64_t results
 
-    def __init__(self, Guard guard, Py_ssize_t window, Py_ssize_t widest_window):
-        self.guard = guard
+    def __init__(self, Lock lock, Py_ssize_t window, Py_ssize_t widest_window):
+        self.lock = lock
         self.queue = deque()
-        self.roomy = deque()
+        self.open_links = deque()
         self.window, self.widest_window = window, widest_window
         self.microseconds_per_call = PIPELINE_MICROSECONDS
         self.direct = True
 
     cpdef submit(self, Call call):
         cdef Link link
-        if self.queue or not self.roomy:
+        if self.queue or not self.open_links:
             self.queue.append(call)
         else:
-            link = self.roomy.popleft()
+            link = self.open_links.popleft()
             link.offered = False
             link.send(call)
             self.offer(link)
@@ -168,7 +173,7 @@ cdef class Lane:
                 return
         self.patience -= 1
         if self.patience < 0:
-            with self.guard:
+            with self.lock:
                 self.on_backlog()
 
     cpdef refill(self, Link link):
@@ -182,7 +187,7 @@ cdef class Lane:
                 self.cancelled_in_queue -= 1
             else:
                 link.send(call)
-        if link.offered and not link.in_flight and self.roomy[0] is not link:
+        if link.offered and not link.in_flight and self.open_links[0] is not link:
             self.withdraw(link)
         self.offer(link)
         if self.has_backlog:
@@ -191,12 +196,12 @@ cdef class Lane:
     cpdef withdraw(self, Link link):
         if link.offered:
             link.offered = False
-            self.roomy.remove(link)
+            self.open_links.remove(link)
 
     def narrow(self):
         self.window = 1
         self.microseconds_per_call = PIPELINE_MICROSECONDS
-        for link in list(self.roomy):
+        for link in list(self.open_links):
             if not self.has_room(link):
                 self.withdraw(link)
 
@@ -209,9 +214,9 @@ cdef class Lane:
         elif not link.offered:
             link.offered = True
             if link.in_flight:
-                self.roomy.append(link)
+                self.open_links.append(link)
             else:
-                self.roomy.appendleft(link)
+                self.open_links.appendleft(link)
 
     cdef void note_duration(self, double microseconds) noexcept:
         self.results += 1
@@ -230,37 +235,37 @@ cdef class Invoker:
     cdef readonly object pins, signature
     cdef readonly set proven  # Shapes of arguments that passed every check, and need none again.
     cdef Ids ids
-    cdef object objects, submit_any, running
+    cdef object client, pack, submit_any, running
 
-    def __init__(self, Template template, Lane lane, pins, signature, Ids ids, objects, submit_any, running):
+    def __init__(self, Template template, Lane lane, pins, signature, Ids ids, client, pack, submit_any, running):
         self.template, self.lane, self.pins, self.signature = template, lane, pins, signature
-        self.ids, self.objects, self.submit_any, self.running = ids, objects, submit_any, running
+        self.ids, self.client, self.pack, self.submit_any, self.running = ids, client, pack, submit_any, running
         self.proven = set()
 
     def invoke(self, tuple args, dict kwargs):
         cdef Lane lane = self.lane
         if not lane.direct or argument_shape(args, kwargs) not in self.proven or has_reference(args, kwargs):
             return self.submit_any(self, args, kwargs)
-        cdef ObjectRef ref = new_reference(self.objects, self.ids.take())
+        cdef ObjectRef ref = new_reference(self.client, self.ids.take())
         cdef Call call = Call.__new__(Call)
         call.id, call.template, call.lane = ref._id, self.template, lane
         call.returns, call.pins, call.retries = ref, self.pins, self.template.retries
         if are_scalars(args, kwargs):
             call.arguments = args
         else:
-            call.packed, carried = self.objects.pack((args, kwargs))
+            call.packed, carried = self.pack((args, kwargs))
             if carried:
                 call.pins = (self.pins, carried)
         if self.running is not None:
             call.parent = self.running()
-        lane.guard.acquire()
+        lane.lock.acquire()
         try:
             if lane.direct:  # Another thread may have closed the lane meanwhile.
                 ref._call = call
                 lane.submit(call)
                 return ref
         finally:
-            lane.guard.release()
+            lane.lock.release()
         return self.submit_any(self, args, kwargs)
 
 

@@ -38,7 +38,7 @@ cdef class ObjectRef:
     """A value that exists, or will: pass it to `get`, await it, or give it to another call."""
 
     cdef readonly int64_t _id
-    cdef readonly object _objects
+    cdef readonly object _client
     cdef readonly object _payload
     cdef readonly bint _done, _failed
     cdef public bint _unfetched  # Another process makes the value, and nobody here has asked for it.
@@ -50,10 +50,6 @@ cdef class ObjectRef:
     cdef list listeners  # More waiters, and callbacks.
     cdef uint64_t survey
     cdef object __weakref__
-
-    def __init__(self, objects, int64_t id):
-        self._objects = objects
-        self._id = id
 
     cpdef _resolve(self, payload):
         if self._done:
@@ -103,13 +99,13 @@ cdef class ObjectRef:
 
     def future(self):
         """A `concurrent.futures.Future` for the value."""
-        return self._objects.future(self)
+        return self._client.awaiting.future(self)
 
     def __await__(self):
-        return self._objects.awaited(self)
+        return self._client.awaiting.value_of(self)
 
     def __reduce__(self):
-        return self._objects.export(self)
+        return self._client.values.export(self)
 
     def __copy__(self):
         return self
@@ -124,7 +120,7 @@ cdef class ObjectRef:
         return self is other or (
             type(other) is ObjectRef
             and self._id == (<ObjectRef>other)._id
-            and self._objects is (<ObjectRef>other)._objects
+            and self._client is (<ObjectRef>other)._client
         )
 
     def __repr__(self):
@@ -135,14 +131,14 @@ cdef class ObjectRef:
         return GenericAlias(cls, item)
 
 
-cdef inline ObjectRef new_reference(objects, int64_t id):
+cpdef inline ObjectRef new_reference(client, int64_t id):
     cdef ObjectRef ref = ObjectRef.__new__(ObjectRef)
-    ref._objects = objects
+    ref._client = client
     ref._id = id
     return ref
 
 
-def count_ready(list refs, objects, bint distinct):
+def count_ready(list refs, client, bint distinct):
     global last_survey
     cdef Py_ssize_t ready = 0
     cdef ObjectRef ref
@@ -151,21 +147,21 @@ def count_ready(list refs, objects, bint distinct):
         if type(item) is not ObjectRef:
             return -1
         ref = <ObjectRef>item
-        if ref._objects is not objects or (distinct and ref.survey == last_survey):
+        if ref._client is not client or (distinct and ref.survey == last_survey):
             return -1
         ref.survey = last_survey
         ready += ref._done
     return ready
 
 
-def block_on(Hub hub, list refs, Py_ssize_t needed, double timeout, bint ends_on_failure):
+def block_on(Poller poller, list refs, Py_ssize_t needed, double timeout, bint ends_on_failure):
     cdef Waiter waiter = Waiter.__new__(Waiter)
     cdef ObjectRef ref
     cdef list unfetched = None
     waiter.missing = needed
     waiter.ends_on_failure = ends_on_failure
     try:
-        hub.guard.acquire()
+        poller.lock.acquire()
         try:
             for ref in refs:
                 if ref._done:
@@ -176,13 +172,13 @@ def block_on(Hub hub, list refs, Py_ssize_t needed, double timeout, bint ends_on
                     unfetched = unfetched or []
                     unfetched.append(ref)
         finally:
-            hub.guard.release()
+            poller.lock.release()
         if unfetched is not None:
-            (<ObjectRef>unfetched[0])._objects.fetch(unfetched)
-        if hub.closed:  # In a forked child, nothing else would end these.
+            (<ObjectRef>unfetched[0])._client.references.fetch(unfetched)
+        if poller.closed:  # In a forked child, nothing else would end these.
             for ref in refs:
-                ref._resolve(ref._objects.client.failure)
-        return hub.wait(waiter, timeout, SIGNAL_CHECK_SECONDS)
+                ref._resolve(ref._client.failure)
+        return poller.wait(waiter, timeout, SIGNAL_CHECK_SECONDS)
     finally:
         for ref in refs:
             if not ref._done:

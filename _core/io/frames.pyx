@@ -115,7 +115,7 @@ cdef class Channel:
     """One end of a connection. It never blocks, and owns its descriptor."""
 
     cdef Outbox outbox
-    cdef Pacer* pacer  # Set while a hub has this channel.
+    cdef Pacer* pacer  # Set while a poller has this channel.
     cdef FrameDecoder decoder
     cdef int64_t written_at
     cdef object arrived_descriptors
@@ -155,6 +155,12 @@ cdef class Channel:
         cdef bint sent = self.outbox.flush()
         self.free_outbox()
         return sent
+
+    def take_unsent(self):
+        """For a channel with no socket, whose owner carries the bytes."""
+        cdef bytes unsent = self.outbox.bytes
+        self.outbox.discard()
+        return unsent
 
     cdef inline void hold_outbox(self) noexcept:
         if self.pacer:

@@ -46,26 +46,26 @@ cdef object handler_of = getsignal
 
 
 @cython.final
-cdef class Guard:
+cdef class Lock:
     """A re-entrant lock that also holds signals back, so that no update is left half done.
 
     The GIL protects the counters; the real lock is touched only when threads meet.
     """
 
-    cdef PyThread_type_lock lock
+    cdef PyThread_type_lock mutex
     cdef long owner, main_thread
     cdef int depth, waiting, deferred_at
     cdef bint lock_is_held
 
     def __cinit__(self):
-        self.lock = PyThread_allocate_lock()
-        if not self.lock:
+        self.mutex = PyThread_allocate_lock()
+        if not self.mutex:
             raise MemoryError()
         self.main_thread = <long><unsigned long>threading.main_thread().ident
 
     def __dealloc__(self):
-        if self.lock:
-            PyThread_free_lock(self.lock)
+        if self.mutex:
+            PyThread_free_lock(self.mutex)
 
     def __enter__(self):
         self.enter()
@@ -96,10 +96,10 @@ cdef class Guard:
             return
         if self.depth or self.waiting:
             if not self.lock_is_held and not self.waiting:
-                self.lock_is_held = PyThread_acquire_lock(self.lock, NOWAIT_LOCK)  # For the owner.
+                self.lock_is_held = PyThread_acquire_lock(self.mutex, NOWAIT_LOCK)  # For the owner.
             self.waiting += 1
             with nogil:
-                PyThread_acquire_lock(self.lock, WAIT_LOCK)
+                PyThread_acquire_lock(self.mutex, WAIT_LOCK)
             self.waiting -= 1
             self.lock_is_held = True
         self.owner = me
@@ -112,11 +112,11 @@ cdef class Guard:
         self.depth -= 1
         if not self.depth and self.lock_is_held:
             self.lock_is_held = False
-            PyThread_release_lock(self.lock)
+            PyThread_release_lock(self.mutex)
 
     cdef void reset_after_fork(self) noexcept:
         """The thread that had the lock, and those that waited for it, are not in this process."""
-        self.lock, self.waiting, self.lock_is_held = PyThread_allocate_lock(), 0, False
+        self.mutex, self.waiting, self.lock_is_held = PyThread_allocate_lock(), 0, False
         if not self.held_here():
             self.depth = self.deferred_at = 0
             resume_signals()

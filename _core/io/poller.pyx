@@ -57,7 +57,7 @@ cdef class Waiter:
 
     cdef public Py_ssize_t missing
     cdef bint ends_on_failure
-    cdef Hub reading  # Set while its thread sleeps on the sockets.
+    cdef Poller reading  # Set while its thread sleeps on the sockets.
     cdef object gate  # Set while its thread sleeps behind another reader.
 
     cpdef wake(self):
@@ -73,8 +73,8 @@ cdef class Waiter:
 
 
 @cython.final
-cdef class Hub:
-    cdef readonly Guard guard
+cdef class Poller:
+    cdef readonly Lock lock
     cdef readonly int fd
     cdef int outer, reader_bell, background_bell, pacer_bell
     cdef Pacer* pacer
@@ -84,7 +84,7 @@ cdef class Hub:
     cdef readonly bint closed
 
     def __init__(self):
-        self.guard = Guard()
+        self.lock = Lock()
         self.channels = {}
         self.sleepers = set()
         self.fd = self.outer = self.reader_bell = self.background_bell = self.pacer_bell = -1
@@ -148,7 +148,7 @@ cdef class Hub:
         """In a forked child: let go of the sockets without touching what the parent shares."""
         self.closed = True
         self.pacer = NULL  # Its thread is not here to be stopped.
-        self.guard.reset_after_fork()
+        self.lock.reset_after_fork()
         for channel in self.channels.values():
             (<Channel>channel).pacer = NULL
             channel.close()
@@ -158,7 +158,7 @@ cdef class Hub:
         cdef int64_t deadline = monotonic_ns() + <int64_t>(min(timeout, 1e9) * 1e9)
         cdef double left = timeout if timeout >= 0 else LONGEST_SLEEP_MS
         while waiter.missing > 0 and not self.closed:
-            if self.has_reader and not self.guard.held_here():
+            if self.has_reader and not self.lock.held_here():
                 self.sleep_behind_reader(waiter, min(left, longest_sleep))
                 PyErr_CheckSignals()
             else:
@@ -223,7 +223,7 @@ cdef class Hub:
     cdef dispatch(self, epoll_event* events, int count, bint answers_bell):
         cdef Channel channel
         cdef eventfd_t rings
-        self.guard.enter()
+        self.lock.enter()
         try:
             for i in range(count):
                 if events[i].fd == self.reader_bell:
@@ -232,7 +232,7 @@ cdef class Hub:
                 elif (channel := self.channels.get(events[i].fd)) is not None:
                     self.deliver(channel)
         finally:
-            self.guard.release()
+            self.lock.release()
 
     cdef deliver(self, Channel channel):
         cdef list messages = channel.receive()

@@ -1,7 +1,15 @@
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from concurrent.futures import Future
-from typing import Any, Final, Generic, TypeVar
+from typing import Any, Final, Generic, Protocol, TypeVar
+
+from aliquot._client.client import Client
+from aliquot._client.state.lanes import CallLane
+from aliquot._client.state.links import WorkerLink
+from aliquot._client.state.references import Hold, UnseenError
+from aliquot._client.state.streams import Stream
+from aliquot._wire.calls import CallSpec
+from aliquot._wire.payloads import Payload
 
 # The accounting. Amounts are integers in units of 1/WHOLE; a device is its position on its node.
 
@@ -157,13 +165,16 @@ class Channel:
     def __init__(self, fd: int = -1) -> None: ...
     def send(self, message: object) -> None: ...
     def post(self, message: object, descriptor: int = -1) -> None:
-        """Leave the write to the next flush; in a hub, that is a millisecond away at most.
+        """Leave the write to the next flush; in a poller, that is a millisecond away at most.
 
         The channel closes `descriptor` once the peer has its copy.
         """
 
     def flush(self) -> bool:
         """Write what the socket takes, and say whether that was everything."""
+
+    def take_unsent(self) -> bytes:
+        """For a channel with no socket, whose owner carries the bytes."""
 
     def receive(self) -> list[Any]: ...
     def take_descriptor(self) -> int:
@@ -172,7 +183,7 @@ class Channel:
     def break_off(self, fault: str) -> None: ...
     def close(self) -> None: ...
 
-class Guard:
+class Lock:
     def __enter__(self) -> None: ...
     def __exit__(self, kind: object, error: object, traceback: object) -> None: ...
 
@@ -180,10 +191,10 @@ class Waiter:
     missing: int
     def wake(self) -> None: ...
 
-class Hub:
-    """All of a process's channels. Their handlers run under `guard`, and must not block."""
+class Poller:
+    """All of a process's channels. Their handlers run under `lock`, and must not block."""
 
-    guard: Final[Guard]
+    lock: Final[Lock]
     fd: Final[int]  # Readable when `poll` has work.
     closed: Final[bool]
 
@@ -207,17 +218,16 @@ class ObjectRef(Generic[_T_co]):
     """A value that exists, or will: pass it to `get`, await it, or give it to another call."""
 
     _id: Final[int]
-    _objects: Final[Any]
-    _payload: Final[Any]
+    _client: Final[Client]
+    _payload: Final[Payload]
     _done: Final[bool]
     _failed: Final[bool]
     _unfetched: bool
     _call: Call | None
-    _contained: Sequence[ObjectRef[Any]] | None
-    _hold: Any
-    _unseen: Any
+    _contained: object  # Keeps alive what the payload refers to.
+    _hold: Hold | None
+    _unseen: UnseenError | None
 
-    def __init__(self, objects: object, id: int) -> None: ...
     def _resolve(self, payload: object) -> None: ...
     def _listen(self, listener: Callable[[ObjectRef[Any]], object]) -> None: ...
     def _unlisten(self, listener: Callable[[ObjectRef[Any]], object]) -> None: ...
@@ -227,41 +237,44 @@ class ObjectRef(Generic[_T_co]):
     def future(self) -> Future[_T_co]: ...
     def __await__(self) -> Generator[Any, None, _T_co]: ...
 
+def new_reference(client: object, id: int) -> ObjectRef[Any]: ...
 def is_scalar(value: object) -> bool:
     """Whether the value is small, and msgpack gives it back exactly."""
 
-def count_ready(refs: list[Any], objects: object, distinct: bool) -> int:
-    """How many are done, or -1 unless all are references of `objects` (and, if asked, distinct)."""
+def count_ready(refs: list[Any], client: object, distinct: bool) -> int:
+    """How many are done, or -1 unless all are references of `client` (and, if asked, distinct)."""
 
 def block_on(
-    hub: Hub, refs: list[ObjectRef[Any]], needed: int, timeout: float, ends_on_failure: bool
+    poller: Poller, refs: list[ObjectRef[Any]], needed: int, timeout: float, ends_on_failure: bool
 ) -> bool: ...
 def split_ready(refs: list[Any], most: int) -> tuple[list[Any], list[Any]]: ...
 def load_all(refs: list[ObjectRef[Any]], load: Callable[[ObjectRef[Any]], Any]) -> list[Any]: ...
 
 class Ids:
-    def __init__(self, block: int, new_block: Callable[[], int]) -> None: ...
+    """It never waits. `ask_for_block` is called when half a block is left, and leads to a `supply`."""
+
+    def __init__(self, block: int, ask_for_block: Callable[[], object]) -> None: ...
+    def supply(self, block: int) -> None: ...
     def take(self, count: int = 1) -> int: ...
-    def take_spare(self) -> int: ...
 
 class Template:
     number: Final[int]
-    spec: Final[Any]
+    spec: Final[CallSpec]
     retries: Final[int]
 
-    def __init__(self, number: int, spec: Any, retries: int) -> None: ...
+    def __init__(self, number: int, spec: CallSpec, retries: int) -> None: ...
 
 class Call:
     id: Final[int]
     template: Final[Template]
-    lane: Any
-    link: Any
-    arguments: tuple[Any, ...] | None
-    packed: Any
-    inputs: Any
-    returns: Any
-    pins: Any
-    parent: Any
+    lane: CallLane
+    link: WorkerLink | None
+    arguments: tuple[object, ...] | None  # Scalars, unless `packed` has them.
+    packed: Payload
+    inputs: Sequence[tuple[int | str, Payload]] | None  # References stand in until all have values.
+    returns: ObjectRef[Any] | list[ObjectRef[Any]] | Stream | None
+    pins: object
+    parent: Received | None
     retries: int
     unresolved: int
     cancelled: bool
@@ -276,7 +289,7 @@ class Link:
 
     channel: Final[Channel]
     in_flight: Final[dict[int, Call]]
-    lane: Any
+    lane: CallLane | None
     lease: int
     turns: int
 
@@ -288,9 +301,9 @@ class Link:
 class Lane:
     """A subclass adds `on_backlog()` and `on_progress(link)`."""
 
-    guard: Final[Guard]
+    lock: Final[Lock]
     queue: Final[deque[Call]]
-    roomy: Final[deque[Any]]
+    open_links: Final[deque[WorkerLink]]
     window: int
     widest_window: int  # 0 keeps the window as it is.
     turn_limit: int
@@ -301,7 +314,7 @@ class Lane:
     has_backlog: bool
     direct: bool  # Whether compiled code may submit without the subclass's checks.
 
-    def __init__(self, guard: Guard, window: int, widest_window: int) -> None: ...
+    def __init__(self, lock: Lock, window: int, widest_window: int) -> None: ...
     def submit(self, call: Call) -> None: ...
     def refill(self, link: Link) -> None:
         """Send what is queued and fits, and offer the link to later calls."""
@@ -310,11 +323,14 @@ class Lane:
     def narrow(self) -> None:
         """Stop pipelining until calls prove short again."""
 
+class _Signature(Protocol):
+    def check(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None: ...
+
 class Invoker:
     template: Final[Template]
-    lane: Final[Any]
-    pins: Final[Any]
-    signature: Final[Any]
+    lane: Final[CallLane]
+    pins: Final[object]
+    signature: Final[_Signature]
     proven: Final[set[object]]  # Shapes of arguments that need no more checks.
 
     def __init__(
@@ -322,11 +338,12 @@ class Invoker:
         template: Template,
         lane: Lane,
         pins: object,
-        signature: object,
+        signature: _Signature,
         ids: Ids,
-        objects: object,
+        client: Client,
+        pack: Callable[[object], tuple[Payload, Sequence[object]]],
         submit_any: Callable[[Invoker, tuple[Any, ...], dict[str, Any]], Any],
-        running: Callable[[], object] | None,
+        running: Callable[[], Received | None] | None,
     ) -> None: ...
     def invoke(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any: ...
 
@@ -361,13 +378,13 @@ class Board:
 class Target:
     """A function or a method, with the options that one caller gave it."""
 
-    spec: Final[Any]
+    spec: Final[CallSpec]
     streams: Final[bool]
     is_special: Final[bool]  # It has max_calls, or captures its children.
     function: Any
     retry_on: tuple[type[BaseException], ...]
 
-    def __init__(self, spec: Any) -> None: ...
+    def __init__(self, spec: CallSpec) -> None: ...
 
 class Received:
     """A call, from its arrival at a worker to its reply."""

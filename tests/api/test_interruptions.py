@@ -62,7 +62,7 @@ def test_a_forked_child_does_not_wait_for_a_lock_that_another_thread_had(runtime
     ref = call.remote(gate.wait)
 
     def hold():
-        with current.client().guard:
+        with current.client().lock:
             held.set()
             forked.wait()
 
@@ -83,7 +83,7 @@ def test_a_handler_that_raises_waits_until_the_runtime_has_finished_an_update(ru
     steps, usual = [], signal.signal(number, give_up)
     try:
         with pytest.raises(TimeoutError):
-            with current.client().guard:
+            with current.client().lock:
                 signal.raise_signal(number)
                 steps.append("updated")
             aliquot.get(call.remote(abs, -1))

@@ -7,7 +7,7 @@ from typing import Any, NoReturn, TypeVar, overload
 
 from aliquot._client import current
 from aliquot._client.client import Client
-from aliquot._client.state.streams import ObjectRefGenerator
+from aliquot._client.shell.generator import ObjectRefGenerator
 from aliquot._core import ObjectRef, count_ready, load_all, split_ready
 from aliquot.exceptions import GetTimeoutError
 
@@ -21,7 +21,7 @@ def put(value: T, *, _tensor_transport: str | None = None) -> ObjectRef[T]:
         raise TypeError("put() was given a reference, which can be passed as it is. To nest it, put([ref]).")
     if _tensor_transport is not None:
         raise ValueError("aliquot does not support _tensor_transport. Send GPU tensors with util.collective.")
-    return (current.context or current.require()).client.objects.put(value)
+    return (current.context or current.require()).client.values.put(value)
 
 
 @overload
@@ -35,9 +35,9 @@ def get(object_refs: Any, *, timeout: float | None = None) -> Any:
     """
     if type(object_refs) is ObjectRef:
         if not object_refs._done:
-            _wait_for_all(object_refs._objects.client, [object_refs], timeout)
+            _wait_for_all(object_refs._client, [object_refs], timeout)
         payload = object_refs._payload
-        return payload if type(payload) is not tuple else object_refs._objects.load(object_refs)
+        return payload if type(payload) is not tuple else object_refs._client.values.load(object_refs)
     if isinstance(object_refs, ObjectRefGenerator):
         return object_refs
     refs, client, ready = survey(object_refs, "get", distinct=False)
@@ -45,9 +45,9 @@ def get(object_refs: Any, *, timeout: float | None = None) -> Any:
         return []
     if ready < len(refs):
         _wait_for_all(client, refs, timeout)
-    if client.objects.blobs.may_be_remote and not any(ref._failed for ref in refs):
-        client.objects.blobs.prefetch(ref._payload for ref in refs)
-    return load_all(refs, client.objects.load)
+    if client.values.blobs.may_be_remote and not any(ref._failed for ref in refs):
+        client.values.blobs.prefetch(ref._payload for ref in refs)
+    return load_all(refs, client.values.load)
 
 
 def wait(
@@ -64,7 +64,7 @@ def wait(
     """
     refs: Any = ray_waitables
     first = refs[0] if type(refs) is list and refs else None
-    ready = count_ready(refs, first._objects, True) if type(first) is ObjectRef else -1
+    ready = count_ready(refs, first._client, True) if type(first) is ObjectRef else -1
     if ready < 0:
         return _wait_with_streams(refs, num_returns, timeout)
     if not (hasattr(num_returns, "__index__") and 0 < num_returns <= len(refs)):
@@ -72,7 +72,7 @@ def wait(
             f"num_returns is {num_returns!r}, but must be from 1 to the {len(refs)} references given."
         )
     if ready < num_returns:
-        refs[0]._objects.client.block(refs, num_returns, _seconds(timeout), False)
+        refs[0]._client.waiting.block(refs, num_returns, _seconds(timeout), False)
     return split_ready(refs, num_returns)
 
 
@@ -90,11 +90,11 @@ def cancel(
         raise TypeError(
             f"cancel() takes a reference or a stream, not {type(ref).__name__}. For an actor, use kill()."
         )
-    ref._objects.cancel(ref, force, recursive)
+    ref._client.references.cancel(ref, force, recursive)
 
 
 def _wait_for_all(client: Client, refs: list[ObjectRef[Any]], timeout: float | None) -> None:
-    if not client.block(refs, len(refs), -1 if timeout is None else _seconds(timeout), True):
+    if not client.waiting.block(refs, len(refs), -1 if timeout is None else _seconds(timeout), True):
         late = next((ref for ref in refs if not ref._done), None)
         if late is not None:
             from aliquot._observe.explanations import after_timeout  # Most programs never come here.
@@ -130,10 +130,10 @@ def survey(given: Any, function: str, distinct: bool) -> tuple[list[ObjectRef[An
     refs = list(given)
     if not refs:
         return refs, None, 0
-    ready = count_ready(refs, getattr(refs[0], "_objects", None), distinct)
+    ready = count_ready(refs, getattr(refs[0], "_client", None), distinct)
     if ready < 0:
         _refuse(refs, function)
-    return refs, refs[0]._objects.client, ready
+    return refs, refs[0]._client, ready
 
 
 def _refuse(refs: list[Any], function: str) -> NoReturn:
@@ -143,7 +143,7 @@ def _refuse(refs: list[Any], function: str) -> NoReturn:
                 f"{function}() takes references, but item {position} is {type(ref).__name__}. "
                 f"Pass what .remote() or put() returned, in one flat list."
             )
-        if ref._objects is not refs[0]._objects:
+        if ref._client is not refs[0]._client:
             raise ValueError(f"{function}() was given references from both before and after a shutdown().")
     raise ValueError(f"{function}() was given the same reference twice. Give each once.")
 

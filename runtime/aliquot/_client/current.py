@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import os
 import threading
 from contextvars import ContextVar
@@ -9,6 +10,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 if TYPE_CHECKING:
     from aliquot._client.client import Client
+    from aliquot._client.session import Session, Settings
+    from aliquot._core import ObjectRef
 
 
 class Context(NamedTuple):
@@ -23,17 +26,16 @@ worker: Any = None  # In a worker process, its `Worker`.
 running_call: ContextVar[Any] = ContextVar("running_call", default=None)
 starting = threading.RLock()  # Held while `context` is being made or unmade.
 
-_inherited: list[Context] = []
+_session: Session | None = None  # In a driver.
+_inherited: list[object] = []
 
 
 def require() -> Context:
     """The context, after an `init()` if there has been none."""
     if context is None:
-        from aliquot._client import session
-
         with starting:
             if context is None:
-                session.begin(session.Settings())
+                begin()
     assert context is not None
     return context
 
@@ -42,13 +44,49 @@ def client() -> Client:
     return (context or require()).client
 
 
+def install(client: Client) -> None:
+    """Make `client` the one through which this process calls, and unpickles references."""
+    global context
+    client.values.restore_reference = _restore_reference
+    context = Context(client)
+
+
+def begin(settings: Settings | None = None) -> None:
+    """Become a driver. Call with `starting` held."""
+    global _session
+    from aliquot._client import session  # Workers have no use for it.
+
+    _session = session.begin(settings or session.Settings())
+    install(_session.client)
+    atexit.unregister(end)
+    atexit.register(end)
+
+
+def end() -> None:
+    """Stop being a driver. In any other process, this does nothing."""
+    global context, _session
+    with starting:
+        ending = _session
+        if ending is None:
+            return
+        try:
+            ending.leave()
+        finally:
+            context = _session = None
+            ending.close()
+
+
+def _restore_reference(id: int) -> ObjectRef[Any]:
+    return client().references.adopt(id)
+
+
 def _forget_in_child() -> None:
     """A forked child has no threads of ours, and must not speak on its parent's sockets."""
-    global context, worker, starting
+    global context, worker, starting, _session
     if context is not None:
         context.client.abandon()
-        _inherited.append(context)
-    context, worker, starting = None, None, threading.RLock()
+        _inherited.append((context, _session))
+    context, worker, starting, _session = None, None, threading.RLock(), None
 
 
 os.register_at_fork(after_in_child=_forget_in_child)

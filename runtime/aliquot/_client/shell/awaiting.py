@@ -13,13 +13,13 @@ import time
 import weakref
 from collections.abc import Generator
 from concurrent.futures import Future
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from aliquot._core import Hub, ObjectRef
+from aliquot._client.shell.values import Values
+from aliquot._client.state.references import References
+from aliquot._client.state.requests import Requests
+from aliquot._core import ObjectRef, Poller
 from aliquot._wire.payloads import STORED
-
-if TYPE_CHECKING:
-    from aliquot._client.client import Client
 
 # Waking a sleeping core costs more than a short call. So a loop whose last wait was this short
 # keeps turning, for at most as long, before it sleeps.
@@ -29,8 +29,8 @@ SPIN_SECONDS = 100e-6
 class LoopReader:
     """Has one event loop watch the sockets, for as long as anything on it has a use for that."""
 
-    def __init__(self, hub: Hub) -> None:
-        self._hub = hub
+    def __init__(self, poller: Poller) -> None:
+        self._poller = poller
         self._watching = self._spinning = self._waits_are_short = False
         self._expecting_since = 0.0
         self.users = 0
@@ -39,7 +39,7 @@ class LoopReader:
         self.users += 1
         if not self._watching:
             self._watching = True
-            loop.add_reader(self._hub.fd, self._on_readable)
+            loop.add_reader(self._poller.fd, self._on_readable)
 
     def expect_message(self, loop: asyncio.AbstractEventLoop) -> None:
         self._expecting_since = time.monotonic()
@@ -54,42 +54,42 @@ class LoopReader:
             loop.call_soon(self._spin, loop)
 
     def _on_readable(self) -> None:
-        if self.users and not self._hub.closed:
+        if self.users and not self._poller.closed:
             self._waits_are_short = time.monotonic() - self._expecting_since < 2 * SPIN_SECONDS
             self._expecting_since = 0.0
-            self._hub.poll()
+            self._poller.poll()
         else:
             self._watching = False
-            asyncio.get_running_loop().remove_reader(self._hub.fd)
+            asyncio.get_running_loop().remove_reader(self._poller.fd)
 
 
 class Awaiting:
-    def __init__(self, client: Client) -> None:
-        self._client = client
+    def __init__(self, poller: Poller, requests: Requests, references: References, values: Values) -> None:
+        self._poller, self._requests, self._references, self._values = poller, requests, references, values
         self._readers: weakref.WeakKeyDictionary[Any, LoopReader] = weakref.WeakKeyDictionary()
         self._finished: queue.SimpleQueue[tuple[ObjectRef[Any], Future[Any]] | None] | None = None
 
     def read_on(self, loop: asyncio.AbstractEventLoop) -> LoopReader:
         reader = self._readers.get(loop)
         if reader is None:
-            reader = self._readers[loop] = LoopReader(self._client.hub)
+            reader = self._readers[loop] = LoopReader(self._poller)
         reader.add_user(loop)
         return reader
 
     def value_of(self, ref: ObjectRef[Any]) -> Generator[Any, None, Any]:
         if not ref._done:
             yield from self.until_done(ref)
-        payload, objects = ref._payload, self._client.objects
+        payload, values = ref._payload, self._values
         if type(payload) is not tuple:
             return payload
         if payload[0] != STORED:
-            return objects.load(ref)
-        pinned = objects.blobs.pin(payload[1])  # It may have to come from disk, or from another node.
+            return values.load(ref)
+        pinned = values.blobs.pin(payload[1])  # It may have to come from disk, or from another node.
         yield from self.until_done(pinned)
-        return objects.blobs.read(pinned)
+        return values.blobs.read(pinned)
 
     def until_done(self, ref: ObjectRef[Any]) -> Generator[Any, None, None]:
-        client, loop, thread = self._client, asyncio.get_running_loop(), threading.get_ident()
+        loop, thread = asyncio.get_running_loop(), threading.get_ident()
         done = loop.create_future()
 
         def wake(_: object) -> None:
@@ -105,7 +105,7 @@ class Awaiting:
             return
         reader = self.read_on(loop)
         reader.expect_message(loop)
-        client.hub.flush()
+        self._poller.flush()
         try:
             yield from done
         finally:
@@ -114,12 +114,12 @@ class Awaiting:
 
     def future(self, ref: ObjectRef[Any]) -> Future[Any]:
         future: Future[Any] = Future()
-        if self._client.hub.closed:
-            ref._resolve(self._client.failure)
+        if self._poller.closed:
+            ref._resolve(self._requests.failure)
         if ref._done:
             self._complete(ref, future)
             return future
-        with self._client.guard:
+        with self._poller.lock:
             if self._finished is None:
                 self._finished = queue.SimpleQueue()
                 threading.Thread(target=self._complete_futures, name="aliquot-futures", daemon=True).start()
@@ -133,11 +133,11 @@ class Awaiting:
             self._finished.put(None)
 
     def _listen(self, ref: ObjectRef[Any], listener: Any) -> bool:
-        with self._client.guard:
-            if self._client.hub.closed:  # In a forked child, nothing else would end it.
-                ref._resolve(self._client.failure)
+        with self._poller.lock:
+            if self._poller.closed:  # In a forked child, nothing else would end it.
+                ref._resolve(self._requests.failure)
             elif ref._unfetched:
-                self._client.objects.fetch([ref])
+                self._references.fetch([ref])
             if not ref._done:
                 ref._listen(listener)
             return not ref._done
@@ -152,7 +152,7 @@ class Awaiting:
     def _complete(self, ref: ObjectRef[Any], future: Future[Any]) -> None:
         if future.set_running_or_notify_cancel():
             try:
-                value = self._client.objects.load(ref)
+                value = self._values.load(ref)
             except Exception as error:
                 future.set_exception(error)
             else:

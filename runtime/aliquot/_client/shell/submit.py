@@ -4,16 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from aliquot._client.state.streams import ObjectRefGenerator, Stream
-from aliquot._core import Call, Invoker, ObjectRef, are_scalars, argument_shape
+from aliquot._client.client import Client
+from aliquot._client.shell.generator import ObjectRefGenerator
+from aliquot._client.state.lanes import CallLane
+from aliquot._client.state.streams import Stream
+from aliquot._core import Call, Invoker, ObjectRef, are_scalars, argument_shape, new_reference
 from aliquot._wire.calls import STREAMING, CallSpec
 from aliquot.exceptions import PendingCallsLimitExceeded
-
-if TYPE_CHECKING:
-    from aliquot._client.client import Client
-    from aliquot._client.state.lanes import CallLane
 
 MOST_SHAPES = 64
 Inputs = list[tuple[int | str, ObjectRef[Any]]]
@@ -23,10 +22,17 @@ def invoker(
     client: Client, lane: CallLane, spec: CallSpec, retries: int, pins: Sequence[object], signature: Any
 ) -> Invoker:
     """`pins` stay alive until each call ends; `signature.check` refuses wrong arguments."""
-    running = client.host.running if client.host is not None else None
-    template = client.template(spec, retries)
+    host = client.waiting.host
     return Invoker(
-        template, lane, pins, signature, client.ids, client.objects, partial(_submit, client), running
+        client.routes.template(spec, retries),
+        lane,
+        pins,
+        signature,
+        client.requests.ids,
+        client,
+        client.values.pack,
+        partial(_submit, client),
+        host.running if host is not None else None,
     )
 
 
@@ -40,30 +46,31 @@ def split_inputs(client: Client, args: tuple[Any, ...], kwargs: dict[str, Any]) 
             inputs.append((name, value))
             kwargs[name] = None
     for _, ref in inputs:
-        if ref._objects is not client.objects:
-            ref._objects.share(ref)  # Its runtime is gone, which this says.
+        if ref._client is not client:
+            ref._client.references.share(ref)  # Its runtime is gone, which this says.
     return (args, kwargs), inputs
 
 
 def _submit(client: Client, invoker: Invoker, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    if client.failure is not None:
-        client.objects.unpack(client.failure)
+    requests, host = client.requests, client.waiting.host
+    if requests.failure is not None:
+        requests.raise_if_failed()
     count = invoker.template.spec.num_returns
     invoker.signature.check(args, kwargs)
     if count == 1 and len(invoker.proven) < MOST_SHAPES:
         invoker.proven.add(argument_shape(args, kwargs))
-    call = Call(client.ids.take(max(count, 1)), invoker.template, invoker.lane)
+    call = Call(requests.ids.take(max(count, 1)), invoker.template, invoker.lane)
     (args, kwargs), inputs = split_inputs(client, args, kwargs)
     carried: Sequence[object] = ()
     if are_scalars(args, kwargs):
         call.arguments = args
     else:
-        call.packed, carried = client.objects.pack((args, kwargs))
+        call.packed, carried = client.values.pack((args, kwargs))
     call.pins = (invoker.pins, carried, inputs) if carried or inputs else invoker.pins
-    call.parent = client.host.running() if client.host is not None else None
-    result = attach_returns(client, call)
+    call.parent = host.running() if host is not None else None
+    result = _attach_returns(client, call)
     try:
-        with client.guard:
+        with client.lock:
             if inputs:
                 call.inputs = inputs
                 client.inputs.submit(call)
@@ -75,13 +82,13 @@ def _submit(client: Client, invoker: Invoker, args: tuple[Any, ...], kwargs: dic
     return result
 
 
-def attach_returns(client: Client, call: Call) -> Any:
+def _attach_returns(client: Client, call: Call) -> Any:
     """Make the references that the call will resolve, and return what `.remote()` does."""
     count = call.template.spec.num_returns
     if count == STREAMING:
-        call.returns = Stream(client, call)
+        call.returns = Stream(client.references, call, new_reference(client, call.id))
         return ObjectRefGenerator(call.returns)
-    refs: list[ObjectRef[Any]] = [ObjectRef(client.objects, call.id + i) for i in range(max(count, 1))]
+    refs = [new_reference(client, call.id + i) for i in range(max(count, 1))]
     for ref in refs:
         ref._call = call
     call.returns = refs if count > 1 else refs[0]

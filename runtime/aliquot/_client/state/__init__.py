@@ -1,1 +1,1 @@
-"""The calling side's logic: lanes, leases, ordering, retries, references and streams."""
+"""The calling side's logic. It has no socket, thread or clock: `Ports` is its only way out."""

@@ -2,23 +2,22 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
 from aliquot._client.state.lanes import CallLane
-from aliquot._core import Call
+from aliquot._client.state.links import Links, WorkerLink
+from aliquot._client.state.references import References
+from aliquot._core import Call, Lock
 from aliquot._wire import messages
 from aliquot._wire.calls import EVERYTHING
 from aliquot.exceptions import PendingCallsLimitExceeded
 
-if TYPE_CHECKING:
-    from aliquot._client.client import Client
-    from aliquot._client.state.links import WorkerLink
-
 
 class ActorLane(CallLane):
-    def __init__(self, client: Client, ordered: bool, max_pending_calls: int) -> None:
-        super().__init__(client, EVERYTHING, 0, ordered)
-        self.direct = self.direct and max_pending_calls < 0
+    def __init__(
+        self, lock: Lock, references: References, links: Links, ordered: bool, max_pending_calls: int
+    ) -> None:
+        super().__init__(lock, references, EVERYTHING, 0, ordered)
+        self._links = links
+        self.direct = max_pending_calls < 0
         self.patience = EVERYTHING
         self._max_pending_calls = max_pending_calls
         self._link: WorkerLink | None = None
@@ -42,9 +41,9 @@ class ActorLane(CallLane):
         if self._link is not None:
             self._link.detach()
 
-    def on_link_finished(self, link: WorkerLink) -> None:
+    def on_link_finished(self, worker: int, worker_is_gone: bool) -> None:
         self._link = None
-        if link.notice is not None and self._place is not None and self._place.worker == link.worker:
+        if worker_is_gone and self._place is not None and self._place.worker == worker:
             self._place = None
         self.patience = 0  # If the worker lives and only the connection failed, the next call tries again.
         if self.queue:
@@ -56,6 +55,6 @@ class ActorLane(CallLane):
     def _connect(self) -> None:
         if self._link is None and self._place is not None and self.failure is None:
             place, self.patience = self._place, EVERYTHING
-            link = self._link = self.client.links.to(place.worker, place.node, place.address)
+            link = self._link = self._links.to(place.worker, place.node, place.address)
             link.lane = link.owner = self
             self.refill(link)

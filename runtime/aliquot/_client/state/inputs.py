@@ -4,25 +4,23 @@ from __future__ import annotations
 
 from collections import deque
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from aliquot._client.state.references import References, mark_seen
 from aliquot._core import Call, ObjectRef
-from aliquot._wire.payloads import failure, overflow_of
-
-if TYPE_CHECKING:
-    from aliquot._client.client import Client
+from aliquot._wire.payloads import failure, input_failure, overflow_of
 
 
 class Inputs:
-    def __init__(self, client: Client) -> None:
-        self._client = client
+    def __init__(self, references: References) -> None:
+        self._references = references
         self._arrivals: deque[tuple[Call, ObjectRef[Any]]] = deque()
         self._working = False
 
     def submit(self, call: Call) -> None:
         """`call.inputs` holds (place, reference) now, and (place, payload) once it can be sent."""
-        refs = [ref for _, ref in call.inputs]
-        self._client.objects.fetch(refs)
+        refs = [ref for _, ref in call.inputs or ()]
+        self._references.fetch(refs)
         missing = [ref for ref in refs if not ref._done or ref._failed]
         call.unresolved = len(missing)
         if not missing and (refusal := _fill_in(call)):
@@ -50,9 +48,9 @@ def _take(call: Call, ref: ObjectRef[Any]) -> None:
     if call.cancelled:
         return
     if ref._failed:
-        if ref._unseen is not None:
-            ref._unseen.payload = None  # The error lives on as this call's.
-        call.lane.fail_unsent(call, ref._payload, [ref] if ref._payload[2] else None)
+        mark_seen(ref)  # The error lives on as this call's.
+        cause = input_failure(call.template.spec.name, ref._payload)
+        call.lane.fail_unsent(call, cause, [ref] if ref._payload[2] else None)
         return
     call.unresolved -= 1
     if call.unresolved:
@@ -65,6 +63,6 @@ def _take(call: Call, ref: ObjectRef[Any]) -> None:
 
 def _fill_in(call: Call) -> str:
     """Return why the call cannot be sent, if it cannot."""
-    call.inputs = [(place, ref._payload) for place, ref in call.inputs]
+    call.inputs = [(place, ref._payload) for place, ref in call.inputs or ()]
     overflow = overflow_of(call.inputs, "arguments")
     return overflow and f"{call.template.spec.name} cannot be called: {overflow}."

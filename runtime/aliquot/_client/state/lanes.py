@@ -1,33 +1,28 @@
 """What task lanes and actor lanes share: how a call waits, ends, is retried or is cancelled.
 
-Every method needs the guard.
+Every method needs the lock.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterator
 
-from aliquot._core import Call, Lane, ObjectRef
+from aliquot._client.state.references import Contained, References
+from aliquot._core import Call, Lane, Link, Lock, ObjectRef
 from aliquot._wire import calls
 from aliquot._wire.payloads import Payload, cancellation
-
-if TYPE_CHECKING:
-    from aliquot._client.client import Client
-    from aliquot._client.state.links import WorkerLink
-
-Contained = Sequence[ObjectRef[Any]] | None
 
 
 class CallLane(Lane):
     can_force = False
 
-    def __init__(self, client: Client, window: int, widest_window: int, ordered: bool) -> None:
-        super().__init__(client.guard, window, widest_window)
-        self.client = client
+    def __init__(
+        self, lock: Lock, references: References, window: int, widest_window: int, ordered: bool
+    ) -> None:
+        super().__init__(lock, window, widest_window)
+        self._references = references
         self.ordered = ordered  # Later calls stay behind one whose arguments are not ready.
-        self.failure: Payload = client.failure
-        self.direct = self.failure is None
+        self.failure: Payload = None  # Once set, every call gets it.
         self.set_aside: dict[int, Call] = {}  # Not ready, and in nobody's way.
 
     def accept(self, call: Call) -> None:
@@ -52,7 +47,7 @@ class CallLane(Lane):
         yield from self.set_aside.values()
 
     def pump(self) -> None:
-        for link in list(self.roomy):
+        for link in list(self.open_links):
             if not self.queue:
                 break
             self.refill(link)
@@ -81,8 +76,8 @@ class CallLane(Lane):
         if isinstance(returns, ObjectRef | list):
             refs = returns if isinstance(returns, list) else [returns]
             for ref, (payload, contained) in zip(refs, outcomes, strict=True):
-                self.client.objects.settle(ref, payload, contained)
-        else:
+                self._references.settle(ref, payload, contained)
+        elif returns is not None:
             returns.finish()
         _let_go(call)
 
@@ -92,7 +87,7 @@ class CallLane(Lane):
         _let_go(call)
         if isinstance(returns, ObjectRef | list):
             for ref in returns if isinstance(returns, list) else [returns]:
-                self.client.objects.settle(ref, payload, contained)
+                self._references.settle(ref, payload, contained)
         elif returns is not None:
             returns.fail(payload, contained)
 
@@ -135,8 +130,11 @@ class CallLane(Lane):
     def on_backlog(self) -> None:
         """A call had to wait, and `patience` has run out."""
 
-    def on_detached(self, link: WorkerLink) -> None:
+    def on_detached(self, link: Link) -> None:
         """The link takes no more calls."""
+
+    def on_link_finished(self, worker: int, worker_is_gone: bool) -> None:
+        """A link that this lane owns has closed, and its calls have been dealt with."""
 
 
 def _let_go(call: Call) -> None:

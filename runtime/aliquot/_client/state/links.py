@@ -2,27 +2,27 @@
 
 from __future__ import annotations
 
-import os
 import weakref
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from aliquot._client.state.lanes import CallLane
+from aliquot._client.state.ports import Ports
+from aliquot._client.state.references import References
+from aliquot._client.state.streams import Stream
 from aliquot._core import Call, FrameDecoder, Link
 from aliquot._wire import calls, messages
 from aliquot._wire.payloads import Payload, failure
-
-if TYPE_CHECKING:
-    from aliquot._client.client import Client
 
 # A closed socket does not say why. The controller does, once the worker's tree or node is known to be gone.
 NOTICE_SECONDS = 20.0
 
 
 class WorkerLink(Link):
-    def __init__(self, client: Client, worker: int) -> None:
+    def __init__(self, references: References, worker: int) -> None:
         super().__init__()
-        self.client, self.worker = client, worker
-        self.owner: Any = None  # For an actor's worker, its lane, even while `lane` is None.
+        self._references, self.worker = references, worker
+        self.owner: CallLane | None = None  # For an actor's worker, its lane, even while `lane` is None.
         self.notice: messages.WorkerGone | None = None
         self.closed_lease = self.last_turn = 0  # The latest lease known to be closed, and its last call.
         self.silent = False  # Nothing more will come from the socket.
@@ -35,14 +35,14 @@ class WorkerLink(Link):
             lane.on_detached(self)
 
     def on_other_frame(self, frame: tuple[Any, ...]) -> None:
-        kind, call, objects = frame[0], self.in_flight.get(frame[1]), self.client.objects
+        kind, call = frame[0], self.in_flight.get(frame[1])
         if kind == calls.ITEM:
-            contained = objects.receive(frame[3])
-            if call is not None:
+            contained = self._references.receive(frame[3])
+            if call is not None and isinstance(call.returns, Stream):
                 call.returns.add(frame[2], frame[3], contained)
             return
         payloads = frame[2] if kind == calls.RESULTS else (frame[2],)
-        outcomes = [(payload, objects.receive(payload)) for payload in payloads]
+        outcomes = [(payload, self._references.receive(payload)) for payload in payloads]
         if call is None:
             return
         del self.in_flight[call.id]
@@ -62,23 +62,18 @@ class WorkerLink(Link):
         if unstarted:
             unstarted[0].lane.requeue(unstarted)
 
-    def kill_if_forced(self) -> None:
-        last = self.closed_lease, self.last_turn
-        if any(call.forced and (call.lease, call.turn) == last for call in self.in_flight.values()):
-            self.client.send(messages.KillLease(self.closed_lease))
-
 
 class Links:
-    def __init__(self, client: Client) -> None:
-        self._client = client
+    def __init__(self, ports: Ports, references: References) -> None:
+        self._ports, self._references = ports, references
         self._links: dict[int, WorkerLink] = {}
 
     def to(self, worker: int, node: str, address: str) -> WorkerLink:
         """The link to a worker. Calls can go on it at once; they leave when its socket arrives."""
         link = self._links.get(worker)
         if link is None:
-            link = self._links[worker] = WorkerLink(self._client, worker)
-            self._client.post(messages.Connect(worker, node, address))
+            link = self._links[worker] = WorkerLink(self._references, worker)
+            self._ports.post(messages.Connect(worker, node, address))
         return link
 
     def calls_in_flight(self) -> Iterator[Call]:
@@ -89,20 +84,24 @@ class Links:
             if link.owner is None:
                 link.forget(function)
 
+    def kill_if_forced(self, link: WorkerLink) -> None:
+        """Kill the worker if the last call of its closed lease was cancelled with force."""
+        last = link.closed_lease, link.last_turn
+        if any(call.forced and (call.lease, call.turn) == last for call in link.in_flight.values()):
+            self._ports.send(messages.KillLease(link.closed_lease))
+
     def on_connected(self, message: messages.Connected) -> None:
-        fd = self._client.channel.take_descriptor() if message.has_socket else -1
         link = self._links.get(message.worker)
         if link is None or link.silent:
-            _close(fd)
-        elif fd >= 0:
-            self._client.hub.add(link.channel, fd, link.on_frames, lambda: self._on_silence(link))
-        elif message.has_socket or message.error:
-            reason = message.error or "this process has too many open files. Close some, or raise `ulimit -n`"
-            self._give_up(
-                link, failure("RaySystemError", f"The call could not reach its worker: {reason}."), False
-            )
-        else:
+            if message.has_socket:
+                self._ports.discard_socket()
+        elif not (message.has_socket or message.error):
             self._on_silence(link)
+        elif not message.has_socket:
+            self._give_up(link, _unreachable(message.error), False)
+        elif not self._ports.attach(link.channel, link.on_frames, lambda: self._on_silence(link)):
+            reason = "this process has too many open files. Close some, or raise `ulimit -n`"
+            self._give_up(link, _unreachable(reason), False)
 
     def on_hung_up(self, message: messages.HungUp) -> None:
         if link := self._links.get(message.worker):
@@ -116,7 +115,7 @@ class Links:
             link.detach()
         link.closed_lease, link.last_turn = message.lease, message.started - 1
         link.take_back(message.lease, message.started)
-        link.kill_if_forced()
+        self.kill_if_forced(link)
 
     def on_worker_gone(self, message: messages.WorkerGone) -> None:
         """Replies may still be on their way, so the calls are judged only once the socket is silent too."""
@@ -149,7 +148,7 @@ class Links:
             if unfinished := watched():
                 self._give_up(unfinished, self._connection_lost(unfinished), True)
 
-        self._client.background.call_later(NOTICE_SECONDS, give_up)
+        self._ports.call_later(NOTICE_SECONDS, give_up)
 
     def _connection_lost(self, link: WorkerLink, reason: str = "") -> Payload:
         error = "WorkerCrashedError" if link.owner is None else "ActorUnavailableError"
@@ -160,18 +159,18 @@ class Links:
         if self._links.get(link.worker) is not link:
             return
         if link.notice is None and link.lease:
-            self._client.post(messages.KillLease(link.lease))
+            self._ports.post(messages.KillLease(link.lease))
         self._finish(link, link.notice or _notice(link, cause, retriable))
 
     def _finish(self, link: WorkerLink, notice: messages.WorkerGone) -> None:
         del self._links[link.worker]
         link.silent = True
         link.detach()
-        self._client.hub.remove(link.channel)
+        self._ports.close(link.channel)
         link.on_frames(FrameDecoder().feed(notice.last_replies))
         lost = list(link.in_flight.values())
         link.in_flight.clear()
-        again: dict[Any, list[Call]] = {}
+        again: dict[CallLane, list[Call]] = {}
         for call in lost:
             call.link = None
             unstarted = call.lease == notice.lease and call.turn >= notice.started
@@ -182,13 +181,12 @@ class Links:
         for lane, its_calls in again.items():
             lane.requeue(its_calls)
         if link.owner is not None:
-            link.owner.on_link_finished(link)
+            link.owner.on_link_finished(link.worker, link.notice is not None)
 
 
 def _notice(link: WorkerLink, cause: Payload, retriable: bool) -> messages.WorkerGone:
     return messages.WorkerGone(link.worker, link.lease, calls.EVERYTHING, cause, retriable, b"", True)
 
 
-def _close(fd: int) -> None:
-    if fd >= 0:
-        os.close(fd)
+def _unreachable(reason: str) -> Payload:
+    return failure("RaySystemError", f"The call could not reach its worker: {reason}.")

@@ -1,0 +1,146 @@
+"""This process's part in counting references.
+
+A reference is local until it is pickled. Then the controller is told, and a barrier makes sure that it
+knows before anyone else can. Whoever passes a reference on keeps it alive until the receiver's own
+hold is on record: a caller until the reply, which a worker sends only after a barrier of its own.
+"""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+from aliquot._client.state.ports import Ports
+from aliquot._client.state.requests import Requests
+from aliquot._core import ObjectRef
+from aliquot._wire import messages
+from aliquot._wire.payloads import RAISED, Payload, references_in
+
+Ref = ObjectRef[Any]
+Contained = Sequence[Ref] | None  # The references inside a payload, which must live as long as it does.
+
+
+class Hold:
+    """The controller counts this process `times` among an object's holders, until this is collected."""
+
+    __slots__ = ("id", "ports", "times")
+
+    def __init__(self, ports: Ports, id: int, times: int) -> None:
+        self.ports, self.id, self.times = ports, id, times
+
+    def __del__(self) -> None:
+        self.ports.defer(partial(self.ports.post, messages.Drop(((self.id, self.times),))))
+
+
+class UnseenError:
+    """Reports an error when the last reference to it goes before anybody has looked."""
+
+    __slots__ = ("payload", "ports")
+
+    def __init__(self, ports: Ports, payload: Payload) -> None:
+        self.ports, self.payload = ports, payload
+
+    def __del__(self) -> None:
+        if self.payload is not None:
+            self.ports.report_unseen(self.payload)
+
+
+def mark_seen(ref: Ref) -> None:
+    if ref._unseen is not None:
+        ref._unseen.payload = None
+
+
+class References:
+    def __init__(self, ports: Ports, requests: Requests, client: int) -> None:
+        self._ports, self._requests, self._client = ports, requests, client
+        self._shared: weakref.WeakValueDictionary[int, Ref] = weakref.WeakValueDictionary()
+        self.new = requests.new_reference
+
+    def share(self, ref: Ref) -> None:
+        """Tell the controller of a reference that is about to leave this process."""
+        if self._requests.failure is not None:
+            raise ValueError(
+                f"{ref} belongs to a runtime that was shut down, or to the process that this one was "
+                f"forked from. Make the value or the actor again."
+            )
+        if ref._hold is not None:
+            return
+        with self._ports.lock:
+            if ref._hold is None:
+                self.note_held(ref)
+                self._ports.post(messages.Share(ref._id, ref._done, ref._payload))
+                if ref._done:
+                    mark_seen(ref)
+                else:
+                    ref._listen(self.publish)
+
+    def publish(self, ref: Ref) -> None:
+        mark_seen(ref)  # Others may be the ones to look.
+        self._ports.send(messages.Resolve(ref._id, ref._payload))
+
+    def note_held(self, ref: Ref) -> None:
+        """The message that is about to be sent makes this process a holder. Needs the lock."""
+        ref._hold = Hold(self._ports, ref._id, 1)
+        self._shared[ref._id] = ref
+        self._requests.promises += 1
+
+    def adopt(self, id: int) -> Ref:
+        """The reference for an id that was found in a value."""
+        with self._ports.lock:
+            ref = self._shared.get(id)
+            if ref is None:
+                ref = self.new(id)
+                ref._unfetched = True
+                self.note_held(ref)
+                self._ports.post(messages.Hold((id,), self._client))
+            return ref
+
+    def inherit(self, id: int) -> Ref:
+        """The reference for an id that someone has already held in this process's name. Needs the lock."""
+        ref = self._shared.get(id)
+        if ref is None:
+            ref = self._shared[id] = self.new(id)
+            ref._unfetched = True
+        hold = ref._hold = ref._hold or Hold(self._ports, id, 0)
+        hold.times += 1
+        return ref
+
+    def settle(self, ref: Ref, payload: Payload, contained: Contained) -> None:
+        """Give a call's outcome to its reference. Needs the lock."""
+        ref._contained = contained
+        if type(payload) is tuple and payload[0] == RAISED:
+            ref._unseen = UnseenError(self._ports, payload)
+        ref._resolve(payload)
+
+    def receive(self, payload: Payload) -> Contained:
+        """Take over the holds that a worker made for the references in its reply. Needs the lock."""
+        return [self.inherit(id) for id in references_in(payload)] or None
+
+    def fetch(self, refs: Sequence[Ref]) -> None:
+        """Ask for the values of those references that another process resolves."""
+        requests = self._requests
+        with self._ports.lock:
+            wanted = [ref for ref in refs if ref._unfetched]
+            for ref in wanted:
+                ref._unfetched = False
+                if requests.failure is not None:
+                    ref._resolve(requests.failure)
+                else:
+                    requests.expected[ref._id] = ref
+            if wanted:
+                self._ports.send(messages.Fetch(tuple(ref._id for ref in wanted)))
+
+    def cancel(self, ref: Ref, force: bool, recursive: bool) -> None:
+        with self._ports.lock:
+            if ref._call is not None:
+                ref._call.lane.cancel(ref._call, force, recursive)
+            elif not ref._done and ref._hold is not None:
+                self._ports.send(messages.Cancel(ref._id, force, recursive))
+
+    def on_cancel(self, message: messages.Cancel) -> None:
+        ref = self._shared.get(message.object)
+        if ref is not None and ref._call is not None:
+            lane = ref._call.lane
+            lane.cancel(ref._call, message.force and lane.can_force, message.recursive)
