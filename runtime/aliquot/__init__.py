@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from aliquot._api.logging_config import LoggingConfig
     from aliquot._api.objects import cancel, get, put, wait
     from aliquot._api.observing import explain, timeline
-    from aliquot._client.state.streams import ObjectRefGenerator
+    from aliquot._client.shell.generator import ObjectRefGenerator
     from aliquot._core import ObjectRef
     from aliquot._ids import ActorID, JobID, NodeID, PlacementGroupID, TaskID, WorkerID
     from aliquot.actor import get_actor, kill, method
@@ -62,7 +62,7 @@ _HOMES = {
     "_api.logging_config": ("LoggingConfig",),
     "_api.objects": ("cancel", "get", "put", "wait"),
     "_api.observing": ("explain", "timeline"),
-    "_client.state.streams": ("ObjectRefGenerator",),
+    "_client.shell.generator": ("ObjectRefGenerator",),
     "_core": ("ObjectRef",),
     "_ids": ("ActorID", "JobID", "NodeID", "PlacementGroupID", "TaskID", "WorkerID"),
     "actor": ("get_actor", "kill", "method"),

@@ -241,7 +241,7 @@ def test_a_malformed_frame_closes_its_own_connection_and_no_other(runtime, data)
 def test_a_malformed_frame_from_a_caller_costs_the_actor_nothing_but_that_connection(runtime):
     actor = Host.remote()
     pid = get(actor.call.remote(os.getpid))
-    link = current.client().actor_lanes[int(actor._actor_id.hex(), 16)]._link
+    link = current.client().routes.actor_lanes[int(actor._actor_id.hex(), 16)]._link
 
     with socket.fromfd(link.channel.fd, socket.AF_UNIX, socket.SOCK_STREAM) as sock:
         sock.sendall(frame(b"\xc1"))

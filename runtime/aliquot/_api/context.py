@@ -114,7 +114,7 @@ class RuntimeContext:
         actor = _actor()
         if actor is None:
             raise RuntimeError("current_actor is only available inside an actor.")
-        return handles.restore_handle(current.client().objects.adopt(actor.id), actor.interface)
+        return handles.restore_handle(current.client().references.adopt(actor.id), actor.interface)
 
     @property
     def was_current_actor_reconstructed(self) -> bool:

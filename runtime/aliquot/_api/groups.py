@@ -45,12 +45,14 @@ def placement_group(
         raise TypeError(f"name must be a string, not {name!r}.")
     selectors = _check_selectors(bundle_label_selector, len(amounts))
     client = current.client()
-    spec = GroupSpec(client.ids.take(), amounts, strategy, selectors, name or "", lifetime == "detached")
+    spec = GroupSpec(
+        client.requests.ids.take(), amounts, strategy, selectors, name or "", lifetime == "detached"
+    )
     if not name:
-        with client.guard:
+        with client.lock:
             client.send(messages.CreateGroup(0, spec))
-            client.promises += 1
-    elif not client.await_answer(client.request(lambda reply: messages.CreateGroup(reply, spec))):
+            client.requests.promises += 1
+    elif not client.waiting.answer(client.requests.request(lambda reply: messages.CreateGroup(reply, spec))):
         raise ValueError(
             f"A placement group is already named {name!r}. Use get_placement_group(), or another name."
         )

@@ -82,7 +82,7 @@ def init(
             spill = object_spilling_directory or _temp_dir
             node = node_options(num_cpus, num_gpus, _memory, object_store_memory, resources, labels, spill)
             _check_namespace(namespace)
-            session.begin(
+            current.begin(
                 session.Settings(address, node, namespace, runtime_env, _modules(preload), log_to_driver)
             )
             if within is not None:
@@ -98,7 +98,7 @@ def init(
 
 def shutdown() -> None:
     """End this program's tasks, actors and groups, and the runtime if `init` started it."""
-    session.end()
+    current.end()
 
 
 def is_initialized() -> bool:
@@ -137,7 +137,7 @@ def _enter(within: PlacementGroup | str | Sequence[Mapping[str, float]]) -> None
         if not current.client().ask(queries.Enter(int(within.id))):
             raise ValueError(f"within={within!r} was removed, or is of another runtime. Reserve a new group.")
     except BaseException:
-        session.end()
+        current.end()
         raise
 
 

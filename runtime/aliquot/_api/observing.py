@@ -9,7 +9,7 @@ from typing import Any
 from aliquot._api.calls.handles import ActorHandle
 from aliquot._api.options.group import PlacementGroup
 from aliquot._client import current
-from aliquot._client.state.streams import ObjectRefGenerator
+from aliquot._client.shell.generator import ObjectRefGenerator
 from aliquot._core import ObjectRef
 
 # Every worker loads this module and few use it, so `_observe` is imported at the first call.
@@ -26,9 +26,9 @@ def explain(subject: ObjectRef[Any] | ObjectRefGenerator[Any] | ActorHandle[Any]
     if isinstance(subject, ObjectRefGenerator):
         subject = subject.completed()
     if isinstance(subject, ObjectRef):
-        return explanations.of_reference(Observer(subject._objects.client), subject)
+        return explanations.of_reference(Observer(subject._client), subject)
     if isinstance(subject, ActorHandle):
-        client, id = subject._aliquot_ref._objects.client, int(subject._actor_id)
+        client, id = subject._aliquot_ref._client, int(subject._actor_id)
     elif isinstance(subject, PlacementGroup):
         client, id = subject._bound(current.client()), int(subject.id)
     else:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import atexit
 import os
 import select
 import socket
@@ -13,17 +12,14 @@ from contextlib import closing, contextmanager, suppress
 from typing import Any, NamedTuple
 
 from aliquot import __version__, _runtime_env, exceptions
-from aliquot._client import current
 from aliquot._client.client import Client
 from aliquot._client.embedded import EmbeddedAgent
-from aliquot._core import Channel, block_on, encode_message
-from aliquot._wire import local, messages, queries
+from aliquot._core import Channel, encode_message
+from aliquot._wire import local, messages
 from aliquot._wire.specs import JobSpec
 
 LEAVE_SECONDS = 10.0
 ADDRESS_VARIABLES = ("ALIQUOT_ADDRESS", "RAY_ADDRESS")
-
-_embedded: EmbeddedAgent | None = None
 
 
 class Settings(NamedTuple):
@@ -35,9 +31,22 @@ class Settings(NamedTuple):
     log_to_driver: bool = True
 
 
-def begin(settings: Settings) -> Client:
-    """Call with `current.starting` held."""
-    global _embedded
+class Session(NamedTuple):
+    """A driver's client, and the agent that it started, if any."""
+
+    client: Client
+    agent: EmbeddedAgent | None
+
+    def leave(self) -> None:
+        self.client.leave(LEAVE_SECONDS)
+
+    def close(self) -> None:
+        self.client.close()
+        if self.agent is not None:
+            self.agent.wait()
+
+
+def begin(settings: Settings) -> Session:
     if sys.platform != "linux":
         raise OSError(f"aliquot runs on Linux, and this is {sys.platform}. Use a Linux container or machine.")
     job = _describe_job(settings)
@@ -56,10 +65,7 @@ def begin(settings: Settings) -> Client:
         if agent is not None:
             agent.wait()
         raise
-    _embedded, current.context = agent, current.Context(client)
-    atexit.unregister(end)
-    atexit.register(end)
-    return client
+    return Session(client, agent)
 
 
 @contextmanager
@@ -76,25 +82,6 @@ def observe(address: str | None) -> Iterator[Client]:
     finally:
         if guest is not None:
             guest.wait()
-
-
-def end() -> None:
-    global _embedded
-    with current.starting:
-        if current.context is None or current.worker is not None:
-            return
-        client, agent = current.context.client, _embedded
-        try:
-            with client.guard:
-                client.background.run_chores()
-                left = client.ask_later(queries.Leave())
-                client.fail_calls("The runtime was shut down, and its calls, actors and objects with it.")
-            block_on(client.hub, [left], 1, LEAVE_SECONDS, False)  # Workers' last prints come first.
-        finally:
-            current.context = _embedded = None
-            client.close()
-            if agent is not None:
-                agent.wait()
 
 
 def _reach(address: str, job: JobSpec) -> tuple[EmbeddedAgent | None, socket.socket]:

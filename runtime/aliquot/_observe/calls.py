@@ -6,7 +6,7 @@ import heapq
 from collections import Counter
 from typing import Any, NamedTuple
 
-from aliquot._client.state.call_status import Standing
+from aliquot._client.state.call_status import Status
 from aliquot._core import from_units
 from aliquot._observe.observer import Observer
 from aliquot._wire import queries
@@ -82,7 +82,7 @@ def _run_row(run: Run, attempt: int) -> Row:
     }
 
 
-def _waiting_row(call: Standing, job: int, attempt: int) -> Row:
+def _waiting_row(call: Status, job: int, attempt: int) -> Row:
     state = "SUBMITTED_TO_WORKER" if call["worker"] else "PENDING_NODE_ASSIGNMENT"
     row = _row(
         call["id"],

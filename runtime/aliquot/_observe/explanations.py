@@ -4,8 +4,7 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-from aliquot._client.state import call_status
-from aliquot._client.state.call_status import Standing
+from aliquot._client.state.call_status import Status
 from aliquot._core import ObjectRef
 from aliquot._observe.observer import Observer, Running
 from aliquot._wire import queries
@@ -33,7 +32,7 @@ def after_timeout(ref: ObjectRef[Any], timeout: float) -> str:
     if timeout < POLL_SECONDS:
         return "aliquot.explain(ref) says why."
     try:
-        return of_reference(Observer(ref._objects.client, OVERTIME_SECONDS, hurried=True), ref)
+        return of_reference(Observer(ref._client, OVERTIME_SECONDS, hurried=True), ref)
     except (TimeoutError, RayError) as error:
         return str(error)
 
@@ -41,10 +40,10 @@ def after_timeout(ref: ObjectRef[Any], timeout: float) -> str:
 def of_reference(observer: Observer, ref: ObjectRef[Any]) -> str:
     client = observer.client
     client.report_exactly()
-    with client.guard:
+    with client.lock:
         if ref._done:
             return f"{ref} has failed: get() raises its error." if ref._failed else f"{ref} is ready."
-        found = call_status.of_reference(client, ref)
+        found = client.status.of_reference(ref)
     return str(_Trail(observer).follow(found))
 
 
@@ -60,7 +59,7 @@ class _Trail:
         self._visited: set[int] = set()  # Workers.
         self._blocked_for_ever: set[int] = set()
 
-    def follow(self, found: Standing) -> Account:
+    def follow(self, found: Status) -> Account:
         self._steps += 1
         if "elsewhere" not in found:
             return self._call(found)
@@ -89,7 +88,7 @@ class _Trail:
             f"the id {id:016x}", "names nothing that waits: it has finished, or is not of this runtime"
         )
 
-    def _call(self, call: Standing) -> Account:
+    def _call(self, call: Status) -> Account:
         subject = f"the call to {call['name']}" if call["actor"] else f"the task {call['name']}"
         if "source" in call:
             chain = f" through {counted(call['between'], 'more call')}" if call["between"] else ""
@@ -111,7 +110,7 @@ class _Trail:
             return Account(subject, *queued["reason"][:2])
         return Account(subject, "is about to fail")
 
-    def _actor(self, actor: Standing) -> Account:
+    def _actor(self, actor: Status) -> Account:
         subject = f"the actor {actor['name']}"
         if actor["death"]:
             return Account(subject, f"is dead: {actor['death'].partition(' died: ')[2] or actor['death']}")
@@ -152,7 +151,7 @@ class _Trail:
             account = Account(subject, cause, "It moves as soon as another worker is free.")
         return self._and_then(account, worker_id, worker, len(running) == 1)
 
-    def _and_then(self, account: Account, worker_id: int, worker: Standing, only_call: bool) -> Account:
+    def _and_then(self, account: Account, worker_id: int, worker: Status, only_call: bool) -> Account:
         """If the worker is itself blocked in `get` or `wait`, go on to what it waits for."""
         if worker_id in self._blocked_for_ever:
             fix = "The calls wait for each other: return a reference instead of getting its value."
@@ -168,20 +167,20 @@ class _Trail:
         self._blocked_for_ever = self._blocked_for_ever | {worker_id} if for_ever else set()
         return self.follow(awaited).because_of(account.subject, f"{account.cause}, blocked on")
 
-    def _look_at(self, worker_id: int) -> tuple[Standing | None, list[Running]]:
+    def _look_at(self, worker_id: int) -> tuple[Status | None, list[Running]]:
         worker = self._observer.ask(queries.DescribeWorker(worker_id))
         running = self._observer.running([(worker["node"], worker_id)]) if worker else {}
         return worker, running.get(worker_id, [])
 
 
-def _group(group: Standing) -> Account:
+def _group(group: Status) -> Account:
     subject = f"the placement group {group['name']}"
     if group["reason"]:
         return Account(subject, *group["reason"][:2])
     return Account(subject, "was removed" if group["state"] == "REMOVED" else "is reserved")
 
 
-def _where(worker: Standing) -> str:
+def _where(worker: Status) -> str:
     return f"pid {worker['pid']} on {worker['hostname']}"
 
 

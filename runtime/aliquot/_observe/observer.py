@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 from aliquot._client import current, session
 from aliquot._client.client import Client
-from aliquot._core import ObjectRef, block_on
+from aliquot._core import ObjectRef
 from aliquot._wire import queries
 
 CONTROLLER_SECONDS = 30.0
@@ -31,7 +31,7 @@ class Observer:
         self._await([answer], self._patience)
         if not answer._done:
             raise TimeoutError(f"The runtime did not answer within {self._patience:g} seconds.")
-        return self.client.objects.load(answer)
+        return self.client.values.load(answer)
 
     def inquire(self, questions: Mapping[Target, queries.Question]) -> dict[Target, Any]:
         """Ask them all at once. Those that are gone give None, and those that stay silent are left out."""
@@ -40,7 +40,7 @@ class Observer:
             for target, question in questions.items()
         }
         self._await(list(asked.values()), self._informant_patience)
-        return {target: self.client.objects.load(ref) for target, ref in asked.items() if ref._done}
+        return {target: self.client.values.load(ref) for target, ref in asked.items() if ref._done}
 
     def running(self, workers: Iterable[tuple[str, int]]) -> dict[int, list[Running]]:
         """The calls that these workers, each given with its node, are in."""
@@ -59,10 +59,10 @@ class Observer:
         return answer
 
     def _await(self, answers: list[ObjectRef[Any]], seconds: float) -> None:
-        if answers and not block_on(self.client.hub, answers, len(answers), seconds, False):
-            with self.client.guard:
+        if answers and not self.client.waiting.until_done(answers, seconds):
+            with self.client.lock:
                 for answer in answers:
-                    self.client.expected.pop(answer._id, None)
+                    self.client.requests.expected.pop(answer._id, None)
 
 
 @contextmanager

@@ -82,10 +82,10 @@ class ActorHost(Worker):
 
     def exit(self, reason: str) -> None:
         """End the actor for good, even if user code swallows the exception that follows."""
-        with self.client.guard:
+        with self.client.lock:
             if not self.exiting:
                 self.exiting = True
-                self.client.hub.flush()
+                self.client.poller.flush()
                 self._end(reason)
                 self._on_retire(messages.Retire())
 
@@ -103,7 +103,7 @@ class ActorHost(Worker):
 
     def _construct(self) -> bool:
         assert self._birth is not None
-        spec, inputs, unpack = self._birth.spec, self._birth.inputs, self.client.objects.unpack
+        spec, inputs, unpack = self._birth.spec, self._birth.inputs, self.client.values.unpack
         self._birth = None
         label = f"{spec.class_name}.__init__" if Interface(*spec.interface).recorded else ""
         slot = self.board.begin(spec.id, 0, label.encode(errors="replace"))
@@ -120,7 +120,7 @@ class ActorHost(Worker):
         return True
 
     def _serve_in_order(self) -> None:
-        ready, news, wait = self.ready, self.news, self.client.hub.wait
+        ready, news, wait = self.ready, self.news, self.client.poller.wait
         while not self.retiring:
             news.missing = 1
             if ready:
@@ -145,14 +145,14 @@ class ActorHost(Worker):
             groups = {name: EventLoopGroup(self, limit).run_on_thread(name) for name, limit in others.items()}
             self._open({"": main, **groups})
 
-        with self.client.guard:
+        with self.client.lock:
             self._stop_loop = main.stop
             if self.retiring:
                 return
         main.run(begin)
 
     def _open(self, groups: dict[str, Group]) -> None:
-        with self.client.guard:
+        with self.client.lock:
             self._groups = groups
             self.accept(list(self.ready))
             self.ready.clear()
@@ -160,7 +160,7 @@ class ActorHost(Worker):
     def _wait_until(self, condition: Callable[[], bool]) -> None:
         self.news.missing = 1
         while not condition():
-            self.client.hub.wait(self.news)
+            self.client.poller.wait(self.news)
             self.news.missing = 1
 
     def _end(self, reason: str, **attributes: bool) -> None:
@@ -175,7 +175,7 @@ class ActorHost(Worker):
                 hook()
         except Exception:
             traceback.print_exc()
-        with self.client.guard:
+        with self.client.lock:
             for caller in self.callers:
                 caller.targets.clear()  # They hold its methods.
         hook = self.instance = self.main_call = None  # Its __del__ runs now.

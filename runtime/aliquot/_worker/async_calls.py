@@ -40,7 +40,7 @@ class EventLoopGroup:
         self._thread = threading.get_ident()
         asyncio.set_event_loop(self._loop)
         if begin is not None:
-            self._reader = self._worker.client.objects.awaiting().read_on(self._loop)
+            self._reader = self._worker.client.awaiting.read_on(self._loop)
             self._loop.call_soon(begin)
         self._loop.run_forever()
 
@@ -91,7 +91,8 @@ class EventLoopGroup:
                 await self._stream(call, value)
                 value = None
             more_follow = len(self._running) > 1 or bool(self._waiting)
-            is_settled = client.promises == client.promises_fenced and not worker.exiting
+            requests = client.requests
+            is_settled = requests.promises == requests.promises_confirmed and not worker.exiting
             if not (is_settled and call.answer_if_scalar(worker.board, value, more_follow)):
                 frame = worker.result_frame(call, value)
         except (SystemExit, GeneratorExit):
@@ -138,7 +139,7 @@ class EventLoopGroup:
 
     def _flush(self) -> None:
         self._flush_due = False
-        self._worker.client.hub.flush()
+        self._worker.client.poller.flush()
 
 
 async def _asynchronously(items: Any) -> Any:

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 from aliquot._api.calls.functions import RemoteFunction
 from aliquot._client import current
 from aliquot._client.client import Client
-from aliquot._client.shell import submit
-from aliquot._core import Call, ObjectRef, block_on
+from aliquot._client.state.streams import Stream
+from aliquot._core import Call, ObjectRef
 from aliquot._wire import messages
 from aliquot._wire.calls import STREAMING, CallSpec
 from aliquot._wire.specs import TaskSpec
@@ -33,12 +33,12 @@ class _Unsent(NamedTuple):
 
 def leave_unsent_calls(client: Client) -> None:
     while True:  # Calls in flight finish first, or an actor could see the later ones before them.
-        with client.guard:
+        with client.lock:
             in_flight = [completion_of(call) for call in client.links.calls_in_flight()]
             if not in_flight:
                 unsent = _take_unsent(client)
                 break
-        block_on(client.hub, in_flight, len(in_flight), -1, False)
+        client.waiting.until_done(in_flight)
     if unsent:
         options = {
             "num_cpus": 0,
@@ -50,10 +50,10 @@ def leave_unsent_calls(client: Client) -> None:
 
 
 def _take_unsent(client: Client) -> list[_Unsent]:
-    routes: list[tuple[Any, Any]] = list(client.task_lanes.items())
-    routes += [((actor, lane.ordered), lane) for actor, lane in client.actor_lanes.items()]
+    routes: list[tuple[Any, Any]] = list(client.routes.task_lanes.items())
+    routes += [((actor, lane.ordered), lane) for actor, lane in client.routes.actor_lanes.items()]
     unsent = [_describe(route, call) for route, lane in routes for call in lane.give_up_unsent()]
-    for lane in client.task_lanes.values():
+    for lane in client.routes.task_lanes.values():
         lane.report()
     return unsent
 
@@ -80,9 +80,9 @@ def _describe(route: Any, call: Call) -> _Unsent:
 def _take_over(unsent: list[_Unsent]) -> None:
     client = current.client()
     calls = [_remake(client, each) for each in unsent]
-    with client.guard:
+    with client.lock:
         client.post(messages.Promise(tuple(ref._id for each in unsent for ref in each.returns)))
-        client.promises += 1
+        client.requests.promises += 1
         for call, each in zip(calls, unsent, strict=True):
             if each.has_unresolved_inputs:
                 client.inputs.submit(call)
@@ -92,8 +92,12 @@ def _take_over(unsent: list[_Unsent]) -> None:
 
 def _remake(client: Client, unsent: _Unsent) -> Call:
     route, returns = unsent.route, unsent.returns
-    lane = client.task_lane(route) if isinstance(route, TaskSpec) else client.actor_lane(*route, -1)
-    call = Call(unsent.id, client.template(unsent.spec, unsent.retries), lane)
+    lane = (
+        client.routes.task_lane(route)
+        if isinstance(route, TaskSpec)
+        else client.routes.actor_lane(*route, -1)
+    )
+    call = Call(unsent.id, client.routes.template(unsent.spec, unsent.retries), lane)
     call.arguments, call.packed, call.inputs, call.pins = (
         unsent.arguments,
         unsent.packed,
@@ -101,11 +105,10 @@ def _remake(client: Client, unsent: _Unsent) -> Call:
         unsent.pins,
     )
     if unsent.spec.num_returns == STREAMING:  # Its reader is gone; only its end can still be awaited.
-        submit.attach_returns(client, call)
-        call.returns.completed = returns[0]
+        call.returns = Stream(client.references, call, returns[0])
     else:
         call.returns = returns if len(returns) > 1 else returns[0]
     for ref in returns:
         ref._call, ref._unfetched = call, False
-        ref._listen(client.objects.publish)
+        ref._listen(client.references.publish)
     return call

@@ -26,7 +26,8 @@ def main(payload: bytes, fds: list[int]) -> None:
     client = Client(Identity(*fields), arena)
     worker: Worker = (ActorHost if is_actor else TaskHost)(client, Board(board))
     os.close(board)
-    current.context, current.worker, client.host = current.Context(client), worker, worker
+    current.install(client)
+    current.worker = client.waiting.host = worker
     client.start(Channel(control), [])
     client.post(messages.Started(os.getpid()))
     atexit._clear()  # What the fork server registered is not this process's to run.

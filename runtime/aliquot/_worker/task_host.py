@@ -69,7 +69,7 @@ class TaskHost(Worker):
         functions, id = self._functions, target.spec.function_id
         function = functions.pop(id, None)  # In one step, because `unload` runs on any thread.
         if function is None:
-            function = self.client.objects.unpack(target.spec.function)
+            function = self.client.values.unpack(target.spec.function)
         functions[id] = function
         if len(functions) > MOST_FUNCTIONS:
             functions.popitem(last=False)
@@ -101,8 +101,10 @@ class TaskHost(Worker):
         if self.ready or self.retiring:
             return
         if not lease:
-            self.client.hub.wait(self.news)
-        elif self._closed or not (self.client.hub.wait(self.news, self._patience()) or self._is_receiving()):
+            self.client.poller.wait(self.news)
+        elif self._closed or not (
+            self.client.poller.wait(self.news, self._patience()) or self._is_receiving()
+        ):
             self._end_lease(lease)
 
     def _is_receiving(self) -> bool:
@@ -116,7 +118,7 @@ class TaskHost(Worker):
 
     def _drop(self, call: Received) -> None:
         """Its caller takes it back, and may already have sent it here again."""
-        with self.client.guard:
+        with self.client.lock:
             if call.caller.unanswered.get(call.id) is call:
                 del call.caller.unanswered[call.id]
         self._end_lease(call.lease)
@@ -124,10 +126,10 @@ class TaskHost(Worker):
     def _end_lease(self, lease: int, spent: bool = False) -> None:
         if lease != self.lease and not spent:
             return
-        with self.client.guard:
+        with self.client.lock:
             if lease == self.lease:
                 self.lease, self._contended = 0, False
-            self.client.hub.flush()
+            self.client.poller.flush()
             started = self.board.close_lease(lease)
             if started >= 0 or spent:
                 self.client.send(messages.LeaseDone(lease, started, spent))

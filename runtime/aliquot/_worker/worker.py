@@ -11,7 +11,7 @@ from typing import Any
 
 from aliquot._client import current
 from aliquot._client.client import Client
-from aliquot._core import RESULT, Board, Call, ObjectRef, Received, Target, Waiter, block_on, is_scalar
+from aliquot._core import RESULT, Board, Call, ObjectRef, Received, Target, Waiter, is_scalar
 from aliquot._store import errors
 from aliquot._wire import calls, messages
 from aliquot._wire.payloads import RAISED, Payload, cancellation, failure, overflow_of, references_in
@@ -23,7 +23,7 @@ FLUSH_SECONDS = 60.0
 
 
 class Worker:
-    """Handlers run under the guard, on any thread. `serve` runs on the main thread."""
+    """Handlers run under the lock, on any thread. `serve` runs on the main thread."""
 
     quiet_wait: float  # How long a wait in `get` lasts before the controller is told.
 
@@ -74,7 +74,8 @@ class Worker:
                     value = None
             finally:
                 call.returned = True
-            is_settled = client.promises == client.promises_fenced and not self.exiting
+            requests = client.requests
+            is_settled = requests.promises == requests.promises_confirmed and not self.exiting
             if is_settled and call.answer_if_scalar(self.board, value, bool(self.ready)):
                 return
             frame = self.result_frame(call, value)
@@ -86,7 +87,7 @@ class Worker:
 
     def load_and_call(self, call: Received) -> Any:
         target, (_, _, _, arguments, packed, inputs) = call.target, call.frame
-        unpack = self.client.objects.unpack
+        unpack = self.client.values.unpack
         if target.function is None:
             retry_on = unpack(target.spec.retry_on)
             target.retry_on = (Exception,) if retry_on is True else retry_on or ()
@@ -98,11 +99,11 @@ class Worker:
 
     def fill_in(self, args: Iterable[Any], kwargs: dict[str, Any], inputs: Sequence[Any]) -> list[Any]:
         """Put the values of reference arguments in their places, and return the positional ones."""
-        positional, blobs = list(args), self.client.objects.blobs
+        positional, blobs = list(args), self.client.values.blobs
         if blobs.may_be_remote:
             blobs.prefetch(payload for _, payload in inputs)
         for place, payload in inputs:
-            (kwargs if isinstance(place, str) else positional)[place] = self.client.objects.unpack(payload)
+            (kwargs if isinstance(place, str) else positional)[place] = self.client.values.unpack(payload)
         return positional
 
     def result_frame(self, call: Received, value: Any) -> Frame:
@@ -137,9 +138,9 @@ class Worker:
 
     def send(self, call: Received, frame: Frame, more_follow: bool) -> None:
         client = self.client
-        if client.promises > client.promises_fenced or call.hands_over:
+        if client.requests.promises > client.requests.promises_confirmed or call.hands_over:
             # The caller is about to let go of what it passed, and to count on what was held for it.
-            client.fence()
+            client.waiting.barrier()
             more_follow = False  # The journal could repeat it, and holds must be counted once.
         self.board.reply(call.caller.channel, frame, more_follow)
 
@@ -152,7 +153,7 @@ class Worker:
     def cancel(self, call: Received, recursive: bool) -> None:
         call.cancelled = True
         if recursive:
-            for child in self.client.unfinished_calls():
+            for child in self.client.routes.unfinished_calls():
                 if child.parent is call:
                     child.lane.cancel(child, False, True)
         if not call.begun:
@@ -163,7 +164,7 @@ class Worker:
                 action()
 
     def refuse(self, call: Received, cause: Payload) -> None:
-        """Fail a call that has not begun. Needs the guard."""
+        """Fail a call that has not begun. Needs the lock."""
         if call.caller.unanswered.pop(call.id, None) is not None:
             call.caller.channel.send((calls.FAILED, call.id, cause, False))
 
@@ -186,19 +187,22 @@ class Worker:
     def finish_own_calls(self) -> None:
         """Calls that this worker made still need it: it sends them, and passes their results on."""
         while True:
-            with self.client.guard:
-                waiting = [completion_of(call) for call in self.client.unfinished_calls()]
+            with self.client.lock:
+                waiting = [completion_of(call) for call in self.client.routes.unfinished_calls()]
             if not waiting:
                 self.client.report_exactly()  # The worker of a lease that outlives its caller is killed.
                 return
-            block_on(self.client.hub, waiting, len(waiting), -1, False)
+            self.client.waiting.until_done(waiting)
 
     def flush_before_exit(self) -> None:
         """A caller that does not read cannot keep this process, and its GPU, for long."""
         deadline = time.monotonic() + FLUSH_SECONDS
-        while not self.client.hub.flush() and (left := deadline - time.monotonic()) > 0:
+        while not self.client.poller.flush() and (left := deadline - time.monotonic()) > 0:
             poller = select.poll()
-            for channel in (self.client.channel, *(caller.channel for caller in list(self.callers))):
+            for channel in (
+                self.client.connection.channel,
+                *(caller.channel for caller in list(self.callers)),
+            ):
                 if channel.unsent and not channel.ended:
                     poller.register(channel.fd, select.POLLOUT)
             poller.poll(min(left, 0.1) * 1000)
@@ -217,7 +221,7 @@ class Worker:
             del item
             waiter.missing = 1
             while self.is_ahead(call, position + 1):
-                self.block(lambda left: self.client.hub.wait(waiter, left), -1)
+                self.block(lambda left: self.client.poller.wait(waiter, left), -1)
                 waiter.missing = 1
             if call.cancelled:
                 raise KeyboardInterrupt
@@ -225,27 +229,27 @@ class Worker:
     def _hand_over(self, call: Received, values: list[object]) -> list[Payload]:
         """Pack values, and hold the references inside them in the caller's name."""
         client = self.client
-        packed = list(map(client.objects.pack, values))  # All first: a failure must leave nothing held.
+        packed = list(map(client.values.pack, values))  # All first: a failure must leave nothing held.
         if len(values) > 1 and (overflow := overflow_of([payload for payload, _ in packed], "results")):
             raise ValueError(f"{call.target.spec.name} cannot return: {overflow}.")
         payloads = []
         for payload, refs in packed:
             payloads.append(payload)
             if refs:
-                with client.guard:
+                with client.lock:
                     client.post(messages.Hold(references_in(payload), call.caller.client))
-                    client.promises += 1
+                    client.requests.promises += 1
                 call.hands_over = True
         return payloads
 
     def _count_blocked(self, change: int) -> None:
-        with self.client.guard:
+        with self.client.lock:
             self._blocked_threads += change
             if self._blocked_threads == (change > 0):
                 self.on_blocked(change > 0)
 
     def _on_caller(self, message: messages.Caller) -> None:
-        fd = self.client.channel.take_descriptor()
+        fd = self.client.connection.channel.take_descriptor()
         if fd < 0:
             self._hang_up(
                 message.client, "The worker has too many open files. Close some, or raise `ulimit -n`."
@@ -260,7 +264,7 @@ class Worker:
             if caller.channel.fault:
                 self._hang_up(message.client, caller.channel.fault)
 
-        self.client.hub.add(caller.channel, fd, caller.on_frames, on_end)
+        self.client.poller.add(caller.channel, fd, caller.on_frames, on_end)
 
     def _hang_up(self, caller: int, reason: str) -> None:
         """A closed socket alone would leave the caller waiting for news of this worker's death."""
@@ -278,4 +282,5 @@ def _cancelled_frame(call: Received) -> Frame:
 def completion_of(call: Call) -> ObjectRef[Any]:
     if isinstance(call.returns, list):
         return call.returns[0]
+    assert call.returns is not None
     return call.returns if isinstance(call.returns, ObjectRef) else call.returns.completed

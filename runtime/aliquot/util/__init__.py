@@ -81,7 +81,7 @@ def list_named_actors(all_namespaces: bool = False) -> list[Any]:
 def actor_is_alive(actor: Any) -> bool:
     """False once the actor is dead for good. One that is waiting to start, or restarting, is alive."""
     ref = _reference_of(actor, "actor_is_alive")
-    client = ref._objects.client
+    client = ref._client
     if client.failure is not None:
         return False
     found = client.ask(queries.DescribeActor(ref._id))
@@ -91,7 +91,7 @@ def actor_is_alive(actor: Any) -> bool:
 def actor_death(actor: Any) -> ObjectRef[str]:
     """A reference that resolves, to the cause, when the actor dies for good. It is not a handle."""
     ref = _reference_of(actor, "actor_death")
-    return ref._objects.client.ask_later(queries.ActorDeath(ref._id))
+    return ref._client.ask_later(queries.ActorDeath(ref._id))
 
 
 def _reference_of(actor: Any, function: str) -> ObjectRef[Any]:

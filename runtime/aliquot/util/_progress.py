@@ -53,7 +53,7 @@ def progress(refs: Iterable[ObjectRef[T]], description: str = "") -> list[Object
 
 
 def _show(refs: list[ObjectRef[Any]], description: str) -> None:
-    times, client = Counter(refs), refs[0]._objects.client
+    times, client = Counter(refs), refs[0]._client
     bar = _Bar(
         TextColumn("{task.description}", markup=False),
         BarColumn(),
@@ -69,7 +69,7 @@ def _show(refs: list[ObjectRef[Any]], description: str) -> None:
     pending, failed, explain_at = list(times), 0, time.monotonic() + STALL_SECONDS
     with bar:
         while pending:
-            client.block(pending, len(pending), REDRAW_SECONDS, False)
+            client.waiting.block(pending, len(pending), REDRAW_SECONDS, False)
             done: list[ObjectRef[Any]] = []
             before, pending = pending, []
             for ref in before:

@@ -150,13 +150,13 @@ def get_actor(name: str, namespace: str | None = None) -> ActorHandle[Any]:
 def kill(actor: ActorHandle[Any], *, no_restart: bool = True) -> None:
     """Kill an actor and its child processes now, and fail its unfinished calls."""
     ref = handles.reference_of(actor, "kill")
-    client = ref._objects.client
+    client = ref._client
     if client.failure is not None:
         return
-    with client.guard:
-        client.hub.flush()
+    with client.lock:
+        client.poller.flush()
         client.send(messages.KillActor(ref._id, no_restart))
-        lane = client.actor_lanes.get(ref._id)
+        lane = client.routes.actor_lanes.get(ref._id)
         if lane is not None and no_restart:
             lane.refuse(
                 failure("ActorDiedError", f"{actor!r} died: kill() was called on it.", actor_id=ref.hex())
@@ -178,20 +178,19 @@ def _find(name: str, namespace: str | None) -> ActorHandle[Any] | None:
     if not isinstance(name, str) or not isinstance(namespace, str | None):
         raise TypeError(f"An actor's name and namespace must be strings, not {name!r} and {namespace!r}.")
     client = current.client()
-    with client.guard:
+    with client.lock:
         client.background.run_chores()  # A handle that was just dropped takes its name along.
     found = client.ask(queries.NamedActor(name, namespace or client.identity.namespace))
     if found is None:
         return None
-    with client.guard:
-        return handles.restore_handle(client.objects.inherit(found[0]), found[1])
+    with client.lock:
+        return handles.restore_handle(client.references.inherit(found[0]), found[1])
 
 
 def _create(code: _Class, options: Mapping[str, Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     context = current.require()
-    client, objects, name = context.client, context.client.objects, code.target.__name__
-    if client.failure is not None:
-        objects.unpack(client.failure)
+    client, name = context.client, code.target.__name__
+    client.requests.raise_if_failed()
     code.signature.check(args, kwargs)
     request = specs.request_for(name, options, context, is_actor=True)
     is_async = any(each.is_async for each in code.methods.values())
@@ -199,9 +198,9 @@ def _create(code: _Class, options: Mapping[str, Any], args: tuple[Any, ...], kwa
     interface = _interface(code, options, concurrent=is_async or concurrency > 1)
     arguments, inputs = submit.split_inputs(client, args, kwargs)
     for _, input in inputs:
-        objects.share(input)
-    packed, _pins = objects.pack(arguments)  # They must last until the controller has been told.
-    ref: ObjectRef[Any] = ObjectRef(objects, client.ids.take())
+        client.references.share(input)
+    packed, _pins = client.values.pack(arguments)  # They must last until the controller has been told.
+    ref = client.references.new()
     spec = ActorSpec(
         id=ref._id,
         class_name=name,
@@ -247,18 +246,18 @@ def _interface(code: _Class, options: Mapping[str, Any], concurrent: bool) -> me
 
 
 def _register(ref: ObjectRef[Any], spec: ActorSpec, interface: methods.Interface) -> None:
-    client = ref._objects.client
-    with client.guard:
+    client = ref._client
+    with client.lock:
         client.background.run_chores()  # An actor whose handle was just dropped gives up its name and GPU.
-        client.objects.note_held(ref)
+        client.references.note_held(ref)
         handles.lane_of(ref, interface, watch=False)
         if not spec.name:
             client.send(messages.CreateActor(0, spec))
             return
-        created = client.request(lambda reply: messages.CreateActor(reply, spec))
-    if not client.await_answer(created):
-        with client.guard:
-            client.actor_lanes.pop(spec.id, None)
+        created = client.requests.request(lambda reply: messages.CreateActor(reply, spec))
+    if not client.waiting.answer(created):
+        with client.lock:
+            client.routes.actor_lanes.pop(spec.id, None)
         raise ActorAlreadyExistsError(
             f"The name {spec.name!r} is taken in the namespace {spec.namespace!r}. "
             f"Use get_actor(), pass get_if_exists=True, or choose another name."

@@ -19,7 +19,7 @@ class _Captured(list[object]):
         self._client, self._function = client, function
 
     def __del__(self) -> None:
-        self._client.background.defer(partial(self._client.links.unload, self._function))
+        self._client.defer(partial(self._client.links.unload, self._function))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return list, (list(self),)
@@ -37,7 +37,7 @@ class Code:
         """The payload, and the references that its closure and globals hold."""
         packed = self._packed
         if packed is None or packed[0] is not client:
-            payload, refs = client.objects.pack(self.target)
+            payload, refs = client.values.pack(self.target)
             packed = self._packed = (client, payload, _Captured(refs, client, self.id) if refs else ())
         return packed[1:]
 

@@ -10,7 +10,7 @@ from typing import Any, ParamSpec, Protocol, TypeVar, overload
 
 from aliquot._api.calls.actors import ActorClass
 from aliquot._api.calls.functions import RemoteFunction
-from aliquot._client.state.streams import ObjectRefGenerator
+from aliquot._client.shell.generator import ObjectRefGenerator
 from aliquot._core import ObjectRef
 
 P = ParamSpec("P")

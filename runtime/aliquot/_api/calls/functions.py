@@ -138,7 +138,7 @@ class RemoteFunction(Generic[_P, _R]):
             max_calls=max_calls,
             captures_children=request.captures_children,
         )
-        lane = client.task_lane(TaskSpec(request.needs, request.runtime_env, max_calls, retries != 0))
+        lane = client.routes.task_lane(TaskSpec(request.needs, request.runtime_env, max_calls, retries != 0))
         invoker = submit.invoker(client, lane, spec, retries, pins, self._signature)
         self._route = context, invoker
         return invoker

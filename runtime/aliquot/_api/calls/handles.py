@@ -47,9 +47,8 @@ class ActorMethod:
         return ActorMethod, (self._ref, self._interface, self._name, self._options)
 
     def _find_route(self) -> Invoker:
-        client, interface = self._ref._objects.client, self._interface
-        if client.failure is not None:
-            client.objects.unpack(client.failure)
+        client, interface = self._ref._client, self._interface
+        client.requests.raise_if_failed()
         method, signature = methods.decode(interface.class_name, interface.methods)[self._name]
         options = {"enable_task_events": interface.recorded, **method.options, **self._options}
         name = f"{interface.class_name}.{self._name}"
@@ -105,7 +104,7 @@ def restore_handle(ref: ObjectRef[Any], interface: tuple[Any, ...]) -> ActorHand
 
 
 def lane_of(ref: ObjectRef[Any], interface: Interface, watch: bool = True) -> ActorLane:
-    return ref._objects.client.actor_lane(ref._id, interface.ordered, interface.max_pending_calls, watch)
+    return ref._client.routes.actor_lane(ref._id, interface.ordered, interface.max_pending_calls, watch)
 
 
 def reference_of(handle: object, function: str) -> ObjectRef[Any]:

@@ -53,15 +53,15 @@ class PlacementGroup:
     def ready(self) -> ObjectRef[PlacementGroup]:
         """A reference that resolves, to this group, once it is reserved. It fails if the group is removed."""
         client = self._bound(current.client())
-        ready: ObjectRef[PlacementGroup] = ObjectRef(client.objects, client.ids.take())
-        payload, _ = client.objects.pack(PlacementGroup(self.id))
-        with client.guard:
+        ready: ObjectRef[PlacementGroup] = client.references.new()
+        payload, _ = client.values.pack(PlacementGroup(self.id))
+        with client.lock:
             placed = self._ask_placed(client)
             if placed._done:
                 ready._resolve(placed._payload)
             else:
-                client.awaited_groups[ready._id] = int(self.id)
-                ready._listen(lambda done: client.awaited_groups.pop(done._id))
+                client.status.awaited_groups[ready._id] = int(self.id)
+                ready._listen(lambda done: client.status.awaited_groups.pop(done._id))
                 placed._listen(lambda answer: ready._resolve(answer._payload if answer._failed else payload))
         return ready
 
@@ -77,7 +77,7 @@ class PlacementGroup:
             placed = self._await_placed(client, timeout)
             if not placed._done:
                 raise GetTimeoutError(f"{self!r} was not reserved within {timeout} seconds.")
-            client.objects.load(placed)
+            client.values.load(placed)
             places = [
                 place for table in client.ask(queries.GroupTable(int(self.id))) for place in table["places"]
             ]
@@ -86,7 +86,7 @@ class PlacementGroup:
 
     def __reduce__(self) -> tuple[Any, ...]:
         if self._client is not None and self._client.failure is None:
-            self._client.fence()  # The receiver may use it before our own message about it has arrived.
+            self._client.waiting.barrier()  # Or the receiver could use it before the controller has it.
         return PlacementGroup, (self.id,)
 
     def __eq__(self, other: object) -> bool:
@@ -112,7 +112,7 @@ class PlacementGroup:
 
     def _await_placed(self, client: Client, timeout: float | None) -> ObjectRef[Any]:
         placed = self._ask_placed(client)
-        if not client.block([placed], 1, -1 if timeout is None else max(timeout, 0), False):
+        if not client.waiting.block([placed], 1, -1 if timeout is None else max(timeout, 0), False):
             client.ask(queries.Barrier())  # However short the time, a group that is reserved already says so.
         return placed
 

@@ -83,7 +83,7 @@ def call_spec(name: str, options: Mapping[str, Any], is_generator: bool, client:
     return CallSpec(
         name=options.get("name") or name,
         num_returns=STREAMING if count == "streaming" else count,
-        retry_on=client.objects.pack(retry_on)[0],
+        retry_on=client.values.pack(retry_on)[0],
         stream_ahead=EVERYTHING if ahead < 0 else ahead,
         concurrency_group=options.get("concurrency_group", ""),
         recorded=options.get("enable_task_events", True),
