@@ -1,4 +1,5 @@
 import signal
+import uuid
 
 import pytest
 
@@ -13,6 +14,7 @@ def _clean_environment():
     with pytest.MonkeyPatch.context() as patch:
         for name in ("RAY_ADDRESS", "ALIQUOT_ADDRESS", "OMP_NUM_THREADS", "SLURM_JOB_ID"):
             patch.delenv(name, raising=False)
+        patch.setenv("ALIQUOT_SCOPE", uuid.uuid4().hex)  # Neither find nor stop anyone else's clusters.
         yield
 
 

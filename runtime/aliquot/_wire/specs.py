@@ -18,6 +18,9 @@ class NodeSpec(NamedTuple):
     devices: tuple[tuple[str, str | None, str | None], ...]  # Id, UUID and model.
     head: bool
     guest: bool = False  # It only serves a driver on a machine outside the cluster, and is not in the ledger.
+    name: str = ""  # What the user called it, if anything.
+    dashboard_url: str = ""  # Where a head serves the dashboard and takes jobs.
+    metrics_port: int = 0
 
 
 class JobSpec(NamedTuple):
@@ -38,6 +41,7 @@ class JobSpec(NamedTuple):
     pid: int = 0  # These three only describe the driver, in listings.
     entrypoint: str = ""
     submission_id: str = ""
+    metadata: tuple[tuple[str, str], ...] = ()  # From `JobConfig`.
 
 
 class Needs(NamedTuple):

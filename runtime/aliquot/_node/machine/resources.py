@@ -22,6 +22,7 @@ class NodeOptions(NamedTuple):
     resources: Mapping[str, Any] = {}
     labels: Mapping[str, str] = {}
     spill_directory: str | None = None
+    name: str = ""
 
 
 class Offer(NamedTuple):
@@ -57,5 +58,6 @@ def survey(options: NodeOptions, host: str, address: str, head: bool) -> Offer:
         {**labels, **options.labels},
         tuple((device.id, device.uuid, device.model) for device in inventory.devices),
         head,
+        name=options.name,
     )
     return Offer(spec, inventory, store)
