@@ -91,7 +91,7 @@ class FakeNvml:
         return self._supported(handle.get("name"))
 
     def nvmlDeviceGetMemoryInfo(self, handle):
-        return SimpleNamespace(total=handle["memory"], used=handle.get("used", 0))
+        return SimpleNamespace(total=self._supported(handle["memory"]), used=handle.get("used", 0))
 
     def nvmlDeviceGetUtilizationRates(self, handle):
         return SimpleNamespace(gpu=self._supported(handle.get("utilization", 0)))

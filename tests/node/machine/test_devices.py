@@ -2,6 +2,7 @@ import os
 import subprocess
 import sys
 
+import psutil
 import pytest
 
 from aliquot._node.machine import gpu_drivers
@@ -145,12 +146,50 @@ def test_each_mig_instance_is_a_device_under_its_name(install):
     assert detect_devices(None, {CUDA: f"MIG-{cards[0]['uuid']}/1/0"}).devices[0].model == "H100"
 
 
-def test_a_broken_driver_is_a_warning(install):
+@pytest.mark.parametrize("environ", [{}, {CUDA: "0,1"}])
+def test_under_a_broken_driver_a_node_offers_no_gpu_and_refuses_to_make_logical_ones(install, environ):
     install(gpus(2), FakeNvml.NVML_ERROR_LIB_RM_VERSION_MISMATCH)
-    inventory = detect_devices(None, {})
+    inventory = detect_devices(None, environ)
 
     assert inventory.devices == ()
     assert "NVML error 18" in inventory.warnings[0]
+    assert detect_devices(0, environ).warnings == ()
+    with pytest.raises(ValueError, match="num_gpus=2, but NVIDIA's driver does not answer"):
+        detect_devices(2, environ)
+
+
+@pytest.mark.parametrize("environ", [{}, {CUDA: "0,1,2"}])
+@pytest.mark.parametrize("count", [None, 3])
+@pytest.mark.parametrize(("state", "cause"), [({"lost": True}, "cannot reach it"), ({"mig": []}, "MIG mode")])
+def test_an_unusable_card_is_left_out_and_the_others_go_by_uuid(install, environ, count, state, cause):
+    cards = install([gpu(0), gpu(1, **state), gpu(2)])
+    inventory = detect_devices(count, environ)
+
+    assert ids(inventory) == [cards[0]["uuid"], cards[2]["uuid"]]
+    assert inventory.from_list
+    assert ["GPU 1 gets no work" in text and cause in text for text in inventory.warnings] == [True]
+
+
+def test_a_hidden_driver_on_wsl_is_a_warning(monkeypatch):
+    monkeypatch.setattr(gpu_drivers, "is_hidden_on_wsl", lambda: True)
+
+    assert "/usr/lib/wsl/lib" in detect_devices(None, {}).warnings[0]
+
+
+def test_mixed_cards_are_a_warning(install):
+    install([gpu(0, "Tesla T4", 16 * GIB), gpu(1)])
+
+    assert "several models (T4, H100)" in detect_devices(None, {}).warnings[0]
+    assert detect_devices(1, {}).warnings == ()
+
+
+def test_a_gpu_without_memory_of_its_own_has_the_hosts_and_keeps_its_other_figures(install):
+    install([gpu(0, "NVIDIA GB10", None, utilization=40, processes=[[7, GIB]])])
+    inventory = detect_devices(None, {})
+    (load,) = DeviceMonitor(inventory).sample()
+
+    assert inventory.devices[0].memory == load["memory_total"] == psutil.virtual_memory().total
+    assert (load["utilization"], load["processes"]) == (40, {7: GIB})
 
 
 @pytest.mark.parametrize(

@@ -47,20 +47,41 @@ def detect_devices(num_gpus: int | None, environ: Mapping[str, str]) -> Inventor
     try:
         nvidia = gpu_drivers.nvidia_cards()
     except DriverError as error:
+        if not gpu_drivers.amd_cards():
+            return _without_driver(error, wanted)
         nvidia = None
-        warnings.append(f"NVIDIA's driver does not answer ({error}), so no GPU was detected. Try nvidia-smi.")
+    if nvidia is None and gpu_drivers.is_hidden_on_wsl():
+        warnings.append(
+            "NVML finds no driver, though WSL offers one. Remove NVIDIA's Linux driver packages, "
+            "or put /usr/lib/wsl/lib first in LD_LIBRARY_PATH."
+        )
     amd = None if nvidia else gpu_drivers.amd_cards()
     variable = CUDA if nvidia else _id_variable(environ, has_amd=bool(amd))
     cards = nvidia or amd or []
     listed = ("", []) if wanted == 0 else _visible_list(variable, environ, warnings)
     if listed is None:
-        devices, named = _number(cards, wanted, warnings)
+        devices, from_list = _number(cards, wanted, warnings)
         env = {"CUDA_DEVICE_ORDER": "PCI_BUS_ID"} if nvidia else {}
-        return Inventory(tuple(devices), named, env, tuple(warnings), variable)
-    # Unless told otherwise CUDA numbers the fastest first, which only equal cards keep in PCI order.
-    ordered = not nvidia or environ.get("CUDA_DEVICE_ORDER") == "PCI_BUS_ID" or _all_alike(cards)
-    devices = _look_up(*listed, cards, wanted, ordered, warnings)
-    return Inventory(tuple(devices), bool(listed[0]), {}, tuple(warnings), variable)
+    else:
+        # Unless told otherwise CUDA numbers the fastest first, which only equal cards keep in PCI order.
+        ordered = not nvidia or environ.get("CUDA_DEVICE_ORDER") == "PCI_BUS_ID" or _all_alike(cards)
+        devices, from_list, env = _look_up(*listed, cards, wanted, ordered, warnings), bool(listed[0]), {}
+    if len(models := dict.fromkeys(device.model for device in devices if device.model)) > 1:
+        warnings.append(
+            f"This node has GPUs of several models ({', '.join(models)}), and work may get any of them. "
+            f"To use one model only, list its GPUs in {variable}."
+        )
+    return Inventory(tuple(devices), from_list, env, tuple(warnings), variable)
+
+
+def _without_driver(error: DriverError, wanted: int | None) -> Inventory:
+    """The real GPUs are unusable, and logical ones in their place would take work that then fails."""
+    problem = f"NVIDIA's driver does not answer ({error})"
+    advice = "Check it with nvidia-smi; after a driver upgrade, reboot"
+    if wanted:
+        raise ValueError(f"num_gpus={wanted}, but {problem}. {advice}. To run without GPUs, give num_gpus=0.")
+    warnings = (f"{problem}, so this node offers no GPU. {advice}.",) if wanted is None else ()
+    return Inventory((), False, {}, warnings)
 
 
 def device_environment(inventory: Inventory, positions: Sequence[int]) -> dict[str, str | None]:
@@ -136,9 +157,12 @@ def _repeated(setting: str, device: str) -> ValueError:
 
 def _number(cards: list[Card], wanted: int | None, warnings: list[str]) -> tuple[list[Device], bool]:
     """Give ids to the devices of a machine with no list. Also say whether they are names."""
-    named = any(card.instances for card in cards)  # No index reaches a MIG instance.
-    units = [unit for card in cards for unit in card.instances or (card,)]
-    count = len(units) if wanted is None else wanted
+    faults = [_left_out(str(index), card) for index, card in enumerate(cards) if card.fault]
+    warnings += faults
+    # No index reaches a MIG instance, and CUDA may or may not count a card that it cannot use.
+    named = bool(faults) or any(card.instances for card in cards)
+    units = [unit for card in cards if not card.fault for unit in card.instances or (card,)]
+    count = len(units) if wanted is None else min(wanted, len(units)) if faults else wanted
     if 0 < len(units) < count:
         warnings.append(
             f"num_gpus={count}, but this machine has {len(units)} GPU(s). The other {count - len(units)} "
@@ -149,6 +173,10 @@ def _number(cards: list[Card], wanted: int | None, warnings: list[str]) -> tuple
     return [
         Device(id, unit.uuid, unit.model, unit.memory) for id, unit in zip(ids, units, strict=True)
     ], named
+
+
+def _left_out(id: str, card: Card) -> str:
+    return f"GPU {id} gets no work, because {card.fault}. Check it with nvidia-smi."
 
 
 def _look_up(
@@ -168,8 +196,13 @@ def _look_up(
             if wanted is None:
                 break
             card = _UNKNOWN
+        if card.fault:
+            warnings.append(_left_out(id, card))
+            continue
         if card.uuid and any(device.uuid == card.uuid for device in devices):
             raise _repeated(setting, card.uuid)
+        if card.uuid and id.isdigit() and any(other.fault for other in cards):
+            id = card.uuid
         devices.append(Device(id, card.uuid, card.model, card.memory))
     return devices
 
@@ -186,7 +219,7 @@ def _find(id: str, cards: list[Card], ordered: bool) -> Card | None:
 
 
 def _all_alike(cards: list[Card]) -> bool:
-    return len({(card.model, card.memory) for card in cards}) == 1
+    return len({(card.model, card.memory) for card in cards if card.uuid}) <= 1
 
 
 class DeviceMonitor:
@@ -211,14 +244,14 @@ class DeviceMonitor:
     def _sample(self, uuid: str) -> dict[str, Any] | None:
         nvml = self._nvml
         handle = ask(nvml, nvml.nvmlDeviceGetHandleByUUID, uuid)
-        memory = None if handle is None else ask(nvml, nvml.nvmlDeviceGetMemoryInfo, handle)
+        memory = None if handle is None else gpu_drivers.memory_of(nvml, handle)
         if memory is None:
             return None
         rates = ask(nvml, nvml.nvmlDeviceGetUtilizationRates, handle)
         processes = ask(nvml, nvml.nvmlDeviceGetComputeRunningProcesses, handle) or ()
         return {
-            "memory_used": memory.used,
-            "memory_total": memory.total,
+            "memory_used": memory[0],
+            "memory_total": memory[1],
             "utilization": rates.gpu if rates else None,
             "processes": {process.pid: process.usedGpuMemory or 0 for process in processes},
         }

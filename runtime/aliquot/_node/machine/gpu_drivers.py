@@ -7,10 +7,11 @@ import re
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
-_NVIDIA_FILES = ("/proc/driver/nvidia/version", "/dev/nvidiactl", "/dev/dxg")  # The last is WSL's.
+_WSL_DEVICE = "/dev/dxg"
+_NVIDIA_FILES = ("/proc/driver/nvidia/version", "/dev/nvidiactl", _WSL_DEVICE)
 _BRANDS = {"NVIDIA", "Tesla", "GeForce", "Quadro", "GRID"}
 
 
@@ -22,6 +23,7 @@ class Card:
     model: str | None
     memory: int | None
     instances: tuple[Card, ...] = ()
+    fault: str | None = None  # Why no work can run on it.
 
 
 class DriverError(Exception):
@@ -59,32 +61,56 @@ def nvidia_cards() -> list[Card] | None:
     if nvml is None:
         return None
     try:
-        count = nvml.nvmlDeviceGetCount()
-        return [_describe(nvml, nvml.nvmlDeviceGetHandleByIndex(index)) for index in range(count)]
+        return [_card_at(nvml, index) for index in range(nvml.nvmlDeviceGetCount())]
     except nvml.NVMLError as error:
         raise DriverError(str(error)) from error
     finally:
         ask(nvml, nvml.nvmlShutdown)
 
 
-def _describe(nvml: Any, handle: Any, parent_model: str | None = None) -> Card:
-    model = parent_model or short_model(ask(nvml, nvml.nvmlDeviceGetName, handle) or "")
-    memory = ask(nvml, nvml.nvmlDeviceGetMemoryInfo, handle)
-    instances = () if parent_model else _mig_instances(nvml, handle)
-    return Card(
-        ask(nvml, nvml.nvmlDeviceGetUUID, handle),
-        model,
-        memory.total if memory else None,
-        tuple(_describe(nvml, instance, model) for instance in instances),
+def is_hidden_on_wsl() -> bool:
+    """Whether WSL has NVIDIA's library. NVML finds no driver there if a Linux driver's copy comes first."""
+    return os.path.exists(_WSL_DEVICE) and os.path.exists("/usr/lib/wsl/lib/libnvidia-ml.so.1")
+
+
+def _card_at(nvml: Any, index: int) -> Card:
+    try:
+        handle = nvml.nvmlDeviceGetHandleByIndex(index)
+        card = _describe(nvml, handle, short_model(ask(nvml, nvml.nvmlDeviceGetName, handle) or ""))
+        mode = ask(nvml, nvml.nvmlDeviceGetMigMode, handle)
+        if not mode or mode[0] != nvml.NVML_DEVICE_MIG_ENABLE:
+            return card
+        instances = tuple(_describe(nvml, instance, card.model) for instance in _mig_instances(nvml, handle))
+    except nvml.NVMLError as error:
+        return Card(None, None, None, fault=f"the driver cannot reach it ({error})")
+    return replace(
+        card, instances=instances, fault=None if instances else "it is in MIG mode with no instance"
     )
 
 
+def _describe(nvml: Any, handle: Any, model: str | None) -> Card:
+    memory = memory_of(nvml, handle)
+    return Card(ask(nvml, nvml.nvmlDeviceGetUUID, handle), model, memory and memory[1])
+
+
+def memory_of(nvml: Any, handle: Any) -> tuple[int, int] | None:
+    """Return the bytes used and in all. A GPU that shares the host's memory, as GB10 does, has no figures."""
+    try:
+        memory = nvml.nvmlDeviceGetMemoryInfo(handle)
+    except nvml.NVMLError as error:
+        if error.value != nvml.NVML_ERROR_NOT_SUPPORTED:
+            return None
+        import psutil
+
+        host = psutil.virtual_memory()
+        return host.total - host.available, host.total
+    return memory.used, memory.total
+
+
 def _mig_instances(nvml: Any, handle: Any) -> Iterator[Any]:
-    mode = ask(nvml, nvml.nvmlDeviceGetMigMode, handle)
-    if mode and mode[0] == nvml.NVML_DEVICE_MIG_ENABLE:
-        for index in range(nvml.nvmlDeviceGetMaxMigDeviceCount(handle)):
-            if (instance := ask(nvml, nvml.nvmlDeviceGetMigDeviceHandleByIndex, handle, index)) is not None:
-                yield instance
+    for index in range(nvml.nvmlDeviceGetMaxMigDeviceCount(handle)):
+        if (instance := ask(nvml, nvml.nvmlDeviceGetMigDeviceHandleByIndex, handle, index)) is not None:
+            yield instance
 
 
 def short_model(name: str) -> str | None:
