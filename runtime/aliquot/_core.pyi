@@ -457,12 +457,14 @@ def punch_hole(fd: int, offset: int, size: int) -> bool:
 
 # The autoscaler's search. `autoscaler._packing.problem` names the fields of these tuples.
 
-_Room = tuple[tuple[int, ...], int, tuple[int, ...]]
+_Capacity = tuple[tuple[int, ...], int, tuple[int, ...]]
 _Item = tuple[tuple[int, ...], int, tuple[int, ...], object]
 _Contents = tuple[tuple[int, int], ...]
 
-def take_from_room(room: _Room, item: _Item, most: int) -> tuple[int, tuple[int, ...], int, tuple[int, ...]]:
-    """Put up to `most` of the item into the room. Return how many went in, and the fields of what is left."""
+def take_from_capacity(
+    free: _Capacity, item: _Item, most: int
+) -> tuple[int, tuple[int, ...], int, tuple[int, ...]]:
+    """Put up to `most` of the item onto the node. Return how many went in, and the fields of what is left."""
 
 class LoadSearch:
     """Randomised, but the same calls give the same answers."""
@@ -470,9 +472,9 @@ class LoadSearch:
     work: Final[int]  # Done so far. A unit takes about 15 ns, but no clock is read.
 
     def __init__(
-        self, items: Sequence[_Item], rooms: Sequence[_Room], guests: Sequence[Sequence[int]]
+        self, items: Sequence[_Item], capacities: Sequence[_Capacity], guests: Sequence[Sequence[int]]
     ) -> None:
-        """A bin is a position in `rooms`, and `guests` lists the items that each may hold."""
+        """A bin is a position in `capacities`, and `guests` lists the items that each may hold."""
 
     def enrich(
         self,
