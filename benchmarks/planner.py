@@ -25,7 +25,7 @@ from planner_bound import SLACK, Prover
 from aliquot._core import WHOLE
 from aliquot.autoscaler import sdk
 from aliquot.autoscaler._config import node_types_from
-from aliquot.autoscaler._encoding import problem_of
+from aliquot.autoscaler._encoding import _Encoder, _Piece
 from aliquot.autoscaler._packing import best_packing
 from aliquot.autoscaler._packing.greedy import best_fit_decreasing
 from aliquot.autoscaler._planner import offers_for
@@ -95,6 +95,12 @@ def draw(requests, size, seed, node_types):
 
 def cost_of(counts, node_types):
     return sum(node_types[name]["cost"] * count for name, count in counts.items())
+
+
+def problem_of(offers, requests):
+    """The problem that the planner solves for an empty cluster. Its items are the requests, in order."""
+    pieces = Counter({_Piece((request,)): count for request, count in requests.items()})
+    return _Encoder(pieces, ()).problem((), offers)
 
 
 def measure(bundles, node_types, ray_plan):

@@ -9,7 +9,7 @@ cdef struct PlanEntry:
 
 cdef struct PlanLoad:
     size_t bin
-    PlanRoom room
+    PlanCapacity free
     vector[PlanEntry] entries  # In the order of their arrival, which decides their devices.
 
 cdef double NOISE = 0.3  # On each request's merit, so that fills differ.
@@ -19,7 +19,7 @@ cdef double NOISE = 0.3  # On each request's merit, so that fills differ.
 @cython.auto_pickle(False)
 cdef class LoadSearch:
     cdef vector[PlanItem] items
-    cdef vector[PlanRoom] rooms  # By bin, like `guests`.
+    cdef vector[PlanCapacity] capacities  # By bin, like `guests`.
     cdef vector[vector[size_t]] guests  # Ascending by GPUs.
     cdef vector[double] prices  # By item, like `spare`.
     cdef vector[int64_t] spare  # How many are not in the load at hand.
@@ -28,18 +28,18 @@ cdef class LoadSearch:
     cdef vector[size_t] fitting  # These three are scratch.
     cdef vector[double] weights, scarcity
 
-    def __init__(self, items, rooms, guests):
+    def __init__(self, items, capacities, guests):
         cdef size_t at, item
         self.items.resize(len(items))
-        self.rooms.resize(len(rooms))
-        self.guests.resize(len(rooms))
+        self.capacities.resize(len(capacities))
+        self.guests.resize(len(capacities))
         for at in range(self.items.size()):
             read_item(items[at], &self.items[at])
-        for at in range(self.rooms.size()):
-            read_room(rooms[at], &self.rooms[at])
+        for at in range(self.capacities.size()):
+            read_capacity(capacities[at], &self.capacities[at])
             self.guests[at] = sorted(guests[at], key=lambda guest: self.items.at(guest).gpu)
             for item in range(self.items.size()):
-                check_resources(&self.rooms[at], &self.items[item])
+                check_resources(&self.capacities[at], &self.items[item])
 
     def enrich(self, starts, prices, counts, int steps):
         cdef PlanLoad load, trial
@@ -50,7 +50,7 @@ cdef class LoadSearch:
         self.prices, self.spare = prices, counts
         found = []
         for bin, contents in starts:
-            load.bin, load.room = bin, self.rooms.at(bin)
+            load.bin, load.free = bin, self.capacities.at(bin)
             load.entries.clear()
             for item, count in sorted(contents, key=lambda entry: -self.items.at(entry[0]).gpu):
                 self.add(&load, item, min(count, self.spare[item]))
@@ -68,7 +68,7 @@ cdef class LoadSearch:
         return found
 
     cdef int64_t add(self, PlanLoad* load, size_t item, int64_t most) except -1:
-        cdef int64_t count = take_items(&load.room, &self.items[item], most)
+        cdef int64_t count = take_items(&load.free, &self.items[item], most)
         if count:
             self.spare[item] -= count
             load.entries.push_back(PlanEntry(item, count))
@@ -81,12 +81,12 @@ cdef class LoadSearch:
         self.shift_spare(load, 1)
         for at in range(1 + self.below(3 if self.below(8) else size) if size else 0):
             load.entries[self.below(size)].count = 0
-        load.room = self.rooms[load.bin]
+        load.free = self.capacities[load.bin]
         self.work += 8 + 4 * size
         for at in range(size):
             entry = load.entries[at]
             if entry.count:
-                entry.count = take_items(&load.room, &self.items[entry.item], entry.count)
+                entry.count = take_items(&load.free, &self.items[entry.item], entry.count)
                 self.spare[entry.item] -= entry.count
                 load.entries[kept] = entry
                 kept += entry.count > 0
@@ -101,41 +101,41 @@ cdef class LoadSearch:
         cdef int64_t most
         # Greed favours a high price over a good ratio. Most fills have little.
         cdef double greed = 3 * self.chance() * self.chance() * self.chance()
-        self.weights.resize(load.room.amounts.size() + 1)
+        self.weights.resize(load.free.amounts.size() + 1)
         for at in range(self.weights.size()):
             self.weights[at] = self.chance() * self.chance() + 0.01
-        while self.keep_fitting(candidates, &load.room):
+        while self.keep_fitting(candidates, &load.free):
             candidates = &self.fitting
-            pick = self.best_buy(&load.room, greed)
+            pick = self.best_buy(&load.free, greed)
             item = self.fitting[pick]
             # Small requests go in many at a time, so that a fill stays short.
-            most = most_by_sums(&load.room, &self.items[item], self.spare[item])
+            most = most_by_sums(&load.free, &self.items[item], self.spare[item])
             if not self.add(load, item, max(most // 4, <int64_t>1)):
                 self.fitting.erase(self.fitting.begin() + pick)
         return 0
 
-    cdef bint keep_fitting(self, const vector[size_t]* candidates, const PlanRoom* room) except -1:
+    cdef bint keep_fitting(self, const vector[size_t]* candidates, const PlanCapacity* free) except -1:
         cdef size_t at, item, kept = 0
-        cdef int64_t gpu = room_gpu(room)
+        cdef int64_t gpu = free_gpu(free)
         self.fitting.resize(candidates.size())
         for at in range(candidates.size()):
             item = self.fitting[kept] = candidates[0][at]
             if self.items[item].gpu > gpu:
                 break
-            kept += (self.spare[item] > 0) & (self.prices[item] > 0) & room_may_fit(room, &self.items[item])
+            kept += (self.spare[item] > 0) & (self.prices[item] > 0) & may_fit(free, &self.items[item])
         self.fitting.resize(kept)
         self.work += 8 + kept  # Adding a request costs about as much as weighing eight.
         return kept > 0
 
     @cython.cdivision(True)
-    cdef size_t best_buy(self, const PlanRoom* room, double greed) except? 0:
-        cdef size_t at, resource, best = 0, resources = room.amounts.size()
+    cdef size_t best_buy(self, const PlanCapacity* free, double greed) except? 0:
+        cdef size_t at, resource, best = 0, resources = free.amounts.size()
         cdef double burden, merit, best_merit = -1
         cdef const PlanItem* item
         self.scarcity = self.weights
         for resource in range(resources):
-            self.scarcity[resource] /= room.amounts[resource] + 1.0
-        self.scarcity[resources] /= room_gpu(room) + 1.0
+            self.scarcity[resource] /= free.amounts[resource] + 1.0
+        self.scarcity[resources] /= free_gpu(free) + 1.0
         for at in range(self.fitting.size()):
             item = &self.items[self.fitting[at]]
             burden = greed + item.gpu * self.scarcity[resources] + 1e-12

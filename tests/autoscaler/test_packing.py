@@ -9,7 +9,7 @@ from itertools import pairwise
 import pytest
 
 from aliquot._core import WHOLE, Ledger
-from aliquot.autoscaler._encoding import problem_of
+from aliquot.autoscaler._encoding import _Encoder, _Piece
 from aliquot.autoscaler._packing import best_packing, pack
 from aliquot.autoscaler._packing.coarsen import coarsen
 from aliquot.autoscaler._packing.greedy import best_fit_decreasing
@@ -17,6 +17,12 @@ from aliquot.autoscaler._planner import offers_for
 from tests.autoscaler.world import group, node, node_type, plan, request
 
 SHARES = [0, 0.2, 0.25, 0.3, 0.45, 0.5, 0.6, 0.7, 1, 1, 2]
+
+
+def problem_of(offers, requests):
+    """The problem that the planner solves for an empty cluster. Its items are the requests, in order."""
+    pieces = Counter({_Piece((request,)): count for request, count in requests.items()})
+    return _Encoder(pieces, ()).problem((), offers)
 
 
 def random_case(seed, size):

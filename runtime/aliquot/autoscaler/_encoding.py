@@ -8,7 +8,7 @@ from typing import NamedTuple
 from aliquot._core import WHOLE
 from aliquot._labels import matches
 from aliquot.autoscaler._packing import pack
-from aliquot.autoscaler._packing.problem import Bin, Item, Problem, Room, take
+from aliquot.autoscaler._packing.problem import Bin, Capacity, Item, Problem, take
 from aliquot.autoscaler._state import Group, Node, NodeType, Request
 
 Selector = tuple[tuple[str, str], ...]
@@ -37,7 +37,7 @@ class _Piece(NamedTuple):
 def fit(
     nodes: Iterable[Node], offers: Sequence[Offer], requests: Mapping[Request, int], groups: Sequence[Group]
 ) -> Fit:
-    """The cheapest nodes to add so that the free room holds as much of the demand as it can."""
+    """The cheapest nodes to add so that the free capacity holds as much of the demand as it can."""
     grouped = Counter(piece for group in groups for piece in _pieces(group))
     pieces = Counter({_Piece((request,)): count for request, count in requests.items()}) + grouped
     if not pieces:
@@ -50,12 +50,6 @@ def fit(
         unplaced[piece.requests[0]] += min(count, wanted - grouped[piece])
         groups_fit &= wanted - count >= grouped[piece]
     return Fit(+launch, +unplaced, groups_fit)
-
-
-def problem_of(offers: Sequence[Offer], requests: Mapping[Request, int]) -> Problem:
-    """The problem that `fit` solves for an empty cluster. Its items are the requests, in order."""
-    pieces = Counter({_Piece((request,)): count for request, count in requests.items()})
-    return _Encoder(pieces, ()).problem((), offers)
 
 
 def _pieces(group: Group) -> list[_Piece]:
@@ -88,25 +82,25 @@ class _Encoder:
         owned = Counter(map(self._describe, nodes))
         candidates = [
             *((*self._describe(kind.node()), kind.cost, min(limit, total)) for kind, limit in offers),
-            *((room, met, 0.0, count) for (room, met), count in sorted(owned.items())),
+            *((free, met, 0.0, count) for (free, met), count in sorted(owned.items())),
         ]
         bins: list[Bin] = []
         hosts: list[list[int]] = [[] for _ in items]
         unchecked: dict[frozenset[Selector], list[int]] = {need: [] for need in needs}
-        for room, met, cost, limit in candidates:
+        for free, met, cost, limit in candidates:
             allowed = {need for need in unchecked if need.issubset(met)}
             if cost or len(items) * len(candidates) <= _MOST_CHECKS:
                 lists = [
                     hosts[at]
                     for at, item in enumerate(items)
-                    if needs[at] in allowed and take(room, item, 1)[0]
+                    if needs[at] in allowed and take(free, item, 1)[0]
                 ]
             else:
                 lists = [unchecked[need] for need in allowed]
             for found in lists:
                 found.append(len(bins))
             if lists or cost:
-                bins.append(Bin(room, cost, limit))
+                bins.append(Bin(free, cost, limit))
         join = cache(lambda need, found: frozenset([*found, *unchecked[need]]))
         hosted = (item._replace(hosts=join(needs[at], tuple(hosts[at]))) for at, item in enumerate(items))
         return Problem(tuple(hosted), tuple(self._pieces.values()), tuple(bins))
@@ -119,9 +113,9 @@ class _Encoder:
         shares = tuple(gpu for gpu in gpus if gpu < WHOLE)
         return Item(tuple(amounts), sum(gpu // WHOLE for gpu in gpus), shares, frozenset())
 
-    def _describe(self, node: Node) -> tuple[Room, tuple[Selector, ...]]:
-        """A node's room and the selectors that it meets. Nothing else about it matters."""
+    def _describe(self, node: Node) -> tuple[Capacity, tuple[Selector, ...]]:
+        """What a node has free, and the selectors that it meets. Nothing else about it matters."""
         amounts = (*(node.free.get(name, 0) for name in self._names), *self._spread.values())
         partial = tuple(sorted(free for free in node.device_free if 0 < free < WHOLE))
         met = sorted(selector for selector in self._selectors if matches(dict(selector), node.labels))
-        return Room(amounts, node.device_free.count(WHOLE), partial), tuple(met)
+        return Capacity(amounts, node.device_free.count(WHOLE), partial), tuple(met)

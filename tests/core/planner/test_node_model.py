@@ -4,9 +4,9 @@ import random
 
 import pytest
 
-from aliquot._core import WHOLE, Ledger, LoadSearch, take_from_room
+from aliquot._core import WHOLE, Ledger, LoadSearch, take_from_capacity
 
-ROOM = (24 * WHOLE,), 4, ()
+EMPTY_NODE = (24 * WHOLE,), 4, ()
 
 
 def random_items(rng):
@@ -19,32 +19,32 @@ def amounts_of(item):
     return {"CPU": cpu, "GPU": whole * WHOLE + sum(shares)}
 
 
-def ledger_with_the_room():
+def ledger_with_the_node():
     ledger = Ledger()
     ledger.add_node({"CPU": 24 * WHOLE, "GPU": 4 * WHOLE})
     return ledger
 
 
 @pytest.mark.parametrize("seed", range(30))
-def test_a_room_takes_as_many_requests_as_the_ledger_grants(seed):
-    rng, ledger, room = random.Random(seed), ledger_with_the_room(), ROOM
+def test_a_node_takes_as_many_requests_as_the_ledger_grants(seed):
+    rng, ledger, free = random.Random(seed), ledger_with_the_node(), EMPTY_NODE
     for item in random_items(rng):
         most = rng.randint(0, 3)
 
-        count, *room = take_from_room(room, item, most)
+        count, *free = take_from_capacity(free, item, most)
 
         assert count == sum(bool(ledger.grant(ledger.shape(amounts_of(item)))) for _ in range(most))
 
 
 def test_an_item_whose_last_share_finds_no_device_takes_nothing():
-    room = (), 1, (5000,)
+    free = (), 1, (5000,)
 
-    assert take_from_room(room, ((), 0, (6000, 5000, 5000), None), 1) == (0, *room)
-    assert take_from_room(room, ((), 0, (6000, 5000, 4000), None), 2) == (1, (), 0, (0, 0))
+    assert take_from_capacity(free, ((), 0, (6000, 5000, 5000), None), 1) == (0, *free)
+    assert take_from_capacity(free, ((), 0, (6000, 5000, 4000), None), 2) == (1, (), 0, (0, 0))
 
 
 @pytest.mark.parametrize(
-    ("room", "item"),
+    ("free", "item"),
     [
         (((-1,), 0, ()), ((0,), 0, (), None)),
         (((1,), 1, ()), ((1,), 0, (0,), None)),
@@ -52,16 +52,21 @@ def test_an_item_whose_last_share_finds_no_device_takes_nothing():
         (((), 1, ()), ((1,), 0, (), None)),
     ],
 )
-def test_a_room_or_request_that_makes_no_sense_is_refused(room, item):
+def test_a_node_or_request_that_makes_no_sense_is_refused(free, item):
     with pytest.raises(ValueError):
-        take_from_room(room, item, 2)
+        take_from_capacity(free, item, 2)
     with pytest.raises(ValueError):
-        LoadSearch([item], [room], [[]])
+        LoadSearch([item], [free], [[]])
 
 
 def test_amounts_and_counts_whose_product_passes_64_bits_are_exact():
-    assert take_from_room(((10**18,), 0, ()), ((3 * 10**17,), 0, (), None), 10**9) == (3, (10**17,), 0, ())
-    assert take_from_room(((10**18,), 0, ()), ((10**20,), 0, (), None), 1)[0] == 0
+    assert take_from_capacity(((10**18,), 0, ()), ((3 * 10**17,), 0, (), None), 10**9) == (
+        3,
+        (10**17,),
+        0,
+        (),
+    )
+    assert take_from_capacity(((10**18,), 0, ()), ((10**20,), 0, (), None), 1)[0] == 0
 
 
 @pytest.mark.parametrize("seed", range(10))
@@ -70,10 +75,10 @@ def test_an_enriched_load_fits_keeps_to_its_guests_and_counts_and_is_priced_righ
     items, guests = random_items(rng), range(1, 12)
     prices, counts = [rng.random() for _ in items], [rng.randint(0, 3) for _ in items]
 
-    found = LoadSearch(items, [ROOM], [guests]).enrich([(0, ()), (0, ((1, 9),))], prices, counts, 50)
+    found = LoadSearch(items, [EMPTY_NODE], [guests]).enrich([(0, ()), (0, ((1, 9),))], prices, counts, 50)
 
     for price, _, contents in found:
-        ledger = ledger_with_the_room()
+        ledger = ledger_with_the_node()
         shapes = [ledger.shape(amounts_of(items[at])) for at, count in contents for _ in range(count)]
         assert ledger.reserve(shapes, "STRICT_PACK")
         assert all(at in guests and count <= counts[at] for at, count in contents)

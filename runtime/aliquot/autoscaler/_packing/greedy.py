@@ -3,7 +3,7 @@
 from collections import Counter
 from dataclasses import dataclass
 
-from aliquot.autoscaler._packing.problem import Item, Load, Packing, Problem, Room, take
+from aliquot.autoscaler._packing.problem import Capacity, Item, Load, Packing, Problem, take
 
 
 @dataclass
@@ -12,7 +12,7 @@ class _Row:
 
     bin: int
     copies: int
-    room: Room
+    free: Capacity
     contents: tuple[tuple[int, int], ...] = ()
 
 
@@ -28,7 +28,7 @@ def best_fit_decreasing(problem: Problem) -> Packing:
 
 
 def _pack(problem: Problem, in_bulk: bool) -> Packing:
-    rows = [_Row(at, kind.limit, kind.room) for at, kind in enumerate(problem.bins) if not kind.cost]
+    rows = [_Row(at, kind.limit, kind.free) for at, kind in enumerate(problem.bins) if not kind.cost]
     for_sale = {at: kind.limit for at, kind in enumerate(problem.bins) if kind.cost}
     for index in _hardest_first(problem):
         item, left = problem.items[index], problem.counts[index]
@@ -53,7 +53,7 @@ def downsize(problem: Problem, packing: Packing) -> Packing:
     """Move each bought load to the cheapest bin that holds it. At one price, fewer GPUs are better."""
     bins = problem.bins
     ranked = [at for at, kind in enumerate(bins) if kind.cost]
-    ranked.sort(key=lambda at: (bins[at].cost, bins[at].room.whole, bins[at].room.amounts))
+    ranked.sort(key=lambda at: (bins[at].cost, bins[at].free.whole, bins[at].free.amounts))
     spare = [kind.limit for kind in problem.after(packing).bins]
     result = packing.copy()
     for load, copies in packing.items():
@@ -67,16 +67,16 @@ def downsize(problem: Problem, packing: Packing) -> Packing:
     return +result
 
 
-def fraction_of(room: Room, item: Item) -> float:
+def fraction_of(free: Capacity, item: Item) -> float:
     """The largest part of any one resource that the item takes."""
-    pairs = zip((*item.amounts, item.gpu), (*room.amounts, room.gpu), strict=True)
+    pairs = zip((*item.amounts, item.gpu), (*free.amounts, free.gpu), strict=True)
     return max((need / have for need, have in pairs if have), default=0.0)
 
 
 def _hardest_first(problem: Problem) -> list[int]:
     def difficulty(index: int) -> tuple[int, int, float]:
         item = problem.items[index]
-        size = min((fraction_of(problem.bins[at].room, item) for at in item.hosts), default=0.0)
+        size = min((fraction_of(problem.bins[at].free, item) for at in item.hosts), default=0.0)
         return item.gpu, -len(item.hosts), size
 
     return sorted((at for at, count in enumerate(problem.counts) if count), key=difficulty, reverse=True)
@@ -84,41 +84,41 @@ def _hardest_first(problem: Problem) -> list[int]:
 
 def _tightest_first(problem: Problem, rows: list[_Row], item: Item) -> list[_Row]:
     def slack(row: _Row) -> tuple[bool, float]:
-        opens_a_device = bool(item.shares) and item.shares[0] > max(row.room.partial, default=0)
-        return opens_a_device, -fraction_of(row.room, item)
+        opens_a_device = bool(item.shares) and item.shares[0] > max(row.free.partial, default=0)
+        return opens_a_device, -fraction_of(row.free, item)
 
     gpu = item.gpu
-    roomy = (row for row in rows if row.bin in item.hosts and row.room.gpu >= gpu)
-    return sorted((row for row in roomy if take(row.room, item, 1)[0]), key=slack)
+    candidates = (row for row in rows if row.bin in item.hosts and row.free.gpu >= gpu)
+    return sorted((row for row in candidates if take(row.free, item, 1)[0]), key=slack)
 
 
 def _best_buy(problem: Problem, item: Item, wanted: int, offers: dict[int, int], in_bulk: bool) -> _Row:
     """As many bins as `wanted` fills, of the kind that is cheapest per request."""
     holds = {
-        at: take(problem.bins[at].room, item, sum(problem.counts) if in_bulk else wanted)[0] for at in offers
+        at: take(problem.bins[at].free, item, sum(problem.counts) if in_bulk else wanted)[0] for at in offers
     }
     best = min(offers, key=lambda at: (round(problem.bins[at].cost / holds[at], 12), -holds[at]))
-    return _Row(best, min(offers[best], max(1, wanted // holds[best])), problem.bins[best].room)
+    return _Row(best, min(offers[best], max(1, wanted // holds[best])), problem.bins[best].free)
 
 
 def _fill(rows: list[_Row], row: _Row, index: int, item: Item, wanted: int) -> int:
     """Split off, as new rows, the bins of `row` that take the item. Return how many they took."""
     left = wanted
     while left and row.copies:
-        each, room = take(row.room, item, left)
+        each, free = take(row.free, item, left)
         copies = min(row.copies, left // each)
-        rows.append(_Row(row.bin, copies, room, (*row.contents, (index, each))))
+        rows.append(_Row(row.bin, copies, free, (*row.contents, (index, each))))
         row.copies -= copies
         left -= copies * each
     return wanted - left
 
 
 def _holds(problem: Problem, bin_index: int, load: Load) -> bool:
-    room = problem.bins[bin_index].room
+    free = problem.bins[bin_index].free
     for index, count in sorted(load.contents, key=lambda pair: -problem.items[pair[0]].gpu):
         if bin_index not in problem.items[index].hosts:
             return False
-        taken, room = take(room, problem.items[index], count)
+        taken, free = take(free, problem.items[index], count)
         if taken < count:
             return False
     return True

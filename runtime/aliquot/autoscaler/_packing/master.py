@@ -35,7 +35,7 @@ class Master:
         self.loads: dict[Load, None] = {}
         items, bins = range(len(problem.items)), range(len(problem.bins))
         guests = [[at for at in items if kind in problem.items[at].hosts] for kind in bins]
-        self._search = LoadSearch(problem.items, [kind.room for kind in problem.bins], guests)
+        self._search = LoadSearch(problem.items, [kind.free for kind in problem.bins], guests)
         self._highs = highs = highspy.Highs()
         highs.setOptionValue("output_flag", False)
         highs.setOptionValue("presolve", "off")

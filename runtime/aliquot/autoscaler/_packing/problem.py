@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from aliquot._core import WHOLE, take_from_room
+from aliquot._core import WHOLE, take_from_capacity
 
 
 class Item(NamedTuple):
@@ -20,7 +20,7 @@ class Item(NamedTuple):
         return self.whole * WHOLE + sum(self.shares)
 
 
-class Room(NamedTuple):
+class Capacity(NamedTuple):
     """What a node has left."""
 
     amounts: tuple[int, ...]
@@ -35,7 +35,7 @@ class Room(NamedTuple):
 class Bin(NamedTuple):
     """A kind of node. Those that the cluster has already cost nothing."""
 
-    room: Room
+    free: Capacity
     cost: float
     limit: int
 
@@ -76,7 +76,7 @@ def clipped(load: Load, counts: Sequence[int]) -> Load:
     return Load(load.bin, tuple((at, min(count, counts[at])) for at, count in load.contents if counts[at]))
 
 
-def take(room: Room, item: Item, most: int) -> tuple[int, Room]:
-    """Put up to `most` of the item into the room. Return how many went in, and what is left."""
-    count, amounts, whole, partial = take_from_room(room, item, most)
-    return count, Room(amounts, whole, partial)
+def take(free: Capacity, item: Item, most: int) -> tuple[int, Capacity]:
+    """Put up to `most` of the item onto the node. Return how many went in, and what is left."""
+    count, amounts, whole, partial = take_from_capacity(free, item, most)
+    return count, Capacity(amounts, whole, partial)
