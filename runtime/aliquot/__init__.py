@@ -6,6 +6,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from aliquot import actor, exceptions, remote_function, runtime_context, runtime_env, util
     from aliquot._api.calls.decorator import remote
+    from aliquot._api.calls.dynamic import DynamicObjectRefGenerator
     from aliquot._api.cluster import available_resources, cluster_resources, nodes
     from aliquot._api.lifecycle import init, is_initialized, shutdown
     from aliquot._api.logging_config import LoggingConfig
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "ActorID",
+    "DynamicObjectRefGenerator",
     "JobID",
     "LoggingConfig",
     "NodeID",
@@ -58,6 +60,7 @@ __all__ = [
 _HOMES = {
     "_api.cluster": ("available_resources", "cluster_resources", "nodes"),
     "_api.calls.decorator": ("remote",),
+    "_api.calls.dynamic": ("DynamicObjectRefGenerator",),
     "_api.lifecycle": ("init", "is_initialized", "shutdown"),
     "_api.logging_config": ("LoggingConfig",),
     "_api.objects": ("cancel", "get", "put", "wait"),
@@ -68,7 +71,7 @@ _HOMES = {
     "actor": ("get_actor", "kill", "method"),
     "runtime_context": ("get_gpu_ids", "get_resource_ids", "get_runtime_context"),
 }
-_SUBMODULES = ("autoscaler", "cluster_utils", "tune")
+_SUBMODULES = ("autoscaler", "cluster_utils", "dag", "tune")
 
 if not TYPE_CHECKING:
 

@@ -5,10 +5,9 @@ from aliquot._api.calls.actors import (
     ActorClassInheritanceException,
     exit_actor,
     get_actor,
-    kill,
     method,
 )
-from aliquot._api.calls.handles import ActorHandle, ActorMethod
+from aliquot._api.calls.handles import ActorHandle, ActorMethod, kill
 from aliquot._api.public import publish
 
 __all__ = [

@@ -34,6 +34,8 @@ class RayTaskError(RayError):
         proctitle: str | None = None,
         pid: int | None = None,
         ip: str | None = None,
+        actor_repr: str | None = None,
+        actor_id: str | None = None,
     ) -> None:
         self.args = (function_name,)
         self.function_name = function_name
@@ -42,11 +44,14 @@ class RayTaskError(RayError):
         self.proctitle = proctitle
         self.pid = pid
         self.ip = ip
+        self.actor_repr = actor_repr
+        self._actor_id = actor_id
 
     def __str__(self) -> str:
         if not self.traceback_str:
             return super().__str__()
-        where = ", ".join(f"{key}={value}" for key, value in (("pid", self.pid), ("ip", self.ip)) if value)
+        facts = {"pid": self.pid, "ip": self.ip, "actor_id": self._actor_id, "repr": self.actor_repr}
+        where = ", ".join(f"{key}={value}" for key, value in facts.items() if value)
         return f"{self.function_name}() failed{f' ({where})' if where else ''}\n{self.traceback_str.rstrip()}"
 
     def as_instanceof_cause(self) -> RayTaskError:
@@ -93,24 +98,47 @@ def _combine(error: RayTaskError, cause: BaseException) -> RayTaskError:
 class TaskCancelledError(RayError):
     """The call was cancelled."""
 
+    def __init__(self, *args: object, task_id: Any = None, error_message: str | None = None) -> None:
+        super().__init__(*args or filter(None, [error_message]))
+        self.task_id = task_id
+
 
 class WorkerCrashedError(RayError):
     """The worker died while it ran the task."""
 
 
 class RayActorError(RayError):
-    """The actor could not run the call."""
+    """The actor could not run the call.
 
-    def __init__(self, message: str = "", actor_id: Any = None) -> None:
-        super().__init__(message)
-        self.actor_id = actor_id
+    `actor_id` is the actor's id in hexadecimal, and `actor_init_failed` says whether its constructor raised.
+    """
 
-    preempted = False
-    actor_init_failed = False
+    def __init__(
+        self,
+        message: object = "",
+        actor_id: Any = None,
+        actor_init_failed: bool = False,
+        preempted: bool = False,
+        *,
+        error_msg: str = "",
+        error_message: str = "",
+    ) -> None:
+        super().__init__(message or error_msg or error_message)
+        self.actor_id, self.actor_init_failed, self.preempted = actor_id, actor_init_failed, preempted
+
+    @property
+    def error_msg(self) -> str:
+        """The message."""
+        return str(self)
 
 
 class ActorDiedError(RayActorError):
     """The actor is dead and will not be restarted."""
+
+    def __init__(self, *args: Any, cause: RayTaskError | None = None, **details: Any) -> None:
+        super().__init__(*args or filter(None, [cause]), **details)
+        if self.args and isinstance(self.args[0], RayTaskError):  # The error of its constructor.
+            self.actor_id, self.actor_init_failed = self.args[0]._actor_id, True
 
 
 class ActorUnavailableError(RayActorError):
@@ -234,8 +262,12 @@ class CrossLanguageError(RayError):
 
 
 class RayChannelError(RaySystemError):
-    """Never raised: there are no compiled graphs."""
+    """The compiled graph was torn down."""
 
 
 class RayChannelTimeoutError(RayChannelError, TimeoutError):
-    """Never raised: there are no compiled graphs."""
+    """An output of a compiled graph was not ready in time."""
+
+
+class RayCgraphCapacityExceeded(RaySystemError):
+    """The compiled graph already has `_max_inflight_executions` unfinished runs."""

@@ -92,7 +92,8 @@ def test_cancelling_a_finished_task_changes_nothing():
     assert aliquot.get(ref) == 7
 
 
-def test_an_async_method_gets_cancelled_error(began):
+@pytest.mark.parametrize("swallows", [False, True])
+def test_an_async_method_gets_cancelled_error(began, swallows):
     @aliquot.remote
     class Sleeper:
         woken = False
@@ -101,8 +102,10 @@ def test_an_async_method_gets_cancelled_error(began):
             try:
                 began.open()
                 await asyncio.sleep(100)
-            finally:
+            except asyncio.CancelledError:
                 self.woken = True
+                if not swallows:
+                    raise
 
     sleeper = Sleeper.remote()
     ref = sleeper.sleep.remote()
@@ -130,4 +133,5 @@ def test_a_sync_actor_skips_a_cancelled_call_and_lets_a_running_one_notice(began
         aliquot.cancel(running, force=True)
     aliquot.cancel(running)
     assert aliquot.get(last, timeout=30) == "last"
+    assert_cancelled(running)
     assert not skipped.is_open()

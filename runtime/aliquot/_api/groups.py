@@ -16,25 +16,42 @@ from aliquot._wire.specs import Amounts, GroupSpec, Selector
 from aliquot._wording import as_floats
 
 _STRATEGIES = ("PACK", "SPREAD", "STRICT_PACK", "STRICT_SPREAD")
+_NODE_LABEL = "ray.io/node-id"
 
 
 def placement_group(
     bundles: Sequence[Mapping[str, float]],
-    strategy: str = "PACK",
+    strategy: str | None = None,
     name: str = "",
     lifetime: str | None = None,
     bundle_label_selector: Sequence[Mapping[str, str]] | None = None,
+    topology_strategy: Mapping[str, str] | None = None,
+    _soft_target_node_id: str | None = None,
 ) -> PlacementGroup:
     """Reserve bundles, all or none. Returns at once; `ready()` says when they are held.
 
     Args:
         bundles: Such as `[{"CPU": 1, "GPU": 0.5}] * 4`.
-        strategy: "PACK" (few nodes), "SPREAD" (many), "STRICT_PACK" (one) or "STRICT_SPREAD" (one each).
+        strategy: "PACK" (few nodes, the default), "SPREAD" (many), "STRICT_PACK" (one) or "STRICT_SPREAD"
+            (one for each bundle).
         name: For `get_placement_group`.
         lifetime: "detached" to outlive this driver.
         bundle_label_selector: For each bundle, the labels that its node must have.
+        topology_strategy: Another way to give the strategy, as in `{"ray.io/node-id": "SPREAD"}`.
+            No other label is supported.
+
+    Raises:
+        ValueError: An argument is malformed or unsupported, or a living group has this `name`.
     """
     amounts = _check_bundles(bundles)
+    if _soft_target_node_id:
+        raise ValueError(
+            f"aliquot does not support _soft_target_node_id. Name the node in bundle_label_selector, "
+            f"by the label {_NODE_LABEL!r}."
+        )
+    if topology_strategy is not None:
+        strategy = _strategy_in(topology_strategy, strategy)
+    strategy = "PACK" if strategy is None else strategy
     if strategy not in _STRATEGIES:
         raise ValueError(
             f"{strategy!r} is not a placement strategy. {hint(str(strategy).upper(), _STRATEGIES)}"
@@ -117,6 +134,17 @@ def _table(group: Mapping[str, Any]) -> dict[str, Any]:
             index: place["node"] if place else "" for index, place in enumerate(group["places"])
         },
     }
+
+
+def _strategy_in(topology: Mapping[str, str], strategy: str | None) -> str | None:
+    if strategy is not None:
+        raise ValueError("Both strategy and topology_strategy say how bundles are laid out. Keep one.")
+    if not isinstance(topology, Mapping) or topology.keys() - {_NODE_LABEL}:
+        raise ValueError(
+            f"aliquot does not support topology_strategy={topology!r}: its only key can be {_NODE_LABEL!r}. "
+            f"To keep a group in one rack or zone, name it in bundle_label_selector."
+        )
+    return topology.get(_NODE_LABEL)
 
 
 def _check_bundles(bundles: Sequence[Mapping[str, float]]) -> tuple[Amounts, ...]:

@@ -35,23 +35,26 @@ class _Record(NamedTuple):
     traceback: str
     pid: int
     cause: _Cause
+    origin: dict[str, str]
 
 
-def capture(error: BaseException, function_name: str) -> object:
-    """Return a record of `error` that always pickles and always unpickles."""
+def capture(error: BaseException, function_name: str, **origin: str) -> object:
+    """Return a record of `error` that always pickles and always unpickles.
+
+    `origin` holds more arguments of `RayTaskError`, which say where it was raised.
+    """
     cause = error
     if isinstance(error, RayTaskError) and error.cause is not None:
         cause = error.cause
-    return _Record(function_name, _format(error), os.getpid(), _take_apart(cause))
+    return _Record(function_name, _format(error), os.getpid(), _take_apart(cause), origin)
 
 
 def restore(record: Any) -> BaseException:
     """Return the error to raise in the caller."""
     cause = _try_loads(record.cause.whole)
     intact = isinstance(cause, BaseException)
-    error = RayTaskError(
-        record.function_name, record.traceback, cause if intact else _rebuild(record.cause), pid=record.pid
-    )
+    cause = cause if intact else _rebuild(record.cause)
+    error = RayTaskError(record.function_name, record.traceback, cause, pid=record.pid, **record.origin)
     if not intact:  # Its cause still would not pickle, so the error travels on as the record.
         vars(error)["__reduce_ex__"] = functools.partial(_reduce_to_record, record)
     return error.as_instanceof_cause()

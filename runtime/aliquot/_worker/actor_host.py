@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import contextvars
 import inspect
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, Protocol
 
@@ -20,11 +21,23 @@ from aliquot._worker.async_calls import EventLoopGroup
 from aliquot._worker.threaded_calls import ThreadGroup
 from aliquot._worker.worker import Worker
 
+LONGEST_REPR = 200  # Of an actor, in its errors. A dataclass's can hold a whole model.
+
 
 class Group(Protocol):
     """Runs the calls of one concurrency group."""
 
     def accept(self, call: Received) -> None: ...
+
+
+class _MainThread:
+    """The default group, when it takes one call at a time. Only there can a method set a signal handler."""
+
+    def __init__(self, enqueue: Callable[[list[Received]], None]) -> None:
+        self._enqueue = enqueue
+
+    def accept(self, call: Received) -> None:
+        self._enqueue([call])
 
 
 class ActorHost(Worker):
@@ -47,9 +60,14 @@ class ActorHost(Worker):
                 self._serve_on_loops(spec.max_concurrency, spec.concurrency_groups)
             elif not self._construct():
                 return
-            elif spec.max_concurrency > 1 or spec.concurrency_groups:
-                self._serve_on_threads({"": spec.max_concurrency, **spec.concurrency_groups})
+            elif spec.max_concurrency > 1:
+                self._open(self._thread_groups({"": spec.max_concurrency, **spec.concurrency_groups}))
+                self._wait_until(lambda: self.retiring)
             else:
+                if spec.concurrency_groups:
+                    self._open(
+                        {"": _MainThread(super().accept), **self._thread_groups(spec.concurrency_groups)}
+                    )
                 self._serve_in_order()
         except SystemExit:
             if not self.exiting:
@@ -72,6 +90,14 @@ class ActorHost(Worker):
     def function_name(self, target: Target) -> str:
         cls = type(self.instance)
         return f"{cls.__module__}.{cls.__name__}.{target.spec.method}"
+
+    def capture(self, error: BaseException, name: str) -> object:
+        assert self.actor is not None
+        origin = {"ip": self.client.identity.host, "actor_id": f"{self.actor.id:016x}"}
+        if self.instance is not None and type(self.instance).__repr__ is not object.__repr__:
+            with contextlib.suppress(Exception):
+                origin["actor_repr"] = repr(self.instance)[:LONGEST_REPR]
+        return errors.capture(error, name, **origin)
 
     def accept(self, arrived: list[Received]) -> None:
         if self._groups is None:
@@ -102,22 +128,48 @@ class ActorHost(Worker):
         self.news.wake()
 
     def _construct(self) -> bool:
+        with self._constructing() as unpack:
+            cls, args, kwargs = unpack()
+            self.instance = cls(*args, **kwargs)
+        return self.instance is not None
+
+    async def _construct_on_loop(self) -> bool:
+        with self._constructing() as unpack:
+            cls, args, kwargs = unpack()
+            if inspect.iscoroutinefunction(cls.__init__):
+                instance = cls.__new__(cls, *args, **kwargs)
+                await instance.__init__(*args, **kwargs)
+            else:
+                instance = cls(*args, **kwargs)
+            self.instance = instance
+        return self.instance is not None
+
+    @contextlib.contextmanager
+    def _constructing(self) -> Iterator[Callable[[], tuple[Any, list[Any], dict[str, Any]]]]:
+        """Tell the controller how the block ends. It is given a way to load the class and its arguments."""
         assert self._birth is not None
-        spec, inputs, unpack = self._birth.spec, self._birth.inputs, self.client.values.unpack
+        spec, inputs, load = self._birth.spec, self._birth.inputs, self.client.values.unpack
         self._birth = None
-        label = f"{spec.class_name}.__init__" if Interface(*spec.interface).recorded else ""
+
+        def unpack() -> tuple[Any, list[Any], dict[str, Any]]:
+            cls, (args, kwargs) = load(spec.cls), load(spec.arguments)
+            return cls, self.fill_in(args, kwargs, inputs), kwargs
+
+        name = f"{spec.class_name}.__init__"
+        label = name if Interface(*spec.interface).recorded else ""
         slot = self.board.begin(spec.id, 0, label.encode(errors="replace"))
         try:
-            cls, (args, kwargs) = unpack(spec.cls), unpack(spec.arguments)
-            self.instance = cls(*self.fill_in(args, kwargs, inputs), **kwargs)
-        except Exception as error:
+            yield unpack
+        except (SystemExit, GeneratorExit):
+            raise
+        except BaseException as error:
             self.board.end(slot, True)
-            described = errors.restore(errors.capture(error, f"{spec.class_name}.__init__"))
-            self._end(f"its constructor raised an error.\n{described}", actor_init_failed=True)
-            return False
-        self.board.end(slot, False)
-        self.client.send(messages.Constructed())
-        return True
+            if not self.exiting:
+                described = errors.restore(self.capture(error, name))
+                self._end(f"its constructor raised an error.\n{described}", actor_init_failed=True)
+        else:
+            self.board.end(slot, False)
+            self.client.send(messages.Constructed())
 
     def _serve_in_order(self) -> None:
         ready, news, wait = self.ready, self.news, self.client.poller.wait
@@ -130,15 +182,14 @@ class ActorHost(Worker):
             elif not self.retiring:
                 wait(news)
 
-    def _serve_on_threads(self, sizes: dict[str, int]) -> None:
-        self._open({name: ThreadGroup(self, name, size) for name, size in sizes.items()})
-        self._wait_until(lambda: self.retiring)
+    def _thread_groups(self, sizes: dict[str, int]) -> dict[str, Group]:
+        return {name: ThreadGroup(self, name, size) for name, size in sizes.items()}
 
     def _serve_on_loops(self, size: int, others: dict[str, int]) -> None:
         main = EventLoopGroup(self, size)
 
-        def begin() -> None:
-            if not self._construct():
+        async def begin() -> None:
+            if not await self._construct_on_loop():
                 main.stop()
                 return
             main.context = contextvars.copy_context()
@@ -149,13 +200,13 @@ class ActorHost(Worker):
             self._stop_loop = main.stop
             if self.retiring:
                 return
-        main.run(begin)
+        main.run(begin())
 
     def _open(self, groups: dict[str, Group]) -> None:
         with self.client.lock:
-            self._groups = groups
-            self.accept(list(self.ready))
+            self._groups, early = groups, list(self.ready)
             self.ready.clear()
+            self.accept(early)
 
     def _wait_until(self, condition: Callable[[], bool]) -> None:
         self.news.missing = 1

@@ -7,7 +7,7 @@ import contextvars
 import os
 import threading
 from collections import deque
-from collections.abc import AsyncIterable, Callable
+from collections.abc import AsyncIterable, Coroutine
 from contextlib import aclosing, nullcontext
 from functools import partial
 from types import CoroutineType
@@ -30,18 +30,19 @@ class EventLoopGroup:
         self._loop.set_exception_handler(self._report_unless_exiting)
         self.context = contextvars.copy_context()  # Each call starts from this, not from the call before.
         self._thread = 0
+        self._beginning: asyncio.Task[None] | None = None  # A loop keeps no task alive.
         self._reader: LoopReader | None = None
         self._waiting: deque[Received] = deque()
         self._running: dict[Received, asyncio.Task[None]] = {}
         self._start_due = self._flush_due = False
 
-    def run(self, begin: Callable[[], None] | None = None) -> None:
+    def run(self, begin: Coroutine[Any, Any, None] | None = None) -> None:
         """With `begin`, this is the main loop: it runs that first, and reads the sockets."""
         self._thread = threading.get_ident()
         asyncio.set_event_loop(self._loop)
         if begin is not None:
             self._reader = self._worker.client.awaiting.read_on(self._loop)
-            self._loop.call_soon(begin)
+            self._beginning = self._loop.create_task(begin)
         self._loop.run_forever()
 
     def run_on_thread(self, name: str) -> EventLoopGroup:
@@ -90,6 +91,8 @@ class EventLoopGroup:
             if call.target.streams:
                 await self._stream(call, value)
                 value = None
+            if call.cancelled:  # It caught the CancelledError, or ended before that came.
+                raise asyncio.CancelledError
             more_follow = len(self._running) > 1 or bool(self._waiting)
             requests = client.requests
             is_settled = requests.promises == requests.promises_confirmed and not worker.exiting

@@ -7,6 +7,7 @@ import select
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from typing import Any
 
 from aliquot._client import current
@@ -16,6 +17,7 @@ from aliquot._store import errors
 from aliquot._wire import calls, messages
 from aliquot._wire.payloads import RAISED, Payload, cancellation, failure, overflow_of, references_in
 from aliquot._wire.specs import ActorSpec, Grant
+from aliquot._worker import generators
 from aliquot._worker.callers import Caller
 
 Frame = tuple[Any, ...]
@@ -74,6 +76,8 @@ class Worker:
                     value = None
             finally:
                 call.returned = True
+            if call.cancelled and self.actor is not None:  # A method is not interrupted, so it ends here.
+                raise KeyboardInterrupt
             requests = client.requests
             is_settled = requests.promises == requests.promises_confirmed and not self.exiting
             if is_settled and call.answer_if_scalar(self.board, value, bool(self.ready)):
@@ -91,7 +95,10 @@ class Worker:
         if target.function is None:
             retry_on = unpack(target.spec.retry_on)
             target.retry_on = (Exception,) if retry_on is True else retry_on or ()
-            target.function = self.load(target)
+            function = self.load(target)
+            if target.spec.num_returns > 0:
+                function = generators.collecting(function, partial(self._new_collection, target))
+            target.function = function
         args, kwargs = (arguments, {}) if arguments is not None else unpack(packed)
         if inputs:
             args = self.fill_in(args, kwargs, inputs)
@@ -108,6 +115,9 @@ class Worker:
 
     def result_frame(self, call: Received, value: Any) -> Frame:
         count = call.target.spec.num_returns
+        if type(value) is generators.Outcomes:
+            payloads = self._hold_for_caller(call, [(ref._payload, ref._contained) for ref in value])
+            return (RESULT, call.id, payloads[0]) if count == 1 else (calls.RESULTS, call.id, payloads)
         if count == 1 or count == calls.STREAMING:
             return RESULT, call.id, value if is_scalar(value) else self._hand_over(call, [value])[0]
         if count == 0:
@@ -123,12 +133,15 @@ class Worker:
             return _cancelled_frame(call)
         name = call.target.spec.name
         try:
-            inner = self._hand_over(call, [errors.capture(error, name)])[0]
+            inner = self._hand_over(call, [self.capture(error, name)])[0]
         except Exception as trouble:  # It was too large to send inline, and the store is full.
             text = f"{name} raised {type(error).__name__}, which could not be sent back: {trouble}"
             return calls.FAILED, call.id, failure("RaySystemError", text), False
         payload = (RAISED, inner, references_in(inner))
         return calls.FAILED, call.id, payload, isinstance(error, call.target.retry_on)
+
+    def capture(self, error: BaseException, name: str) -> object:
+        return errors.capture(error, name, ip=self.client.identity.host)
 
     def answer(self, call: Received, frame: Frame, more_follow: bool) -> None:
         kind = frame[0]
@@ -213,6 +226,15 @@ class Worker:
             self.flush_before_exit()
             os._exit(request.code if isinstance(request.code, int) else int(request.code is not None))
 
+    def _new_collection(self, target: Target) -> generators.Collection:
+        def put_error(error: Exception) -> ObjectRef[Any]:
+            ref = self.client.references.new()
+            inner, ref._contained = self.client.values.pack(self.capture(error, target.spec.name))
+            ref._resolve((RAISED, inner, references_in(inner)))
+            return ref
+
+        return generators.Collection(target, self.client.values.put, put_error)
+
     def _stream(self, call: Received, items: Iterable[object]) -> None:
         waiter = Waiter()
         call.resume = waiter.wake
@@ -227,10 +249,13 @@ class Worker:
                 raise KeyboardInterrupt
 
     def _hand_over(self, call: Received, values: list[object]) -> list[Payload]:
-        """Pack values, and hold the references inside them in the caller's name."""
+        # All are packed first: a failure must leave nothing held.
+        return self._hold_for_caller(call, list(map(self.client.values.pack, values)))
+
+    def _hold_for_caller(self, call: Received, packed: Sequence[tuple[Payload, object]]) -> list[Payload]:
+        """Hold the references inside payloads in the caller's name."""
         client = self.client
-        packed = list(map(client.values.pack, values))  # All first: a failure must leave nothing held.
-        if len(values) > 1 and (overflow := overflow_of([payload for payload, _ in packed], "results")):
+        if len(packed) > 1 and (overflow := overflow_of([payload for payload, _ in packed], "results")):
             raise ValueError(f"{call.target.spec.name} cannot return: {overflow}.")
         payloads = []
         for payload, refs in packed:

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import inspect
 from collections.abc import Callable, Mapping
 from types import SimpleNamespace
-from typing import Any, Generic, NoReturn, TypeVar, overload
+from typing import TYPE_CHECKING, Any, Generic, NoReturn, TypeVar, overload
 
 from aliquot._api.calls import handles, methods
 from aliquot._api.calls.code import Code
@@ -18,9 +19,11 @@ from aliquot._client import current
 from aliquot._client.shell import submit
 from aliquot._core import ObjectRef
 from aliquot._wire import messages, queries
-from aliquot._wire.payloads import failure
 from aliquot._wire.specs import ActorSpec
 from aliquot.exceptions import ActorAlreadyExistsError, AsyncioActorExit
+
+if TYPE_CHECKING:
+    from aliquot._api.graphs.nodes import ClassNode
 
 _T = TypeVar("_T")
 _F = TypeVar("_F", bound=Callable[..., Any])
@@ -37,6 +40,11 @@ class _Class(Code):
     @functools.cached_property
     def encoded_methods(self) -> bytes:
         return methods.encode(self.methods)
+
+    @functools.cached_property
+    def is_async(self) -> bool:
+        has_async_method = any(each.is_async for each in self.methods.values())
+        return has_async_method or inspect.iscoroutinefunction(self.target.__init__)
 
     @functools.cached_property
     def signature(self) -> Signature:
@@ -57,7 +65,15 @@ class ActorClass(Generic[_T]):
         self._aliquot_options = specs.overlay({}, options, check_actor_options(options))
 
     def remote(self, /, *args: Any, **kwargs: Any) -> ActorHandle[_T]:
-        """Create the actor. A reference among the arguments arrives as its value."""
+        """Create the actor, and return its handle before the constructor has run.
+
+        A reference among the arguments arrives as its value.
+
+        Raises:
+            TypeError: The arguments do not fit the constructor's parameters, or cannot be pickled.
+            ValueError: The options ask for more than any bundle of the placement group holds.
+            ActorAlreadyExistsError: A living actor of the namespace has this `name`.
+        """
         options = self._aliquot_options
         if not options.get("get_if_exists"):
             return _create(self._aliquot_class, options, args, kwargs)
@@ -70,11 +86,18 @@ class ActorClass(Generic[_T]):
                 return _create(self._aliquot_class, options, args, dict(kwargs))
 
     def options(self, **options: Any) -> ActorClass[_T]:
-        """The same class, with these options laid over its own."""
+        """The same class with other options, such as `num_gpus` or `name`. None restores a default."""
         copy: ActorClass[_T] = object.__new__(type(self))
         vars(copy).update(vars(self))
         copy._aliquot_options = specs.overlay(self._aliquot_options, options, check_actor_options(options))
         return copy
+
+    def bind(self, /, *args: Any, **kwargs: Any) -> ClassNode:
+        """Add the creation of this actor to a graph, and return its node."""
+        from aliquot._api.graphs.nodes import ClassNode  # Most programs build no graph.
+
+        self._aliquot_class.signature.check(args, kwargs)
+        return ClassNode(self, args, kwargs)
 
     def _remote(self, args: Any = None, kwargs: Any = None, **options: Any) -> ActorHandle[_T]:
         return self.options(**options).remote(*args or (), **kwargs or {})
@@ -136,7 +159,15 @@ def method(*functions: Any, **options: Any) -> Any:
 
 
 def get_actor(name: str, namespace: str | None = None) -> ActorHandle[Any]:
-    """A handle to the living actor that was created with this `name`. Raises ValueError if there is none."""
+    """Return a handle to the living actor that was created with this `name`.
+
+    Args:
+        name: Its `name` option.
+        namespace: Where to look. By default, this program's namespace.
+
+    Raises:
+        ValueError: There is no such actor.
+    """
     found = _find(name, namespace)
     if found is None:
         where = namespace or current.client().identity.namespace
@@ -147,26 +178,12 @@ def get_actor(name: str, namespace: str | None = None) -> ActorHandle[Any]:
     return found
 
 
-def kill(actor: ActorHandle[Any], *, no_restart: bool = True) -> None:
-    """Kill an actor and its child processes now, and fail its unfinished calls."""
-    ref = handles.reference_of(actor, "kill")
-    client = ref._client
-    if client.failure is not None:
-        return
-    with client.lock:
-        client.poller.flush()
-        client.send(messages.KillActor(ref._id, no_restart))
-        lane = client.routes.actor_lanes.get(ref._id)
-        if lane is not None and no_restart:
-            lane.refuse(
-                failure("ActorDiedError", f"{actor!r} died: kill() was called on it.", actor_id=ref.hex())
-            )
-        elif lane is not None:
-            lane.expect_restart()
-
-
 def exit_actor() -> NoReturn:
-    """End the actor that calls this. Its calls in flight fail, and it is not restarted."""
+    """End the actor that calls this. Its unfinished calls fail, its exit hooks run, and it is not restarted.
+
+    Raises:
+        TypeError: The caller is not an actor.
+    """
     worker = current.worker
     if worker is None or worker.actor is None:
         raise TypeError("exit_actor() was called outside an actor. To end another actor, use kill().")
@@ -177,6 +194,8 @@ def exit_actor() -> NoReturn:
 def _find(name: str, namespace: str | None) -> ActorHandle[Any] | None:
     if not isinstance(name, str) or not isinstance(namespace, str | None):
         raise TypeError(f"An actor's name and namespace must be strings, not {name!r} and {namespace!r}.")
+    if "" in (name, namespace):
+        raise ValueError("An actor's name and namespace cannot be empty strings.")
     client = current.client()
     with client.lock:
         client.background.run_chores()  # A handle that was just dropped takes its name along.
@@ -193,7 +212,7 @@ def _create(code: _Class, options: Mapping[str, Any], args: tuple[Any, ...], kwa
     client.requests.raise_if_failed()
     code.signature.check(args, kwargs)
     request = specs.request_for(name, options, context, is_actor=True)
-    is_async = any(each.is_async for each in code.methods.values())
+    is_async = code.is_async
     concurrency = options.get("max_concurrency", _DEFAULT_ASYNC_CONCURRENCY if is_async else 1)
     interface = _interface(code, options, concurrent=is_async or concurrency > 1)
     arguments, inputs = submit.split_inputs(client, args, kwargs)

@@ -50,7 +50,14 @@ def remote(*, num_returns: Any, **options: Any) -> Callable[[Callable[P, Any]], 
 @overload
 def remote(**options: Any) -> _Decorator: ...
 def remote(*targets: Any, **options: Any) -> Any:
-    """Make a function a remote function, or a class an actor class: `@remote`, or `@remote(num_gpus=0.5)`."""
+    """Make a function a remote function, or a class an actor class.
+
+    Write `@remote`, or give options by name, as in `@remote(num_gpus=0.5)`.
+
+    Raises:
+        ValueError: An option is unknown or unsupported, or its value is out of range.
+        TypeError: An option has the wrong type, or the target is `async def`, remote already or not callable.
+    """
     if not targets:
         return lambda target: remote(target, **options)
     target = targets[0]

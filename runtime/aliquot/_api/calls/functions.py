@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import os
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, Generic, NoReturn, ParamSpec, TypeVar, overload
 
@@ -17,6 +18,7 @@ from aliquot._wire.specs import TaskSpec
 
 if TYPE_CHECKING:
     from aliquot._api.calls.typed_calls import Takes1, Takes2, Takes3, Takes4
+    from aliquot._api.graphs.nodes import FunctionNode
     from aliquot._core import Invoker, ObjectRef
 
 
@@ -31,6 +33,10 @@ _DEFAULT_RETRIES = 3
 _UNROUTED: tuple[Any, Any] = (object(), None)
 
 
+class _AsyncFunctionError(TypeError, ValueError):
+    """Programs that were written for Ray expect a ValueError."""
+
+
 class RemoteFunction(Generic[_P, _R]):
     """Call it with `.remote(...)`, which returns at once with a reference to the result."""
 
@@ -39,7 +45,7 @@ class RemoteFunction(Generic[_P, _R]):
     def __init__(self, function: Callable[_P, Any], options: Mapping[str, Any]) -> None:
         self._name = getattr(function, "__name__", None) or type(function).__name__
         if inspect.iscoroutinefunction(function) or inspect.isasyncgenfunction(function):
-            raise TypeError(
+            raise _AsyncFunctionError(
                 f"{self._name} is `async def`, which only an actor's method can be. "
                 f"Make it one, or wrap it in a plain function that calls asyncio.run()."
             )
@@ -91,7 +97,15 @@ class RemoteFunction(Generic[_P, _R]):
         **kwargs: _Rest.kwargs,
     ) -> _R: ...
     def remote(self, /, *args: Any, **kwargs: Any) -> Any:
-        """Run the function in a worker. A reference among the arguments arrives as its value."""
+        """Run the function in a worker, and return at once with a reference to its result.
+
+        A generator gives a stream, and `num_returns` above 1 a list of references. A reference among the
+        arguments arrives as its value.
+
+        Raises:
+            TypeError: The arguments do not fit the function's parameters, or cannot be pickled.
+            ValueError: The options ask for more than any bundle of the placement group holds.
+        """
         context, invoker = self._route
         if context is not current.context:
             invoker = self._find_route()
@@ -102,11 +116,18 @@ class RemoteFunction(Generic[_P, _R]):
     @overload
     def options(self, **options: Any) -> RemoteFunction[_P, _R]: ...
     def options(self, **options: Any) -> Any:
-        """The same function, with these options laid over its own."""
+        """The same function with other options, such as `num_gpus`. None restores a default."""
         copy: RemoteFunction[_P, _R] = object.__new__(type(self))
         vars(copy).update(self.__getstate__())
         copy._options = specs.overlay(self._options, options, check_task_options(options))
         return copy
+
+    def bind(self, /, *args: Any, **kwargs: Any) -> FunctionNode:
+        """Add this call to a graph, and return its node. Nothing runs until the graph's `execute`."""
+        from aliquot._api.graphs.nodes import FunctionNode  # Most programs build no graph.
+
+        self._signature.check(args, kwargs)
+        return FunctionNode(self, args, kwargs)
 
     def _remote(self, args: Any = None, kwargs: Any = None, **options: Any) -> Any:
         return self.options(**options).remote(*args or (), **kwargs or {})
@@ -131,7 +152,7 @@ class RemoteFunction(Generic[_P, _R]):
         function, pins = self._code.packed(client)
         # Only a process's exit is sure to free a GPU's memory.
         max_calls = options.get("max_calls", int("GPU" in dict(request.needs.amounts)))
-        retries = options.get("max_retries", _DEFAULT_RETRIES)
+        retries = options["max_retries"] if "max_retries" in options else _default_retries()
         spec = specs.call_spec(self._name, options, self._is_generator, client)._replace(
             function=function,
             function_id=self._code.id,
@@ -142,3 +163,12 @@ class RemoteFunction(Generic[_P, _R]):
         invoker = submit.invoker(client, lane, spec, retries, pins, self._signature)
         self._route = context, invoker
         return invoker
+
+
+def _default_retries() -> int:
+    setting = os.environ.get("RAY_TASK_MAX_RETRIES")
+    if not setting:
+        return _DEFAULT_RETRIES
+    if not (setting.isdecimal() or setting == "-1"):
+        raise ValueError(f"RAY_TASK_MAX_RETRIES is {setting!r}. Set a whole number, or -1 for no limit.")
+    return int(setting)

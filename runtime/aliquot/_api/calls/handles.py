@@ -7,6 +7,7 @@ from typing import Any, Generic, NoReturn, TypeVar
 
 from aliquot._api.calls import methods
 from aliquot._api.calls.methods import Interface
+from aliquot._api.calls.signatures import Signature
 from aliquot._api.options import specs
 from aliquot._api.options.checks import check_method_options
 from aliquot._client.shell import submit
@@ -14,6 +15,8 @@ from aliquot._client.state.actor_lane import ActorLane
 from aliquot._core import Invoker, ObjectRef
 from aliquot._ids import ActorID
 from aliquot._spelling import hint
+from aliquot._wire import messages
+from aliquot._wire.payloads import failure
 
 T = TypeVar("T")
 
@@ -28,14 +31,32 @@ class ActorMethod:
         self._invoker: Invoker | None = None
 
     def remote(self, /, *args: Any, **kwargs: Any) -> Any:
-        """Call the method. A reference among the arguments arrives as its value."""
+        """Call the method, and return at once with a reference to its result; for a generator, a stream.
+
+        A reference among the arguments arrives as its value.
+
+        Raises:
+            TypeError: The arguments do not fit the method's parameters, or cannot be pickled.
+            PendingCallsLimitExceeded: This process already has the actor's `max_pending_calls` waiting.
+        """
         return (self._invoker or self._find_route()).invoke(args, kwargs)
 
     def options(self, **options: Any) -> ActorMethod:
-        """The same method, with these options laid over its own."""
+        """The same method with other options, such as `num_returns`. Those not given stay as they are."""
         return ActorMethod(
             self._ref, self._interface, self._name, {**self._options, **check_method_options(options)}
         )
+
+    def bind(self, /, *args: Any, **kwargs: Any) -> Any:
+        """Add this call to a graph, and return its node; with several results, a node for each."""
+        from aliquot._api.graphs.nodes import ClassMethodNode, ResultNode  # Most programs build no graph.
+
+        method, signature = self._declared()
+        signature.check(args, kwargs)
+        node = ClassMethodNode(self, args, kwargs)
+        count = {**method.options, **self._options}.get("num_returns", 1)
+        is_several = isinstance(count, int) and count > 1
+        return tuple(ResultNode(node, index) for index in range(count)) if is_several else node
 
     def _remote(self, args: Any = None, kwargs: Any = None, **options: Any) -> Any:
         return self.options(**options).remote(*args or (), **kwargs or {})
@@ -46,10 +67,16 @@ class ActorMethod:
     def __reduce__(self) -> tuple[Any, ...]:
         return ActorMethod, (self._ref, self._interface, self._name, self._options)
 
+    def _declared(self) -> tuple[methods.Method, Signature]:
+        return methods.decode(self._interface.class_name, self._interface.methods)[self._name]
+
+    def _kill_actor(self) -> None:
+        kill(ActorHandle(self._ref, self._interface))
+
     def _find_route(self) -> Invoker:
         client, interface = self._ref._client, self._interface
         client.requests.raise_if_failed()
-        method, signature = methods.decode(interface.class_name, interface.methods)[self._name]
+        method, signature = self._declared()
         options = {"enable_task_events": interface.recorded, **method.options, **self._options}
         name = f"{interface.class_name}.{self._name}"
         spec = specs.call_spec(name, options, method.is_generator, client)._replace(method=self._name)
@@ -70,6 +97,8 @@ class ActorHandle(Generic[T]):
     def _actor_id(self) -> ActorID:
         return ActorID(self._aliquot_ref._id)
 
+    _ray_actor_id = _actor_id
+
     def __getattr__(self, name: str) -> ActorMethod:
         if name.startswith("_aliquot_"):
             raise AttributeError(name)
@@ -84,7 +113,10 @@ class ActorHandle(Generic[T]):
         return method
 
     def __dir__(self) -> list[str]:
-        return list(methods.decode(self._aliquot_interface.class_name, self._aliquot_interface.methods))
+        return [
+            "__init__",
+            *methods.decode(self._aliquot_interface.class_name, self._aliquot_interface.methods),
+        ]
 
     def __reduce__(self) -> tuple[Any, ...]:
         return restore_handle, (self._aliquot_ref, tuple(self._aliquot_interface))
@@ -97,6 +129,32 @@ class ActorHandle(Generic[T]):
 
     def __repr__(self) -> str:
         return f"Actor({self._aliquot_interface.class_name}, {self._aliquot_ref.hex()})"
+
+
+def kill(actor: ActorHandle[Any], *, no_restart: bool = True) -> None:
+    """Kill an actor and its child processes now, and fail its unfinished calls. No exit hook runs.
+
+    Args:
+        actor: Its handle.
+        no_restart: With False, the actor is restarted if its `max_restarts` allows.
+
+    Raises:
+        ValueError: `actor` is not a handle.
+    """
+    ref = reference_of(actor, "kill")
+    client = ref._client
+    if client.failure is not None:
+        return
+    with client.lock:
+        client.poller.flush()
+        client.send(messages.KillActor(ref._id, no_restart))
+        lane = client.routes.actor_lanes.get(ref._id)
+        if lane is not None and no_restart:
+            lane.refuse(
+                failure("ActorDiedError", f"{actor!r} died: kill() was called on it.", actor_id=ref.hex())
+            )
+        elif lane is not None:
+            lane.expect_restart()
 
 
 def restore_handle(ref: ObjectRef[Any], interface: tuple[Any, ...]) -> ActorHandle[Any]:

@@ -5,10 +5,7 @@ from operator import index
 from typing import Any, NoReturn
 
 from aliquot._api.options.group import check_group
-from aliquot._api.options.strategies import (
-    NodeAffinitySchedulingStrategy,
-    PlacementGroupSchedulingStrategy,
-)
+from aliquot._api.options.strategies import Strategy
 from aliquot._core import WHOLE, to_gpu_units, to_units
 from aliquot._labels import validate_selector
 from aliquot._spelling import hint
@@ -151,8 +148,8 @@ def _resources(name: str, value: Any) -> dict[str, Any]:
 def _num_returns(name: str, value: Any) -> int | str:
     if not isinstance(value, str):
         return _count(0)(name, value)
-    if value != "streaming":
-        raise ValueError(f"aliquot does not support num_returns={value!r}. Give a count, or 'streaming'.")
+    if value not in ("streaming", "dynamic"):
+        raise ValueError(f"num_returns must be a count, 'streaming' or 'dynamic', not {value!r}.")
     return value
 
 
@@ -171,13 +168,12 @@ def _placement_group(name: str, value: Any) -> Any:
 
 
 def _actor_strategy(name: str, value: Any) -> Any:
-    if isinstance(value, PlacementGroupSchedulingStrategy | NodeAffinitySchedulingStrategy):
+    if isinstance(value, Strategy):
         return value
     if isinstance(value, str):
         return _one_of("DEFAULT", "SPREAD")(name, value)
     raise TypeError(
-        f"{name} must be 'DEFAULT', 'SPREAD', a PlacementGroupSchedulingStrategy or a "
-        f"NodeAffinitySchedulingStrategy, not {value!r}."
+        f"{name} must be 'DEFAULT', 'SPREAD' or a strategy from util.scheduling_strategies, not {value!r}."
     )
 
 
@@ -185,6 +181,15 @@ def _task_strategy(name: str, value: Any) -> Any:
     if getattr(value, "bundle_indices", None) is not None:
         raise ValueError("Only an actor can span bundles. Give a task bundle_index=, not bundle_indices=.")
     return _actor_strategy(name, value)
+
+
+def _fallbacks(name: str, value: Any) -> list[dict[str, Any]]:
+    example = "a list such as [{'label_selector': {'zone': 'b'}}]"
+    if not isinstance(value, list | tuple):
+        raise TypeError(f"{name} must be {example}, not {value!r}.")
+    if not all(isinstance(each, Mapping) and each.keys() == {"label_selector"} for each in value):
+        raise ValueError(f"{name} must be {example}, with no other keys, not {value!r}.")
+    return [{"label_selector": validate_selector(each["label_selector"])} for each in value]
 
 
 def _concurrency_groups(name: str, value: Any) -> dict[str, int]:
@@ -213,9 +218,7 @@ _PLACED: dict[str, Check] = {
     "placement_group_bundle_index": _count(0, "any bundle"),
     "placement_group_capture_child_tasks": _flag,
     "object_store_memory": _unsupported("The store is shared: size it with init(object_store_memory=).", 0),
-    "fallback_strategy": _unsupported(
-        "Name every acceptable node in one label_selector, with 'in(a,b)'.", []
-    ),
+    "fallback_strategy": _fallbacks,
 }
 _CALLED: dict[str, Check] = {
     "num_returns": _num_returns,

@@ -40,19 +40,24 @@ class PlacementGroup:
 
     @property
     def is_empty(self) -> bool:
+        """Whether this stands for no group."""
         return self.id.is_nil()
 
     @property
     def bundle_specs(self) -> list[dict[str, float]]:
+        """The amounts that each bundle reserves."""
         return [as_floats(bundle) for bundle in self._amounts_on(current.client())]
 
     @property
     def bundle_count(self) -> int:
+        """The number of bundles."""
         return len(self._amounts_on(current.client()))
 
     def ready(self) -> ObjectRef[PlacementGroup]:
         """A reference that resolves, to this group, once it is reserved. It fails if the group is removed."""
         client = self._bound(current.client())
+        if self.is_empty:
+            return client.values.put(PlacementGroup.empty())
         ready: ObjectRef[PlacementGroup] = client.references.new()
         payload, _ = client.values.pack(PlacementGroup(self.id))
         with client.lock:

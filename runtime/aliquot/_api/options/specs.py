@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from aliquot import _runtime_env
@@ -11,6 +11,7 @@ from aliquot._api.options.checks import amounts_of
 from aliquot._api.options.group import PlacementGroup
 from aliquot._api.options.strategies import (
     NodeAffinitySchedulingStrategy,
+    NodeLabelSchedulingStrategy,
     PlacementGroupSchedulingStrategy,
 )
 from aliquot._client.client import Client
@@ -54,18 +55,15 @@ def request_for(name: str, options: Mapping[str, Any], context: Context, is_acto
         amounts["CPU"] = WHOLE
     strategy = options.get("scheduling_strategy")
     group, bundles, captures = _group_of(options, context)
-    pinned = isinstance(strategy, NodeAffinitySchedulingStrategy)
     needs = Needs(
         amounts=tuple(sorted((resource, units) for resource, units in amounts.items() if units)),
         default_cpu=default_cpu,
         group=0 if group is None else int(group.id),
         bundles=bundles,
-        selector=tuple(sorted(options.get("label_selector", {}).items())),
-        node=strategy.node_id if pinned else "",  # type: ignore[union-attr]
-        soft=pinned and strategy.soft,  # type: ignore[union-attr]
         spread=strategy == "SPREAD",
         on_cpu_node=holds_nothing,
         show_group_gpus=options.get("show_group_gpus", False),
+        **_choice_of_node(name, options),
     )
     if group is not None:
         _check_room(name, needs, group, context.client)
@@ -76,18 +74,41 @@ def request_for(name: str, options: Mapping[str, Any], context: Context, is_acto
 
 def call_spec(name: str, options: Mapping[str, Any], is_generator: bool, client: Client) -> CallSpec:
     count = options.get("num_returns", "streaming" if is_generator else 1)
+    if count == "dynamic" and not is_generator:
+        raise ValueError(f"{name} has num_returns='dynamic', which is only for generators. Make it yield.")
     retry_on, ahead = (
         options.get("retry_exceptions", False),
         options.get("_generator_backpressure_num_objects", -1),
     )
     return CallSpec(
         name=options.get("name") or name,
-        num_returns=STREAMING if count == "streaming" else count,
+        num_returns={"streaming": STREAMING, "dynamic": 1}.get(count, count),
+        collects_items=count == "dynamic",
         retry_on=client.values.pack(retry_on)[0],
         stream_ahead=EVERYTHING if ahead < 0 else ahead,
         concurrency_group=options.get("concurrency_group", ""),
         recorded=options.get("enable_task_events", True),
     )
+
+
+def _choice_of_node(name: str, options: Mapping[str, Any]) -> dict[str, Any]:
+    """The fields of `Needs` that narrow down the nodes."""
+    strategy, fields = options.get("scheduling_strategy"), dict[str, Any]()
+    selectors = [each.get("label_selector", {}) for each in (options, *options.get("fallback_strategy", ()))]
+    if isinstance(strategy, NodeAffinitySchedulingStrategy):
+        fields = {"node": strategy.node_id, "soft": strategy.soft, "spills": strategy._spill_on_unavailable}
+    elif isinstance(strategy, NodeLabelSchedulingStrategy):
+        if twice := [label for selector in selectors for label in selector if label in strategy.hard]:
+            raise ValueError(
+                f"{name} names the label {twice[0]!r} in a selector and in its strategy. Keep one."
+            )
+        hard = {label: condition.expression for label, condition in strategy.hard.items()}
+        selectors = [selector | hard for selector in selectors]
+        fields = {
+            "preferred": tuple(sorted((label, each.expression) for label, each in strategy.soft.items()))
+        }
+    selector, *fallbacks = (tuple(sorted(each.items())) for each in selectors)
+    return {**fields, "selector": selector, "fallbacks": tuple(fallbacks)}
 
 
 def _group_of(
@@ -174,16 +195,24 @@ def _show(amounts: Mapping[str, int]) -> str:
 
 def _runtime_env_for(name: str, options: Mapping[str, Any], needs: Needs, client: Client) -> bytes:
     merged = _runtime_env.merge(client.runtime_env, options.get("runtime_env"))
-    variables = merged.get("env_vars", {})
-    lists: Sequence[str] = [each for each in _runtime_env.DEVICE_LISTS if each in variables]
-    if (
-        lists
-        and "GPU" in dict(needs.amounts)
-        and not _runtime_env.chooses_own_devices(os.environ | variables)
+    if "GPU" in dict(needs.amounts) and (
+        forwarded := _forwarded_device_lists(name, merged.get("env_vars", {}))
     ):
-        raise ValueError(
-            f"{name} asks for a GPU and also sets {lists[0]} in env_vars, so it could run on a device "
-            f"that is someone else's. Remove one, or choose devices yourself by setting "
-            f"RAY_EXPERIMENTAL_NOSET_{lists[0]}=1."
-        )
+        variables = {key: value for key, value in merged["env_vars"].items() if key not in forwarded}
+        return encode_message({**merged, "env_vars": variables})
     return encode_message(merged) if "runtime_env" in options else client.identity.runtime_env
+
+
+def _forwarded_device_lists(name: str, variables: Mapping[str, str]) -> list[str]:
+    """The lists that only repeat this process's own, and so yield to a grant. Any other is refused."""
+    lists = [each for each in _runtime_env.DEVICE_VARIABLES if each in variables]
+    if not lists or _runtime_env.chooses_own_devices({**os.environ, **variables}):
+        return []
+    forwarded = [each for each in lists if variables[each] == os.environ.get(each)]
+    if chosen := [each for each in lists if each in _runtime_env.DEVICE_LISTS and each not in forwarded]:
+        raise ValueError(
+            f"{name} asks for a GPU and also sets {chosen[0]} in env_vars, so it could run on a device "
+            f"that is someone else's. Remove one, or choose devices yourself by setting "
+            f"RAY_EXPERIMENTAL_NOSET_{chosen[0]}=1."
+        )
+    return forwarded

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from operator import index
 from typing import Any, Literal
 
 from aliquot._api.options.group import PlacementGroup, check_group
+from aliquot._ids import NodeID
+from aliquot._labels import ANY_VALUE, validate_labels
 
 
 class PlacementGroupSchedulingStrategy:
@@ -57,23 +59,125 @@ class NodeAffinitySchedulingStrategy:
     Args:
         node_id: A "NodeID" of `nodes()`, or `get_runtime_context().get_node_id()`.
         soft: Whether to run elsewhere, instead of failing, if that node is gone or too small.
+        _spill_on_unavailable: With `soft`, whether to run elsewhere even if that node is only busy.
     """
 
-    def __init__(self, node_id: str, soft: bool) -> None:
+    def __init__(
+        self,
+        node_id: str | NodeID,
+        soft: bool,
+        _spill_on_unavailable: bool = False,
+        _fail_on_unavailable: bool = False,
+    ) -> None:
+        if isinstance(node_id, NodeID):
+            node_id = node_id.hex()
         if not isinstance(node_id, str):
             raise TypeError(f"node_id must be a string, the 'NodeID' of one of nodes(), not {node_id!r}.")
         if not isinstance(soft, bool):
             raise TypeError(f"soft must be True or False, not {soft!r}.")
+        if _spill_on_unavailable and not soft:
+            raise ValueError(
+                "_spill_on_unavailable=True lets work run on another node, so it needs soft=True."
+            )
+        if _fail_on_unavailable:
+            raise ValueError(
+                "aliquot does not support _fail_on_unavailable=True. Bound the wait with get(timeout=)."
+            )
         self.node_id = node_id
         self.soft = soft
+        self._spill_on_unavailable = _spill_on_unavailable
 
     def __repr__(self) -> str:
         return f"NodeAffinitySchedulingStrategy({self.node_id!r}, soft={self.soft})"
 
 
-SchedulingStrategyT = (
-    Literal["DEFAULT", "SPREAD"] | PlacementGroupSchedulingStrategy | NodeAffinitySchedulingStrategy | None
-)
+class _Condition:
+    """What a node's label must be. `expression` says it as a label selector does."""
+
+    expression: str
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({', '.join(map(repr, getattr(self, 'values', ())))})"
+
+
+class In(_Condition):
+    """The label has one of these values."""
+
+    def __init__(self, *values: str) -> None:
+        self.values = _check_values("In", values)
+        self.expression = f"in({','.join(values)})"
+
+
+class NotIn(_Condition):
+    """The label is missing, or has none of these values."""
+
+    def __init__(self, *values: str) -> None:
+        self.values = _check_values("NotIn", values)
+        self.expression = f"!in({','.join(values)})"
+
+
+class Exists(_Condition):
+    """The node has the label, with any value."""
+
+    expression = ANY_VALUE
+
+
+class DoesNotExist(_Condition):
+    """The node does not have the label."""
+
+    expression = f"!{ANY_VALUE}"
+
+
+class NodeLabelSchedulingStrategy:
+    """Run on a node that is chosen by its labels: `NodeLabelSchedulingStrategy({"zone": In("a", "b")})`.
+
+    Args:
+        hard: For each label, a condition that the node must meet. The work waits until one does.
+        soft: More conditions. A node that also meets these is taken if it has room.
+
+    Raises:
+        ValueError: Both are empty, or a condition is not an `In`, `NotIn`, `Exists` or `DoesNotExist`.
+    """
+
+    def __init__(
+        self, hard: Mapping[str, _Condition] | None, *, soft: Mapping[str, _Condition] | None = None
+    ) -> None:
+        self.hard, self.soft = _check_conditions("hard", hard), _check_conditions("soft", soft)
+        if not (self.hard or self.soft):
+            raise ValueError(
+                "hard and soft cannot both be empty. Give a condition such as {'zone': In('a')}."
+            )
+
+    def __repr__(self) -> str:
+        return f"NodeLabelSchedulingStrategy({self.hard}, soft={self.soft})"
+
+
+Strategy = PlacementGroupSchedulingStrategy | NodeAffinitySchedulingStrategy | NodeLabelSchedulingStrategy
+SchedulingStrategyT = Literal["DEFAULT", "SPREAD"] | Strategy | None
+
+
+def _check_values(condition: str, values: tuple[str, ...]) -> list[str]:
+    if not values or not all(isinstance(value, str) for value in values):
+        raise ValueError(
+            f"{condition} takes one or more strings, as in {condition}('a', 'b'), not {values!r}."
+        )
+    for value in values:
+        validate_labels({condition: value})
+    return list(values)
+
+
+def _check_conditions(name: str, conditions: Mapping[str, _Condition] | None) -> dict[str, _Condition]:
+    conditions = {} if conditions is None else conditions
+    if not isinstance(conditions, Mapping) or not all(
+        isinstance(label, str) and isinstance(condition, _Condition)
+        for label, condition in conditions.items()
+    ):
+        raise ValueError(
+            f"{name} must map labels to In, NotIn, Exists or DoesNotExist, as in {{'zone': In('a')}}, "
+            f"not {conditions!r}."
+        )
+    validate_labels(dict.fromkeys(conditions, ""))
+    return dict(conditions)
 
 
 def _check_index(bundle: Any, least: int) -> int:

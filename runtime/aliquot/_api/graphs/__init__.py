@@ -1,0 +1,1 @@
+"""Graphs of calls, which `.bind()` builds and `execute` runs."""

@@ -1,0 +1,323 @@
+"""The nodes of a graph. Each stands for a call that has not been made yet, or for an input."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from aliquot._api.graphs.compiled import CompiledDAG
+from aliquot._spelling import hint
+
+_bound_so_far = itertools.count()
+_WITHOUT_EFFECT = {
+    "_buffer_size_bytes",
+    "_default_communicator",
+    "_max_buffered_results",
+    "_overlap_gpu_communication",
+    "_submit_timeout",
+}
+
+
+class DAGInputData:
+    """What an `InputNode` stands for when `execute` was given anything but one positional argument."""
+
+    def __init__(self, /, *args: Any, **kwargs: Any) -> None:
+        self._args, self._kwargs = args, kwargs
+
+    def __getitem__(self, key: int | str) -> Any:
+        return self._kwargs[key] if isinstance(key, str) else self._args[key]
+
+
+class DAGNode:
+    """A step of a graph. Pass it to `.bind()` as an argument, alone or inside a list, tuple or dict."""
+
+    def __init__(self, args: Sequence[Any], kwargs: Mapping[str, Any], after: Sequence[DAGNode] = ()) -> None:
+        self._args, self._kwargs = tuple(args), dict(kwargs)
+        self._upstream = [*after, *nodes_in((self._args, self._kwargs))]
+        # An upstream node may have been bound in another process, whose count is further along.
+        self._order: int = max([next(_bound_so_far), *(node._order + 1 for node in self._upstream)])
+
+    def execute(self, /, *args: Any, **kwargs: Any) -> Any:
+        """Make this node's call and every call that it depends on, each once, in the order of binding.
+
+        The arguments are what the graph's `InputNode` stands for. Returns what this node's `.remote()`
+        returns, without waiting.
+
+        Raises:
+            ValueError: The graph has more than one `InputNode`.
+        """
+        given = args[0] if len(args) == 1 and not kwargs else DAGInputData(*args, **kwargs)
+        return run(steps_of(self), given)
+
+    def experimental_compile(
+        self, *, enable_asyncio: bool = False, _max_inflight_executions: int | None = None, **tuning: Any
+    ) -> CompiledDAG:
+        """Check a graph of calls to existing actors once, for running it many times.
+
+        Args:
+            enable_asyncio: Whether it is run with `execute_async`, in place of `execute`.
+            _max_inflight_executions: How many runs may be unfinished at once. By default, any number.
+            **tuning: Ray's buffer sizes and time limits for its channels. They have no effect, because
+                values travel as those of any call do.
+
+        Raises:
+            ValueError: The graph has no `InputNode`, creates an actor, or has a node inside a container.
+            NotImplementedError: The graph calls a remote function.
+        """
+        for name in tuning.keys() - _WITHOUT_EFFECT:
+            raise TypeError(
+                f"{name!r} is not an option of experimental_compile. {hint(name, _WITHOUT_EFFECT)}"
+            )
+        steps = steps_of(self)
+        _check_compilable(steps)
+        takes_parts = any(isinstance(node, InputAttributeNode) for node in steps)
+
+        def run_once(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+            if takes_parts:
+                return run(steps, DAGInputData(*args, **kwargs))
+            if len(args) != 1 or kwargs:
+                raise ValueError(
+                    "This graph uses its input whole, so give execute() one positional argument."
+                )
+            return run(steps, args[0])
+
+        def kill_actors() -> None:
+            for node in steps:
+                if isinstance(node, ClassMethodNode):
+                    node._method._kill_actor()
+
+        return CompiledDAG(run_once, kill_actors, enable_asyncio, _max_inflight_executions)
+
+    def with_tensor_transport(
+        self,
+        transport: Any = "auto",
+        device: str = "default",
+        _static_shape: bool = False,
+        _direct_return: bool = False,
+    ) -> DAGNode:
+        """Say how this node's tensors travel. "auto" and "shm" both use the object store. Returns the node.
+
+        Raises:
+            ValueError: Another transport or device was asked for.
+        """
+        if transport not in ("auto", "shm") or device != "default":
+            raise ValueError(
+                f"aliquot does not support with_tensor_transport({transport!r}, device={device!r}). "
+                f"Use 'auto' or 'shm' with the default device, or send GPU tensors with util.collective."
+            )
+        return self
+
+    def get_args(self) -> tuple[Any, ...]:
+        """The positional arguments that were bound."""
+        return self._args
+
+    def get_kwargs(self) -> dict[str, Any]:
+        """The keyword arguments that were bound."""
+        return dict(self._kwargs)
+
+    def _run(self, results: dict[DAGNode, Any], given: Any) -> Any:
+        raise NotImplementedError
+
+    def _call(self, function: Callable[..., Any], results: dict[DAGNode, Any]) -> Any:
+        return function(*_filled(self._args, results), **_filled(self._kwargs, results))
+
+
+class InputNode(DAGNode):
+    """Stands for the argument of `execute`: `with InputNode() as given:`.
+
+    `given[0]`, `given["key"]` and `given.key` stand for one of several arguments, or for a part of a
+    single one.
+    """
+
+    def __init__(self, *, input_type: Any = None) -> None:
+        super().__init__((), {})
+
+    def __enter__(self) -> InputNode:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        return None
+
+    def __getitem__(self, key: int | str) -> InputAttributeNode:
+        if not isinstance(key, int | str):
+            raise TypeError(f"A part of a graph's input is named by an integer or a string, not {key!r}.")
+        return InputAttributeNode(self, key, is_attribute=False)
+
+    def __getattr__(self, key: str) -> InputAttributeNode:
+        if key.startswith("_"):
+            raise AttributeError(key)
+        return InputAttributeNode(self, key, is_attribute=True)
+
+    def __iter__(self) -> Iterator[Any]:  # Python would otherwise count through `__getitem__` for ever.
+        raise TypeError("A graph's input cannot be unpacked. Name its parts, as in given[0] and given[1].")
+
+    def _run(self, results: dict[DAGNode, Any], given: Any) -> Any:
+        return given
+
+
+class InputAttributeNode(DAGNode):
+    """A part of the input. `key` is its position or its name."""
+
+    def __init__(self, whole: InputNode, key: int | str, is_attribute: bool) -> None:
+        super().__init__((), {}, [whole])
+        self.key, self._is_attribute = key, is_attribute
+
+    def _run(self, results: dict[DAGNode, Any], given: Any) -> Any:
+        if not isinstance(given, DAGInputData):
+            return getattr(given, str(self.key)) if self._is_attribute else given[self.key]
+        try:
+            return given[self.key]
+        except LookupError:
+            raise ValueError(
+                f"The graph uses the argument {self.key!r}, but execute() was not given it."
+            ) from None
+
+
+class FunctionNode(DAGNode):
+    """What a remote function's `.bind()` returns."""
+
+    def __init__(self, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+        super().__init__(args, kwargs)
+        self._function = function
+
+    def _run(self, results: dict[DAGNode, Any], given: Any) -> Any:
+        return self._call(self._function.remote, results)
+
+
+class ClassNode(DAGNode):
+    """What an actor class's `.bind()` returns. Each `execute` creates the actor anew.
+
+    `node.method.bind(...)` adds a call to it, which runs after those that were bound before.
+    """
+
+    def __init__(self, actor_class: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+        super().__init__(args, kwargs)
+        if any(isinstance(node, InputNode | InputAttributeNode) for node in self._upstream):
+            raise ValueError(
+                "An actor's constructor cannot take a graph's input. Pass the input to a method."
+            )
+        self._actor_class = actor_class
+        self._last_call: DAGNode = self
+
+    def __getattr__(self, name: str) -> _UnboundMethod:
+        if name.startswith("__") or name == "_actor_class":
+            raise AttributeError(name)
+        getattr(self._actor_class.__ray_actor_class__, name)
+        return _UnboundMethod(self, name, {})
+
+    def _run(self, results: dict[DAGNode, Any], given: Any) -> Any:
+        return self._call(self._actor_class.remote, results)
+
+
+class _UnboundMethod(NamedTuple):
+    """A method of an actor that does not exist yet."""
+
+    actor: ClassNode
+    name: str
+    given_options: dict[str, Any]
+
+    def options(self, **options: Any) -> _UnboundMethod:
+        return self._replace(given_options=self.given_options | options)
+
+    def bind(self, /, *args: Any, **kwargs: Any) -> ClassMethodNode:
+        node = self.actor._last_call = ClassMethodNode(self, args, kwargs, [self.actor._last_call])
+        return node
+
+
+class ClassMethodNode(DAGNode):
+    """What the `.bind()` of an actor's method returns."""
+
+    def __init__(
+        self, method: Any, args: Sequence[Any], kwargs: Mapping[str, Any], after: Sequence[DAGNode] = ()
+    ) -> None:
+        super().__init__(args, kwargs, after)
+        self._method = method
+
+    def _run(self, results: dict[DAGNode, Any], given: Any) -> Any:
+        method = self._method
+        if isinstance(method, _UnboundMethod):
+            method = getattr(results[method.actor], method.name).options(**method.given_options)
+        return self._call(method.remote, results)
+
+
+class ResultNode(DAGNode):
+    """One of the results of a method that has several."""
+
+    def __init__(self, call: DAGNode, index: int) -> None:
+        super().__init__((), {}, [call])
+        self._index = index
+
+    def _run(self, results: dict[DAGNode, Any], given: Any) -> Any:
+        return results[self._upstream[0]][self._index]
+
+
+class MultiOutputNode(DAGNode):
+    """Ends a graph that has several outputs. `execute` returns a list, with a reference for each."""
+
+    def __init__(self, args: Sequence[DAGNode]) -> None:
+        if not isinstance(args, list | tuple):
+            raise ValueError(f"MultiOutputNode takes a list of nodes, not {args!r}.")
+        super().__init__(args, {})
+
+    def _run(self, results: dict[DAGNode, Any], given: Any) -> Any:
+        return _filled(list(self._args), results)
+
+
+def steps_of(output: DAGNode) -> list[DAGNode]:
+    """The graph's nodes in the order of binding, in which each comes after all that it depends on."""
+    found, pending = {output}, [output]
+    while pending:
+        new = set(pending.pop()._upstream) - found
+        found |= new
+        pending += new
+    if sum(isinstance(node, InputNode) for node in found) > 1:
+        raise ValueError(
+            "A graph can have only one InputNode. For several inputs, use given[0] and given[1]."
+        )
+    return sorted(found, key=lambda node: node._order)
+
+
+def _check_compilable(steps: Sequence[DAGNode]) -> None:
+    for node in steps:
+        if isinstance(node, FunctionNode):
+            raise NotImplementedError(
+                f"A compiled graph calls only actors, not {node._function!r}. Run it uncompiled."
+            )
+        if isinstance(node, ClassNode):
+            raise ValueError("A compiled graph's actors must exist. Create them with .remote(), not .bind().")
+        arguments = (*node._args, *node._kwargs.values())
+        if any(any(nodes_in(each)) for each in arguments if not isinstance(each, DAGNode)):
+            raise ValueError(
+                "In a compiled graph, a node cannot be inside a container. Bind it as an argument."
+            )
+    if not any(isinstance(node, InputNode) for node in steps) or not isinstance(
+        steps[-1], ClassMethodNode | ResultNode | MultiOutputNode
+    ):
+        raise ValueError("A compiled graph leads from an InputNode to calls of actors' methods.")
+
+
+def run(steps: Sequence[DAGNode], given: Any) -> Any:
+    results: dict[DAGNode, Any] = {}
+    for node in steps:
+        results[node] = node._run(results, given)
+    return results[steps[-1]]
+
+
+def nodes_in(value: Any) -> Iterator[DAGNode]:
+    if isinstance(value, DAGNode):
+        yield value
+    elif type(value) in (list, tuple, dict):
+        for item in value.values() if type(value) is dict else value:
+            yield from nodes_in(item)
+
+
+def _filled(value: Any, results: dict[DAGNode, Any]) -> Any:
+    """`value`, with each node replaced by its result."""
+    if isinstance(value, DAGNode):
+        return results[value]
+    if type(value) is dict:
+        return {key: _filled(item, results) for key, item in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(_filled(item, results) for item in value)
+    return value
