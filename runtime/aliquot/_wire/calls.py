@@ -39,6 +39,7 @@ class CallSpec(NamedTuple):
     concurrency_group: str = ""
     captures_children: bool = False
     recorded: bool = True
+    collects_items: bool = False  # num_returns="dynamic"
 
 
 class CallRecord(NamedTuple):
