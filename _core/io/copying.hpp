@@ -77,4 +77,13 @@ inline void copy_bulk(char* target, const char* source, size_t size) noexcept {
     for (std::thread& helper : helpers) helper.join();
 }
 
+// Writes one byte of each page back as it is: atomically, since another thread may be writing there.
+inline void touch_pages(char* start, size_t size) noexcept {
+    constexpr size_t SMALLEST_PAGE = 4096;
+    for (size_t at = 0; at < size; at += SMALLEST_PAGE) {
+        char seen = __atomic_load_n(start + at, __ATOMIC_RELAXED);
+        __atomic_compare_exchange_n(start + at, &seen, seen, false, __ATOMIC_SEQ_CST, __ATOMIC_SEQ_CST);
+    }
+}
+
 }  // namespace aliquot

@@ -3,6 +3,7 @@
 cimport cython
 from cpython.buffer cimport PyBuffer_FillInfo, PyBuffer_Release, PyBUF_SIMPLE, PyObject_GetBuffer
 from cpython.exc cimport PyErr_SetFromErrno
+from cpython.mem cimport PyMem_Free, PyMem_Malloc
 from libc.stdint cimport uintptr_t
 from libc.string cimport memcpy
 from posix.mman cimport (
@@ -20,6 +21,8 @@ cdef extern from "<fcntl.h>" nogil:
     int fallocate(int fd, int mode, off_t offset, off_t size)
 
 cdef extern from "io/copying.hpp" namespace "aliquot" nogil:
+    const size_t CACHE_LINE
+    void touch_pages(char* start, size_t size)
     void copy_bulk(char* target, const char* source, size_t size)
 
 
@@ -29,8 +32,10 @@ cdef class Region:
     cdef char* start
     cdef readonly Py_ssize_t size
     cdef bint mapped
+    cdef void* allocation
     cdef object on_release
     cdef object owner
+    cdef object __weakref__
 
     @staticmethod
     def map(int fd, off_t offset, Py_ssize_t size, *, bint shared, on_release=None):
@@ -47,6 +52,20 @@ cdef class Region:
         cdef Region region = Region.__new__(Region)
         region.start, region.size, region.owner = <char*>address, size, owner
         return region
+
+    @staticmethod
+    def allocate(Py_ssize_t size):
+        return allocate_region(size)
+
+    @staticmethod
+    def copy_of(bytes data not None):
+        cdef Region region = allocate_region(len(data))
+        memcpy(region.start, <char*>data, region.size)
+        return region
+
+    def make_private(self):
+        with nogil:
+            touch_pages(self.start, self.size)
 
     def populate(self, Py_ssize_t offset, Py_ssize_t size):
         self.check_range(offset, size)
@@ -77,8 +96,19 @@ cdef class Region:
     def __dealloc__(self):
         if self.mapped:
             munmap(self.start, self.size)
+        PyMem_Free(self.allocation)
         if self.on_release is not None:
             self.on_release()
+
+
+cdef Region allocate_region(Py_ssize_t size):
+    cdef Region region = Region.__new__(Region)
+    region.allocation = PyMem_Malloc(size + CACHE_LINE) if size >= 0 else NULL
+    if region.allocation == NULL:
+        raise MemoryError
+    region.start = <char*>region.allocation + (CACHE_LINE - <uintptr_t>region.allocation % CACHE_LINE)
+    region.size = size
+    return region
 
 
 def punch_hole(int fd, off_t offset, off_t size):

@@ -10,10 +10,12 @@ import struct
 from collections.abc import Sequence
 from typing import Any
 
-_MAGIC = b"AQO1"  # The digit is the format's version. A bare pickle stream starts with 0x80 instead.
+BARE_PICKLE = 0x80  # The first byte of a value that is a pickle stream and nothing else.
+_MAGIC = b"AQO1"  # The digit is the format's version.
 _HEADER = struct.Struct("<4sIQ")  # magic, number of buffers, length of the stream
 _ENTRY = struct.Struct("<QQ?")  # offset, length, whether the reader gets it writable
 ALIGNMENT = 64
+INLINE_LIMIT = 100 * 1024  # A larger value goes through the store, and a larger array is read-only.
 ON_DISK = 1 << 62  # Added to a position in the spill file, to tell it from an offset in the arena.
 
 Chunk = bytes | bytearray | memoryview
@@ -41,6 +43,13 @@ class Pickled:
             end += len(buffer)
         self.size = end
 
+    @classmethod
+    def of_bytes(cls, data: bytes) -> Pickled:
+        """For a value that was to be sent inline."""
+        pickled = cls.__new__(cls)
+        pickled.parts, pickled.size = [(0, data)], len(data)
+        return pickled
+
     def tobytes(self) -> bytes:
         """Return a copy that `loads` accepts."""
         pieces: list[Chunk] = []
@@ -52,7 +61,9 @@ class Pickled:
 
 
 def unpack(data: memoryview) -> Any:
-    """Rebuild a value whose buffers are views of `data`."""
+    """Rebuild a value whose buffers are views of `data`, which must be the reader's own to write to."""
+    if data[0] == BARE_PICKLE:
+        return pickle.loads(data)
     magic, count, stream_size = _HEADER.unpack_from(data)
     if magic != _MAGIC:
         raise pickle.UnpicklingError(f"A stored object starts with {magic!r}, not {_MAGIC!r}.")
@@ -60,8 +71,5 @@ def unpack(data: memoryview) -> Any:
     buffers: list[Chunk] = []
     for offset, size, writable in _ENTRY.iter_unpack(data[_HEADER.size : stream_start]):
         view = data[offset : offset + size]
-        if not writable:
-            buffers.append(view.toreadonly())
-        else:
-            buffers.append(bytearray(view) if view.readonly else view)
+        buffers.append(view if writable else view.toreadonly())
     return pickle.loads(data[stream_start : stream_start + stream_size], buffers=buffers)

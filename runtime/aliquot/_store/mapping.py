@@ -1,34 +1,58 @@
-"""A client's access to its node's arena."""
+"""A client's access to one of its node's store files: the arena, or the spill file."""
 
 from __future__ import annotations
 
 import os
 import traceback
+import weakref
 from collections.abc import Callable
 from typing import Any
 
 from aliquot._core import Region
+from aliquot._store import files
+from aliquot._store.claims import Claim, Descriptor, Range, trim_if_abandoned
 from aliquot._store.layout import Pickled, unpack
 
 # Linux allows a process 65,530 mappings by default, and malloc needs its share. Later reads are copies.
 _MAX_MAPPINGS = 30_000
 _GRANULE = 1 << 18
 
+_files: set[weakref.ref[StoreFile]] = set()
 
-class ArenaMapping:
-    """Writes and reads objects at the offsets that the agent gives. Safe from any thread."""
 
-    def __init__(self, fd: int, size: int) -> None:
-        self._fd = fd
-        self._size = size
+class DetachedError(Exception):
+    """The agent no longer keeps objects in place for this process."""
+
+
+class StoreFile:
+    """Writes and reads objects at the offsets that the agent gives. Safe from any thread.
+
+    It knows which ranges are in use, and claims them when pins stop counting: at a fork, and in `detach`.
+    """
+
+    def __init__(self, fd: int, mapped_size: int = 0) -> None:
+        """Takes `fd` over. With a `mapped_size` it writes through a mapping, which is faster for memory."""
+        self._file: Descriptor | None = Descriptor(fd)
+        self._mapped_size = 0 if files.address_space_limit() else mapped_size
         self._shared: Region | None = None
         self._touched: set[int] = set()  # Populating these again would add a third to the cost of a write.
-        self._mapped: set[object] = set()
+        self._in_use: dict[weakref.ref[Region], Range] = {}
+        self._forks: list[Claim] = []  # One for each fork under way. Any of them covers all that is in use.
+        self._detached = False
+        self._anchors: list[Region | None] = []  # Of the claims that this process holds.
+        self._claimed = self._dropped = 0  # Bytes.
+        _files.add(weakref.ref(self, _files.discard))
 
     def write(self, offset: int, pickled: Pickled) -> None:
+        writing = Region.allocate(0)  # Stands for the range, which is in use until this returns.
+        file = self._begin_use(writing, offset, pickled.size)
+        if not self._mapped_size:
+            for start, chunk in pickled.parts:
+                files.write_at(file.fd, offset + start, chunk)
+            return
         region, end = self._shared, offset + pickled.size
         if region is None or region.size < end:  # A fragmented arena grows past its capacity, sparsely.
-            region = self._shared = Region.map(self._fd, 0, max(self._size, end), shared=True)
+            region = self._shared = files.map_range(file.fd, 0, max(self._mapped_size, end), shared=True)
             self._touched.clear()
         granules = range(offset // _GRANULE, end // _GRANULE + 1)
         if not self._touched.issuperset(granules):
@@ -38,7 +62,7 @@ class ArenaMapping:
             region.write(offset + start, chunk)
 
     def read(self, offset: int, size: int, on_release: Callable[[], None]) -> Any:
-        """Load an object, and call `on_release` once, when nothing points into the arena any more.
+        """Load an object, and call `on_release` when nothing points into the file any more.
 
         That can be in any thread and inside any allocation, so it must only queue.
         """
@@ -48,31 +72,99 @@ class ArenaMapping:
             traceback.clear_frames(error.__traceback__)  # They hold views.
             raise
 
+    def detach(self) -> None:
+        """Keep what is in use without the agent's help, and refuse any more reads and writes."""
+        if self._detached:
+            return
+        self._detached, self._shared = True, None
+        self._renew_claim()
+        self._follow_views()
+
     def _view(self, offset: int, size: int, on_release: Callable[[], None]) -> memoryview:
         """Each read has its own private mapping, so what is written through one shows in no other."""
-        if len(self._mapped) >= _MAX_MAPPINGS:
-            try:
-                return self._copy(offset, size)
-            finally:
-                on_release()
-        mapped, ticket = self._mapped, object()
+        if (file := self._file) is None:
+            raise DetachedError
+        if len(self._in_use) < _MAX_MAPPINGS:
+            region = files.map_range(file.fd, offset, size, shared=False, on_release=on_release)
+            self._begin_use(region, offset, size)
+            return memoryview(region)
+        copy = memoryview(Region.allocate(size))
+        files.read_at(file.fd, offset, copy)
+        on_release()
+        if self._detached:
+            raise DetachedError
+        return copy
 
-        def release() -> None:
-            mapped.discard(ticket)
-            on_release()
+    def _begin_use(self, region: Region, offset: int, size: int) -> Descriptor:
+        self._in_use[weakref.ref(region, self._in_use.pop)] = offset, size  # First, so that no claim misses it.
+        if (file := self._file) is None or self._detached:
+            raise DetachedError
+        for claim in self._forks.copy():
+            _protect(claim, {region: (offset, size)})
+        return file
 
-        mapped.add(ticket)
-        try:
-            return memoryview(Region.map(self._fd, offset, size, shared=False, on_release=release))
-        except OSError:
-            release()
-            raise
+    def _views(self) -> dict[Region, Range]:
+        return {region: span for ref, span in self._in_use.copy().items() if (region := ref()) is not None}
 
-    def _copy(self, offset: int, size: int) -> memoryview:
-        view, done = memoryview(bytearray(size)), 0
-        while done < size:
-            count = os.preadv(self._fd, [view[done:]], offset + done)
-            if not count:
-                raise EOFError(f"The arena ends before the object of {size} bytes at {offset} does.")
-            done += count
-        return view
+    def _renew_claim(self) -> None:
+        views, file = self._views(), self._file
+        self._claimed, self._dropped = sum(size for _, size in views.values()), 0
+        if file is not None:
+            claim = Claim(file.fd)
+            _protect(claim, views)
+            self._anchors = [claim.anchor]
+            trim_if_abandoned(file.fd)
+        if not views:
+            self._file, self._anchors = None, []
+
+    def _follow_views(self) -> None:
+        for region, (_, size) in self._views().items():
+            weakref.finalize(region, self._on_view_gone, size).atexit = False
+
+    def _on_view_gone(self, size: int) -> None:
+        """A claim shrinks each time that half of it is unused, which keeps the total cost linear."""
+        self._dropped += size
+        if 2 * self._dropped >= self._claimed:
+            self._renew_claim()
+
+    def _before_fork(self) -> None:
+        if not self._detached and (file := self._file) is not None:
+            claim = Claim(file.fd)
+            self._forks.append(claim)
+            _protect(claim, self._views())
+
+    def _after_fork_in_parent(self) -> None:
+        del self._forks[:1]
+
+    def _after_fork_in_child(self) -> None:
+        """The child keeps its claim whole, and no descriptor, which a daemon might close behind our back."""
+        self._anchors += [claim.anchor for claim in self._forks]
+        self._forks, self._file, self._shared = [], None, None
+        if not self._detached:
+            self._detached = True
+            self._renew_claim()
+            self._follow_views()
+
+
+def _protect(claim: Claim, views: dict[Region, Range]) -> None:
+    try:
+        claim.add(views.values())
+    except OSError:  # No descriptor is free, or this system has no such locks. Private copies are as safe.
+        for region in views:
+            region.make_private()
+
+
+def _for_each_file(action: Callable[[StoreFile], None]) -> Callable[[], None]:
+    def hook() -> None:
+        for ref in _files.copy():
+            if (file := ref()) is not None:
+                action(file)
+
+    return hook
+
+
+os.register_at_fork(
+    before=_for_each_file(StoreFile._before_fork),
+    after_in_parent=_for_each_file(StoreFile._after_fork_in_parent),
+    after_in_child=_for_each_file(StoreFile._after_fork_in_child),
+)

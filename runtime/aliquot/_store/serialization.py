@@ -5,24 +5,21 @@ from __future__ import annotations
 import pickle
 import types
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import cloudpickle
 
+from aliquot._core import Region
 from aliquot._store import arrays, unpicklable
-from aliquot._store.layout import Chunk, Pickled, unpack
+from aliquot._store.buffers import Buffers
+from aliquot._store.layout import BARE_PICKLE, INLINE_LIMIT, Chunk, Pickled, unpack
+from aliquot._store.serializers import deregister_serializer, register_serializer, registered
 from aliquot.exceptions import RayError
 
 __all__ = ["INLINE_LIMIT", "Pickled", "deregister_serializer", "dumps", "loads", "register_serializer"]
 
-INLINE_LIMIT = 100 * 1024
-_TINY_BUFFER = 512  # Cheaper to copy than to keep track of, however many there are.
 _REUSE_LIMIT = 2048  # A longer stream may have grown the pickler's memo, which is slow to clear.
-_PICKLED_NATIVELY = (type(None), bool, int, float, str, bytes, bytearray, tuple, list, dict, set, frozenset)
 
-T = TypeVar("T")
-
-_custom: dict[type, tuple[Callable[[Any], Any], Callable[[Any], Any]]] = {}
 _idle: list[_Pickler] = []  # Popping one makes it the caller's alone, in any thread and at any depth.
 _dump = pickle.Pickler.dump
 _cloudpickle_reduce = cloudpickle.Pickler.reducer_override
@@ -31,7 +28,7 @@ _cloudpickle_reduce = cloudpickle.Pickler.reducer_override
 class _Pickler(cloudpickle.Pickler):
     def __init__(self) -> None:
         self.stream: list[Chunk] = []  # pickle hands over a large `bytes` as it is, uncopied.
-        self.buffers = arrays.Buffers(in_band_budget=INLINE_LIMIT, always_in_band=_TINY_BUFFER)
+        self.buffers = Buffers()
         self.latest: object = None
         sink = types.SimpleNamespace(write=self.stream.append)
         super().__init__(sink, protocol=5, buffer_callback=self.buffers.offer)
@@ -39,17 +36,38 @@ class _Pickler(cloudpickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
         self.latest = value
         cls = type(value)
-        if _custom and cls in _custom:
-            serializer, deserializer = _custom[cls]
-            return deserializer, (serializer(value),)
+        if id(value) in _IMPORTABLE:
+            return NotImplemented
+        if registered and cls in registered:
+            return registered[cls].reduce(value)
         reducer = arrays.REDUCERS.get(cls.__name__)
         if reducer is not None and cls.__module__ == reducer[0]:
             return reducer[1](value, self.buffers)
-        if id(value) in arrays.IMPORTABLE:
-            return NotImplemented
         if cls is types.CodeType:
             return _reduce_code(value)
-        return _cloudpickle_reduce(self, value)
+        if cls is _EndOfCaptures:
+            self.buffers.capturing -= 1
+            return tuple, ()
+        reduced = _cloudpickle_reduce(self, value)
+        if reduced is NotImplemented or len(reduced) < 6:
+            return reduced
+        # A function or a class that is sent by value. Its state is what it captures, and is pickled last.
+        make, arguments, state, _, _, set_state = reduced
+        self.buffers.capturing += 1
+        return make, arguments, (set_state, state, _EndOfCaptures()), None, None, _set_captures
+
+
+class _EndOfCaptures:
+    """Tells the pickler that it has come to the end of a function's or a class's state."""
+
+
+def _set_captures(target: object, wrapped: tuple[Callable[[object, object], None], object, object]) -> None:
+    set_state, state, _ = wrapped
+    set_state(target, state)
+
+
+# cloudpickle would otherwise look these up for every value.
+_IMPORTABLE = frozenset(map(id, (*arrays.LOADERS, _set_captures)))
 
 
 def _reduce_code(code: types.CodeType) -> tuple[Any, tuple[Any, ...]]:
@@ -102,26 +120,4 @@ def dumps_to_bytes(value: object) -> bytes:
 
 
 def loads(data: bytes) -> Any:
-    return pickle.loads(data) if data[0] == 0x80 else unpack(memoryview(data))
-
-
-def register_serializer(
-    cls: type[T], *, serializer: Callable[[T], Any], deserializer: Callable[[Any], T]
-) -> None:
-    """Send instances of exactly `cls` from this process as `serializer(instance)`.
-
-    The receiver calls `deserializer` on that, and needs no registration of its own.
-    """
-    if not isinstance(cls, type):
-        raise TypeError(f"register_serializer takes a class, not {cls!r}. Pass type(value).")
-    if cls in _PICKLED_NATIVELY:
-        raise TypeError(f"How {cls.__name__} is pickled cannot be changed. Register a class that wraps it.")
-    for name, function in (("serializer", serializer), ("deserializer", deserializer)):
-        if not callable(function):
-            raise TypeError(f"{name} must be a function of one argument, not {function!r}.")
-    _custom[cls] = serializer, deserializer
-
-
-def deregister_serializer(cls: type) -> None:
-    """Pickle `cls` the ordinary way again. A class with no serializer is left as it is."""
-    _custom.pop(cls, None)
+    return pickle.loads(data) if data[0] == BARE_PICKLE else unpack(memoryview(Region.copy_of(data)))

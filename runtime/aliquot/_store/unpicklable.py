@@ -38,14 +38,14 @@ def _path_to(target: object, root: object) -> str | None:
         if value is target:
             return path
         with contextlib.suppress(Exception):  # Looking inside a stranger's object can raise anything.
-            for step, part in itertools.islice(_parts(value), _SEARCH_LIMIT - len(seen)):
+            for step, part in itertools.islice(parts_of(value), _SEARCH_LIMIT - len(seen)):
                 if id(part) not in seen:
                     seen[id(part)] = part
                     queue.append((path + step, part))
     return None
 
 
-def _parts(value: Any) -> Iterator[tuple[str, object]]:
+def parts_of(value: Any) -> Iterator[tuple[str, object]]:
     if isinstance(value, dict):
         yield from ((f"[{reprlib.repr(key)}]", part) for key, part in value.items())
     elif isinstance(value, list | tuple | set | frozenset | collections.deque):

@@ -1,5 +1,6 @@
 """How a value travels: as a plain scalar, or as (kind, data, ids of the references inside)."""
 
+import pickle
 from collections.abc import Collection
 from typing import Annotated, Any, TypeAlias
 
@@ -8,10 +9,12 @@ from aliquot._core import FIRST_FAILURE, MAX_FRAME, encode_message
 Payload: TypeAlias = Annotated[Any, "payload"]
 
 PICKLED = 0  # Data is the pickle.
-STORED = 1  # Data is the id of a blob in the arena, which is also the last of the references.
+STORED = 1  # Data is what `blob_in` returns. The blob's id is also the last of the references.
 PLAIN = 2  # Data is the value: the controller's answers.
 RAISED = FIRST_FAILURE  # Data is the payload of what user code raised.
 FAILURE = FIRST_FAILURE + 1  # Data is (name of the exception class, message, its attributes).
+
+ALWAYS_INLINE = 2048  # Bytes. The store deals in pages, so it would not keep a smaller value any cheaper.
 
 _MOST_INLINE = MAX_FRAME - (4 << 20)  # The rest of the frame is for the call itself.
 _ALWAYS_FIT = 1000  # Each is a scalar, or at most the store's inline limit.
@@ -48,6 +51,24 @@ def failure_text(payload: Payload) -> str:
 
 def references_in(payload: Payload) -> tuple[int, ...]:
     return payload[2] if type(payload) is tuple else ()
+
+
+def blob_in(payload: Payload) -> tuple[int, str, int] | None:
+    """For a value in the store: its blob's id, the id of the node that made it, and its size."""
+    return payload[1] if type(payload) is tuple and payload[0] == STORED else None
+
+
+def inline_size(payload: Payload) -> int:
+    """About how many bytes of a value the payload itself carries. Nothing for an error."""
+    kind = type(payload)
+    if kind is tuple:
+        return len(payload[1]) if payload[0] == PICKLED else 0
+    return len(payload) if kind is bytes or kind is str else 0
+
+
+def inline_bytes(payload: Payload) -> bytes:
+    """What a blob must hold to take the place of a payload that has an `inline_size`."""
+    return payload[1] if type(payload) is tuple else pickle.dumps(payload, 5)
 
 
 def overflow_of(payloads: Collection[Payload], what: str) -> str:

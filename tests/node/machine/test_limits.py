@@ -39,15 +39,20 @@ def lay_out(tmp_path, monkeypatch):
     return lay_out
 
 
+def memory_used():
+    """Under the lowest limit."""
+    return min(limits.memory_scopes(), key=lambda scope: scope[1])[0]
+
+
 def test_this_machine_has_cpus_and_memory():
     assert 1 <= limits.cpu_count({}) <= len(os.sched_getaffinity(0))
-    assert 0 < limits.memory_used() <= limits.memory_limit({})
+    assert 0 < memory_used() <= limits.memory_limit({})
 
 
 def test_without_cgroups_affinity_and_the_machine_are_the_limits(lay_out):
     lay_out({})
 
-    assert (limits.cpu_count({}), limits.memory_limit({}), limits.memory_used()) == (16, 64 * GIB, 4 * GIB)
+    assert (limits.cpu_count({}), limits.memory_limit({}), memory_used()) == (16, 64 * GIB, 4 * GIB)
 
 
 def test_v2_limits_come_from_ancestors_and_cache_is_not_counted(lay_out):
@@ -62,7 +67,7 @@ def test_v2_limits_come_from_ancestors_and_cache_is_not_counted(lay_out):
     }
     lay_out(V2, groups)
 
-    assert (limits.cpu_count({}), limits.memory_limit({}), limits.memory_used()) == (3, 8 * GIB, 2 * GIB)
+    assert (limits.cpu_count({}), limits.memory_limit({}), memory_used()) == (3, 8 * GIB, 2 * GIB)
 
 
 def test_v1_controllers_each_follow_their_own_path(lay_out):
@@ -78,7 +83,7 @@ def test_v1_controllers_each_follow_their_own_path(lay_out):
     }
     lay_out(V1, groups)
 
-    assert (limits.cpu_count({}), limits.memory_limit({}), limits.memory_used()) == (1, 4 * GIB, GIB)
+    assert (limits.cpu_count({}), limits.memory_limit({}), memory_used()) == (1, 4 * GIB, GIB)
 
 
 def test_a_container_whose_own_group_is_the_mount_is_limited_by_it(lay_out):

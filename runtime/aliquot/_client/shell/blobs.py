@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import _thread
+import gc
 import os
 from collections.abc import Iterable
 from functools import partial
-from typing import Any
+from typing import Any, NoReturn
 
 from aliquot._client.shell.connection import Connection
 from aliquot._client.shell.waiting import Waiting
@@ -13,23 +15,30 @@ from aliquot._client.state.references import References
 from aliquot._client.state.requests import Requests
 from aliquot._core import ObjectRef
 from aliquot._store.layout import ON_DISK
-from aliquot._store.mapping import ArenaMapping
+from aliquot._store.mapping import DetachedError, StoreFile
 from aliquot._store.serialization import Pickled
 from aliquot._wire import local, messages
-from aliquot._wire.payloads import STORED, Payload
+from aliquot._wire.payloads import Payload, blob_in
 from aliquot._wire.specs import Identity
+from aliquot.exceptions import RaySystemError
 
 
 class _Pin:
     """Undoes a Pin when the last view goes, or when whoever asked for it gave up waiting."""
 
-    def __init__(self, connection: Connection, blob: int) -> None:
-        self._connection, self._blob = connection, blob
+    __slots__ = ("_connection", "_id")
+
+    def __init__(self, connection: Connection) -> None:
+        self._connection, self._id = connection, 0
+
+    def ask_for(self, blob: int, reply: int) -> messages.Pin:
+        self._id = reply
+        return messages.Pin(reply, blob)
 
     def release(self) -> None:
-        blob, self._blob = self._blob, 0
-        if blob:
-            self._connection.defer(partial(self._connection.post, messages.Unpin(blob)))
+        if self._id:  # The agent ignores a second Unpin, so this order loses none to an interruption.
+            self._connection.defer(partial(self._connection.post, messages.Unpin(self._id)))
+            self._id = 0
 
     __del__ = release
 
@@ -46,67 +55,97 @@ class Blobs:
     ) -> None:
         self._connection, self._waiting = connection, waiting
         self._requests, self._references = requests, references
+        self.node = identity.node
         self.may_be_remote = local.role_of(identity.address) is not None
-        self._fd = arena_fd
-        self._spill_fd = -1
-        self._spilled = ArenaMapping(-1, 0)
-        self._mapping: ArenaMapping | None = ArenaMapping(arena_fd, identity.arena_size)
+        self._arena = StoreFile(arena_fd, identity.arena_size)
+        self._spilled: StoreFile | None = None
 
     def store(self, pickled: Pickled) -> ObjectRef[Any]:
         requests, size = self._requests, pickled.size
         blob = self._references.new()
-        with self._connection.lock:
-            self._connection.background.run_chores()  # What was just dropped makes room, in warm pages.
-        offset = self._waiting.answer(
-            requests.request(lambda reply: messages.Allocate(reply, blob._id, size))
-        )
+        id = blob._id
         try:
-            self._open_mapping().write(offset, pickled)
-        finally:  # Even half written, it is sealed: dropping its reference is what frees it.
+            with self._connection.lock:
+                self._connection.background.run_chores()  # What was just dropped makes room, in warm pages.
+                allocated = requests.request(lambda reply: messages.Allocate(reply, id, size))
+            file, offset = self._locate(self._waiting.answer(allocated))
+            file.write(offset, pickled)
             with self._connection.lock:
                 self._references.note_held(blob)
                 promises = requests.promises
-                sealed = requests.request(lambda reply: messages.Seal(reply, blob._id, size))
-        self._waiting.answer(sealed)
-        requests.confirm(promises)
+                sealed = requests.request(lambda reply: messages.Seal(reply, id, size))
+            self._waiting.answer(sealed)
+            requests.confirm(promises)
+        except BaseException as error:
+            # Unsealed, it is freed by this. Sealed, by its reference, which no traceback may keep.
+            self._connection.defer(partial(self._connection.post, messages.Discard(id)))
+            blob._hold = None
+            if isinstance(error, DetachedError):
+                self._raise_detached()
+            raise
         return blob
 
     def prefetch(self, payloads: Iterable[Payload]) -> None:
         """Have the agent start copying from other nodes what is about to be read one by one."""
-        blobs = {payload[1]: None for payload in payloads if type(payload) is tuple and payload[0] == STORED}
+        blobs = {found[0]: None for found in map(blob_in, payloads) if found}
         if len(blobs) > 1:
             self._connection.send(messages.Prefetch(tuple(blobs)))
 
     def pin(self, blob: int) -> ObjectRef[Any]:
         """A reference that resolves once the blob is in this node's memory."""
+        pin = _Pin(self._connection)
         with self._connection.lock:
-            pinned = self._requests.request(lambda reply: messages.Pin(reply, blob))
-            pinned._contained = _Pin(self._connection, blob)
+            pinned = self._requests.request(partial(pin.ask_for, blob))
+            pinned._contained = pin
         return pinned
 
     def read(self, pinned: ObjectRef[Any]) -> Any:
-        offset, size = self._waiting.answer(pinned)
-        mapping = self._open_mapping()
-        if offset >= ON_DISK:
-            mapping, offset = self._spilled, offset - ON_DISK
-        return mapping.read(offset, size, pinned._contained.release)  # type: ignore[attr-defined]
+        pin: Any = pinned._contained
+        try:
+            place, size = self._waiting.answer(pinned)
+            file, offset = self._locate(place)
+        except BaseException:
+            pin.release()  # A traceback may keep it for long.
+            raise
+        try:
+            return file.read(offset, size, pin.release)
+        except DetachedError:
+            self._raise_detached()
 
     def on_spill_file(self, message: messages.SpillFile) -> None:
         fd = self._connection.channel.take_descriptor()
-        if self._spill_fd < 0:
-            self._spill_fd, self._spilled = fd, ArenaMapping(fd, 0)
+        if fd >= 0 and self._spilled is None:
+            self._spilled = StoreFile(fd)
         elif fd >= 0:
             os.close(fd)
 
-    def close(self) -> None:
-        if self._spill_fd >= 0:
-            os.close(self._spill_fd)
-        self._mapping = None
-        os.close(self._fd)
+    def on_collect_garbage(self, message: messages.CollectGarbage) -> None:
+        try:  # Finalizers are the program's code, and `Thread.start` would block.
+            _thread.start_new_thread(self._collect_garbage, ())
+        except RuntimeError:
+            self._connection.send(messages.GarbageCollected())
 
-    def _open_mapping(self) -> ArenaMapping:
-        mapping = self._mapping
-        if mapping is None:
-            self._requests.raise_if_failed()
-        assert mapping is not None
-        return mapping
+    def detach(self) -> None:
+        """Call before the connection closes, since the agent then forgets this process's pins."""
+        self._arena.detach()
+        if self._spilled is not None:
+            self._spilled.detach()
+
+    def _collect_garbage(self) -> None:
+        gc.collect()
+        self._connection.defer(partial(self._connection.send, messages.GarbageCollected()))  # After the drops.
+
+    def _locate(self, place: int) -> tuple[StoreFile, int]:
+        if place < ON_DISK:
+            return self._arena, place
+        self._requests.raise_if_failed()
+        if self._spilled is None:
+            raise RaySystemError(
+                "The object is on disk, and this process has too many open files to reach it. "
+                "Close some, or raise `ulimit -n`."
+            )
+        return self._spilled, place - ON_DISK
+
+    def _raise_detached(self) -> NoReturn:
+        self._requests.raise_if_failed()
+        raise RaySystemError("This process has left the runtime, so it cannot use the object store.")

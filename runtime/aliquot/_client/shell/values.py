@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from aliquot._client.shell.blobs import Blobs
@@ -12,8 +12,10 @@ from aliquot._client.state.references import Ref, References, mark_seen
 from aliquot._client.state.requests import Requests, answer_in
 from aliquot._core import is_scalar
 from aliquot._store import errors
-from aliquot._store.serialization import dumps, loads
-from aliquot._wire.payloads import PICKLED, RAISED, STORED, Payload
+from aliquot._store.serialization import Pickled, dumps, loads
+from aliquot._wire.payloads import ALWAYS_INLINE, PICKLED, RAISED, STORED, Payload, inline_bytes, inline_size
+
+MOST_KEPT_INLINE = 32 << 20  # Bytes of small values that a process has put. The rest go to the store.
 
 
 class _Packing(threading.local):
@@ -23,6 +25,27 @@ class _Packing(threading.local):
 _packing = _Packing()
 
 
+class _Allowance:
+    __slots__ = ("left",)
+
+    def __init__(self) -> None:
+        self.left = MOST_KEPT_INLINE
+
+
+class _Charged(list[Ref]):
+    """The references inside a small value, which uses up some of the allowance for as long as they live."""
+
+    __slots__ = ("_allowance", "_size")
+
+    def __init__(self, refs: Sequence[Ref], allowance: _Allowance, size: int) -> None:
+        self._allowance, self._size = allowance, size
+        allowance.left -= size
+        self += refs
+
+    def __del__(self) -> None:
+        self._allowance.left += self._size
+
+
 class Values:
     restore_reference: Callable[[int], Ref]  # What a pickled reference calls. `current` sets it.
 
@@ -30,10 +53,14 @@ class Values:
         self._requests, self._references, self._waiting = requests, references, waiting
         self.blobs = blobs
         self._kept_for_life: dict[int, Ref] = {}
+        self._allowance = _Allowance()
 
     def put(self, value: object) -> Ref:
         ref = self._references.new()
-        payload, ref._contained = self.pack(value)
+        payload, contained = (value, ()) if is_scalar(value) else self.pack(value)
+        if (size := inline_size(payload)) > ALWAYS_INLINE:
+            payload, contained = self._charge(payload, contained, size)
+        ref._contained = contained
         ref._resolve(payload)
         return ref
 
@@ -52,9 +79,7 @@ class Values:
                 return (PICKLED, data, ()), ()
             self._waiting.barrier()
             return (PICKLED, data, tuple(found)), list(found.values())
-        blob = self.blobs.store(data)  # Its round trip is a barrier too.
-        found[blob._id] = blob
-        return (STORED, blob._id, tuple(found)), list(found.values())
+        return self._store(data, found.values())
 
     def load(self, ref: Ref) -> Any:
         mark_seen(ref)
@@ -70,7 +95,7 @@ class Values:
                 self._requests.raise_if_failed()
             return loads(data)
         if kind == STORED:
-            return self.blobs.read(self.blobs.pin(data))
+            return self.blobs.read(self.blobs.pin(data[0]))
         if kind == RAISED:
             raise errors.restore(self.unpack(data))
         return answer_in(payload)
@@ -87,4 +112,12 @@ class Values:
 
     def close(self) -> None:
         self._kept_for_life.clear()
-        self.blobs.close()
+
+    def _charge(self, payload: Payload, refs: Sequence[Ref], size: int) -> tuple[Payload, Sequence[Ref]]:
+        if size <= self._allowance.left:
+            return payload, _Charged(refs, self._allowance, size)
+        return self._store(Pickled.of_bytes(inline_bytes(payload)), refs)
+
+    def _store(self, pickled: Pickled, inside: Iterable[Ref]) -> tuple[Payload, Sequence[Ref]]:
+        refs = [*inside, self.blobs.store(pickled)]  # Its round trip is a barrier too.
+        return (STORED, (refs[-1]._id, self.blobs.node, pickled.size), tuple([ref._id for ref in refs])), refs

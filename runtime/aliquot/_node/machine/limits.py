@@ -5,8 +5,13 @@ from __future__ import annotations
 import functools
 import os
 import re
+import resource
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
+
+STORE_FRACTION = 0.3
+LARGEST_DEFAULT_STORE = 200 * 10**9
+_SMALLEST_FILE_LIMIT = 1 << 20  # Each worker's board is a file in memory too.
 
 _ROOT = ""  # Tests put a made-up /proc and /sys here.
 
@@ -23,9 +28,20 @@ def memory_limit(environ: Mapping[str, str]) -> int:
     return min(limit for limit in limits if limit)
 
 
-def memory_used() -> int:
-    """Return the bytes in use under the lowest memory limit, not counting cache that can be reclaimed."""
-    return min(memory_scopes(), key=lambda scope: scope[1])[0]
+def store_size(asked: int | None, memory: int) -> int:
+    """Return the object store's size in bytes. It is a file in memory, so `ulimit -f` bounds it."""
+    size = asked or min(int(memory * STORE_FRACTION), LARGEST_DEFAULT_STORE)
+    limit = resource.getrlimit(resource.RLIMIT_FSIZE)[0]
+    if limit == resource.RLIM_INFINITY:
+        return size
+    most = limit - limit % resource.getpagesize()
+    if most < (asked or 0) or most < _SMALLEST_FILE_LIMIT:
+        fix = "lower object_store_memory" if most >= _SMALLEST_FILE_LIMIT else "run where it is higher"
+        raise ValueError(
+            f"The object store needs a file of {asked or _SMALLEST_FILE_LIMIT:,.0f} bytes in memory, but "
+            f"`ulimit -f` limits a file to {limit:,}. Raise that limit, or {fix}."
+        )
+    return min(size, most)
 
 
 def memory_scopes() -> list[tuple[int, int]]:

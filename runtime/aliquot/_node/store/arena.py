@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import os
 
-from aliquot._core import Region, memfd_create, punch_hole
+from aliquot._core import memfd_create, punch_hole
 from aliquot._node.store.extents import UNBOUNDED, Extents, whole_pages
+from aliquot._store import files
+from aliquot._store.claims import Range, is_claimed
 
 
 class Arena:
@@ -20,9 +22,11 @@ class Arena:
         self.used = 0
         self.fd = memfd_create("aliquot-objects")
         self._length = self.capacity
+        self._longest = files.file_size_limit() or UNBOUNDED
         os.ftruncate(self.fd, self._length)
         self._free = Extents(UNBOUNDED)
         self._warm = Extents()  # Free, with memory still behind it.
+        self.lingering: list[Range] = []  # Given back, but still claimed by some process, and so `used`.
 
     @property
     def warm(self) -> int:
@@ -32,12 +36,17 @@ class Arena:
         """How many bytes must be freed before `size` fits. Zero or less if it does."""
         return self.used + whole_pages(size) - self.capacity
 
-    def take(self, size: int) -> int:
+    def take(self, size: int) -> int | None:
+        """Return an offset, or None if there is no room."""
+        if self.shortfall(size) > 0:
+            return None
         size = whole_pages(size)
         offset = self._warm.first_fit(size)
         if offset is None:
             offset = self._free.first_fit(size)
             assert offset is not None
+        if offset + size > self._longest:
+            return None
         if offset + size > self._length:
             os.ftruncate(self.fd, offset + size)
             self._length = offset + size
@@ -49,9 +58,18 @@ class Arena:
 
     def give_back(self, offset: int, size: int) -> None:
         size = whole_pages(size)
+        if is_claimed(self.fd, offset, size):
+            self.lingering.append((offset, size))
+            return
         self._free.add(offset, size)
         self._warm.add(offset, size)
         self.used -= size
+
+    def reclaim(self) -> None:
+        """Free the lingering ranges whose claims have ended."""
+        lingering, self.lingering = self.lingering, []
+        for offset, size in lingering:
+            self.give_back(offset, size)
 
     def cool(self, amount: int) -> None:
         """Return up to `amount` bytes of warm pages to the system, highest first."""
@@ -63,7 +81,7 @@ class Arena:
             amount -= cut
 
     def view(self, offset: int, size: int) -> memoryview:
-        return memoryview(Region.map(self.fd, offset, whole_pages(size), shared=True))[:size]
+        return memoryview(files.map_range(self.fd, offset, whole_pages(size), shared=True))[:size]
 
     def close(self) -> None:
         os.close(self.fd)

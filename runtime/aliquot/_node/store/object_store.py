@@ -10,12 +10,14 @@ from dataclasses import dataclass
 
 from aliquot._node.store.arena import Arena
 from aliquot._node.store.extents import whole_pages
+from aliquot._node.store.garbage import GarbageCollections
 from aliquot._node.store.spill import SpillFile
+from aliquot._store import claims, files
 from aliquot._store.layout import ON_DISK
-from aliquot.exceptions import ObjectLostError, ObjectStoreFullError, OutOfDiskError
+from aliquot.exceptions import ObjectLostError, OutOfDiskError
 
-PATIENCE = 2.0  # Seconds that a full store waits with nothing released, for releases that are on their way.
-WRITER_PATIENCE = 30.0  # The same while an object is being written, since it can be spilled once sealed.
+PATIENCE = 1.0  # Seconds to wait for a writer to finish, or for releases once the disk is full too.
+RECLAIM_EVERY = 0.5  # Seconds. The kernel does not announce the end of a claim.
 COOL_AFTER = 10.0  # Seconds of quiet before freed pages go back to the system.
 _COOL_STEP = 32 << 20  # Bytes per turn of the loop.
 _SPILL_BATCH = 32 << 20
@@ -29,17 +31,27 @@ class _Blob:
     offset: int | None = None  # In the arena.
     position: int | None = None  # In the spill file. It stays after a restore, so a second spill is free.
     copying: bool = False  # A thread is moving its bytes.
+    placed_at: float = 0.0
 
 
 class ObjectStore:
-    """Blobs are written once, sealed, and then read under a pin. Use it from one event loop."""
+    """Blobs are written once, sealed, and then read under a pin. Use it from one event loop.
+
+    A *place* is an offset in the arena, or `ON_DISK` plus a position in the spill file.
+    """
 
     def __init__(
-        self, capacity: int, spill_directory: str | None, fetch: Callable[[int], Awaitable[None]]
+        self,
+        capacity: int,
+        spill_directory: str | None,
+        fetch: Callable[[int], Awaitable[None]],
+        garbage: GarbageCollections | None = None,
     ) -> None:
         """`fetch(blob)` must allocate and seal a blob that is elsewhere, or raise."""
-        self._arena = Arena(capacity)
+        self._loop = asyncio.get_running_loop()
         self._spill = SpillFile(spill_directory)
+        self._arena = Arena(capacity)
+        self._garbage = garbage or GarbageCollections({})
         self._fetch = fetch
         self.fd = self._arena.fd
         self.capacity = self._arena.capacity
@@ -51,59 +63,64 @@ class ObjectStore:
         self._freed: set[int] = set()  # To be dropped when no longer in use.
         self._loading: dict[int, asyncio.Task[None]] = {}
         self._making_room = asyncio.Lock()
+        self._placing: set[asyncio.Task[int]] = set()
         self._progress = asyncio.Event()
         self._progress_at = 0.0
         self._cooling: asyncio.TimerHandle | None = None
+        self._reclaiming: asyncio.TimerHandle | None = None
         self._totals: Counter[str] = Counter(spilled_total=0, restored_total=0)
 
-    async def allocate(self, blob: int, size: int, client: Hashable) -> int:
-        """Return the offset at which `client` is to write the blob."""
-        if size > self.capacity:
-            raise ObjectStoreFullError(
-                f"An object of {_amount(size)} is larger than the whole object store, which holds "
-                f"{_amount(self.capacity)}. Split it, or raise object_store_memory."
-            )
+    def allocate(self, blob: int, size: int, client: Hashable) -> asyncio.Future[int]:
+        """The place at which `client` is to write the blob. With room in the arena, it is known at once."""
         if blob in self._blobs:
             raise ValueError(f"Blob {blob:x} is already in the store.")
         entry = self._blobs[blob] = self._unsealed[blob] = _Blob(size, client, asyncio.Event())
-        try:
-            offset = await self._take(size)
-        except BaseException:
-            if self._blobs.get(blob) is entry:
-                self._drop(blob)
-            raise
-        if self._blobs.get(blob) is not entry:
-            self._give_back(offset, size)
-            raise ObjectLostError("The object's writer left while it waited for room.")
-        entry.offset = offset
-        return offset
+        if not self._making_room.locked() and (offset := self._arena.take(size)) is not None:
+            entry.offset, entry.placed_at = offset, self._loop.time()
+            placed = self._loop.create_future()
+            placed.set_result(offset)
+            return placed
+        task = self._loop.create_task(self._place(blob, entry))
+        self._placing.add(task)
+        task.add_done_callback(self._placing.discard)
+        return asyncio.shield(task)
 
-    async def allocate_anywhere(self, blob: int, size: int, client: Hashable) -> int:
-        """As `allocate`, for a copy that must be had: with the arena full of pins, it goes to disk."""
-        if self._could_fit(size):
-            with contextlib.suppress(ObjectStoreFullError):
-                return await self.allocate(blob, size, client)
-        try:
-            position = await asyncio.to_thread(self._spill.set_aside, size)
-        except OSError as error:
-            raise self._out_of_disk(error) from None
-        self._blobs[blob] = self._unsealed[blob] = _Blob(size, client, asyncio.Event(), position=position)
-        return ON_DISK + position
+    def add_small(self, blob: int, data: bytes) -> None:
+        """Store a whole blob without waiting. Raises `OSError` if both the arena and the disk are full."""
+        entry = _Blob(len(data), None, asyncio.Event())
+        entry.offset = self._arena.take(entry.size)
+        if entry.offset is None:  # Blocking on the disk slows the sender, so nothing piles up here.
+            entry.position = self._spill.write(data)
+            self._totals["spilled_total"] += entry.size
+        else:
+            files.write_at(self.fd, entry.offset, data)
+        self._blobs[blob] = entry
+        self._settle(blob)
+
+    def discard(self, blob: int, client: Hashable) -> None:
+        """Undo `client`'s allocation, unless it has sealed the blob."""
+        if (entry := self._unsealed.get(blob)) and entry.writer == client:
+            self._drop(blob)
 
     def seal(self, blob: int) -> None:
         if entry := self._unsealed.pop(blob, None):
             entry.sealed.set()
             self._settle(blob)
 
-    async def pin(self, blob: int, client: Hashable) -> tuple[int, int]:
-        """Return the blob's offset and size, which hold until it is unpinned.
+    def pin_if_in_memory(self, blob: int, client: Hashable) -> tuple[int, int] | None:
+        """`pin`, if that takes no waiting."""
+        entry = self._blobs.get(blob)
+        if entry is None or entry.offset is None or blob in self._unsealed:
+            return None
+        self._count_pin(blob, client)
+        return entry.offset, entry.size
 
-        With the arena full of pins, a spilled blob is read where it lies: see `ON_DISK`.
+    async def pin(self, blob: int, client: Hashable) -> tuple[int, int]:
+        """Return the blob's place and size, which hold until it is unpinned.
+
+        With the arena full of pins, a spilled blob is read where it lies.
         """
-        pins = self._pins_of.setdefault(client, Counter())
-        pins[blob] += 1
-        self._pins[blob] += 1
-        self._spillable.pop(blob, None)
+        pins = self._count_pin(blob, client)
         loaded = False
         try:
             while self._pins_of.get(client) is pins:
@@ -175,17 +192,35 @@ class ObjectStore:
             **self._totals,
         }
 
+    def abandon(self) -> None:
+        """Call as the agent ends. Arrays that outlive it keep their own memory and disk, and no more."""
+        for timer in (self._cooling, self._reclaiming):
+            if timer is not None:
+                timer.cancel()
+        read = [self._blobs[blob] for blob in self._pins if blob in self._blobs]
+        claims.abandon(self.fd, [(e.offset, e.size) for e in read if e.offset is not None])
+        if self._spill.exists:
+            claims.abandon(self.spill_fd, [(e.position, e.size) for e in read if e.position is not None])
+
     def close(self) -> None:
-        if self._cooling is not None:
-            self._cooling.cancel()
+        self.abandon()
         self._arena.close()
         self._spill.close()
 
+    def _count_pin(self, blob: int, client: Hashable) -> Counter[int]:
+        pins = self._pins_of.get(client)
+        if pins is None:
+            pins = self._pins_of[client] = Counter()
+        pins[blob] += 1
+        self._pins[blob] += 1
+        self._spillable.pop(blob, None)
+        return pins
+
     def _pinned_bytes(self) -> int:
+        """What cannot leave the arena, because some process is reading it."""
         entries = (self._blobs.get(blob) for blob in self._pins)
-        return sum(
-            whole_pages(entry.size) for entry in entries if entry is not None and entry.offset is not None
-        )
+        pinned = sum(whole_pages(e.size) for e in entries if e is not None and e.offset is not None)
+        return pinned + sum(size for _, size in self._arena.lingering)
 
     def _could_fit(self, size: int) -> bool:
         return self._arena.shortfall(size) <= 0 or self._pinned_bytes() + size <= self.capacity
@@ -208,54 +243,111 @@ class ObjectStore:
         self._spillable.pop(blob, None)
         self._unsealed.pop(blob, None)
         entry.sealed.set()
+        self._free_room_of(entry)
+        self._settle(blob)
+
+    def _free_room_of(self, entry: _Blob) -> None:
         if entry.offset is not None:
             self._give_back(entry.offset, entry.size)
         if entry.position is not None:
-            asyncio.get_running_loop().run_in_executor(None, self._spill.discard, entry.position, entry.size)
-        self._settle(blob)
+            discarding = self._loop.run_in_executor(None, self._spill.discard, entry.position, entry.size)
+            discarding.add_done_callback(lambda _: self._after_freeing())
 
     def _give_back(self, offset: int, size: int) -> None:
         self._arena.give_back(offset, size)
+        self._after_freeing()
+
+    def _after_freeing(self) -> None:
         self._note_progress()
-        if self._cooling is None:
-            self._cooling = asyncio.get_running_loop().call_later(COOL_AFTER, self._cool)
+        self._set_timers()
+
+    def _set_timers(self) -> None:
+        if self._cooling is None and self._arena.warm:
+            self._cooling = self._loop.call_later(COOL_AFTER, self._cool)
+        if self._reclaiming is None and (self._arena.lingering or self._spill.lingering):
+            self._reclaiming = self._loop.call_later(RECLAIM_EVERY, self._reclaim)
+
+    def _reclaim(self) -> None:
+        self._reclaiming = None
+        self._arena.reclaim()
+        if self._spill.lingering:
+            self._loop.run_in_executor(None, self._spill.reclaim).add_done_callback(lambda _: self._set_timers())
+        self._set_timers()
 
     def _note_progress(self) -> None:
-        self._progress_at = asyncio.get_running_loop().time()
+        self._progress_at = self._loop.time()
         self._progress.set()
 
-    def _cool(self) -> None:
-        loop = asyncio.get_running_loop()
-        delay = self._progress_at + COOL_AFTER - loop.time()
-        if delay <= 0:
-            self._arena.cool(_COOL_STEP)
-        self._cooling = loop.call_later(max(delay, 0.001), self._cool) if self._arena.warm else None
-
-    async def _take(self, size: int) -> int:
-        if self._arena.shortfall(size) <= 0 and not self._making_room.locked():
-            return self._arena.take(size)
-        asked_at = asyncio.get_running_loop().time()
-        async with self._making_room:  # In order, so that small objects cannot starve a large one.
-            while (shortfall := self._arena.shortfall(size)) > 0:
-                if victims := self._choose_victims(shortfall):
-                    await asyncio.shield(self._evict(victims))
-                else:
-                    await self._await_progress(size, asked_at)
-            return self._arena.take(size)
-
-    async def _await_progress(self, size: int, asked_at: float) -> None:
-        being_written = any(e.offset is not None for e in self._unsealed.values())
-        deadline = max(asked_at, self._progress_at) + (WRITER_PATIENCE if being_written else PATIENCE)
-        remaining = deadline - asyncio.get_running_loop().time()
-        if remaining <= 0:
-            raise ObjectStoreFullError(
-                f"There is no room for an object of {_amount(size)}: {_amount(self._pinned_bytes())} of the "
-                f"object store's {_amount(self.capacity)} is being read and cannot be spilled. Delete or "
-                "copy the arrays that `get` returned, or raise object_store_memory."
-            )
+    async def _await_progress(self, deadline: float) -> None:
         self._progress.clear()
         with contextlib.suppress(asyncio.TimeoutError):
-            await asyncio.wait_for(self._progress.wait(), remaining)
+            await asyncio.wait_for(self._progress.wait(), deadline - self._loop.time())
+
+    def _cool(self) -> None:
+        delay = self._progress_at + COOL_AFTER - self._loop.time()
+        if delay <= 0:
+            self._arena.cool(_COOL_STEP)
+        self._cooling = self._loop.call_later(max(delay, 0.001), self._cool) if self._arena.warm else None
+
+    async def _place(self, blob: int, entry: _Blob) -> int:
+        try:
+            place = await self._find_place_patiently(entry.size)
+        except BaseException:
+            if self._blobs.get(blob) is entry:
+                self._drop(blob)
+            raise
+        if place < ON_DISK:
+            entry.offset, entry.placed_at = place, self._loop.time()
+        else:
+            entry.position = place - ON_DISK
+            self._totals["spilled_total"] += entry.size
+        if self._blobs.get(blob) is not entry:
+            self._free_room_of(entry)
+            raise ObjectLostError("The object's writer left while it waited for room.")
+        return place
+
+    async def _find_place_patiently(self, size: int) -> int:
+        """With the disk full too, wait for garbage to be collected and for releases on their way."""
+        with contextlib.suppress(OSError):
+            return await self._find_place(size)
+        await self._garbage.collect()
+        deadline = self._loop.time() + PATIENCE
+        while True:
+            try:
+                return await self._find_place(size)
+            except OSError as error:
+                if self._loop.time() >= deadline:
+                    raise self._out_of_disk(error) from None
+            await self._await_progress(deadline)
+
+    async def _find_place(self, size: int) -> int:
+        """In the arena if spilling or collecting garbage makes room there, and otherwise on the disk."""
+        if size <= self.capacity:
+            offset = await self._take(size)
+            if offset is None and self._garbage.is_due():
+                await self._garbage.collect([client for client, pins in self._pins_of.items() if pins])
+                if (offset := await self._take(size)) is None:
+                    self._garbage.back_off()
+            if offset is not None:
+                return offset
+        self._garbage.collect_now_and_then()
+        return ON_DISK + await asyncio.to_thread(self._spill.set_aside, size)
+
+    async def _take(self, size: int) -> int | None:
+        """Room in the arena, after spilling what it takes. None if too much of it is being read."""
+        async with self._making_room:  # In order, so that small objects cannot starve a large one.
+            self._arena.reclaim()
+            while (shortfall := self._arena.shortfall(size)) > 0:
+                if victims := self._choose_victims(shortfall):
+                    self._garbage.collect_now_and_then()
+                    await asyncio.shield(self._evict(victims))
+                    continue
+                # What is being written can be spilled once it is sealed, but its writer may be suspended.
+                deadline = max((e.placed_at for e in self._unsealed.values()), default=0.0) + PATIENCE
+                if self._loop.time() >= deadline or not self._could_fit(size):
+                    return None
+                await self._await_progress(deadline)
+            return self._arena.take(size)
 
     def _choose_victims(self, shortfall: int) -> dict[int, _Blob]:
         """The next batch to spill, or none if spilling everything would not be enough."""
@@ -278,8 +370,6 @@ class ObjectStore:
         try:
             if unwritten:
                 await asyncio.to_thread(self._write_out, unwritten)
-        except OSError as error:
-            raise self._out_of_disk(error) from None
         finally:
             self._totals["spilled_total"] += sum(e.size for e in unwritten if e.position is not None)
             for blob, entry in victims.items():
@@ -292,8 +382,8 @@ class ObjectStore:
     def _out_of_disk(self, error: OSError) -> OutOfDiskError:
         return OutOfDiskError(
             f"The object store's {_amount(self.capacity)} is full, and spilling to {self._spill.directory} "
-            f"failed: {error.strerror}. Drop references that are no longer needed, free that disk, choose "
-            "another with object_spilling_directory, or raise object_store_memory."
+            f"failed: {files.reason_of(error)}. Drop references that are no longer needed, free that disk, "
+            "choose another with object_spilling_directory, or raise object_store_memory."
         )
 
     def _write_out(self, entries: list[_Blob]) -> None:
@@ -315,7 +405,7 @@ class ObjectStore:
                 if blob not in self._blobs:
                     raise ObjectLostError("The object is no longer in any node's store.")
             elif (entry := self._blobs[blob]).position is not None and self._could_fit(entry.size):
-                with contextlib.suppress(ObjectStoreFullError, OutOfDiskError):
+                with contextlib.suppress(OSError):  # Nothing else could be spilled, so it is read in place.
                     await self._restore(entry)
         finally:
             del self._loading[blob]
@@ -323,10 +413,14 @@ class ObjectStore:
 
     async def _restore(self, entry: _Blob) -> None:
         assert entry.position is not None
-        offset = await self._take(entry.size)
+        if (offset := await self._take(entry.size)) is None:
+            return
         try:
             target = self._arena.view(offset, entry.size)
-            await asyncio.to_thread(self._spill.read_into, target, entry.position)
+            await asyncio.to_thread(files.read_at, self.spill_fd, entry.position, target)
+        except MemoryError:  # Under `ulimit -v`. Its reader may have the room to map it.
+            self._give_back(offset, entry.size)
+            return
         except OSError as error:
             self._give_back(offset, entry.size)
             raise ObjectLostError(

@@ -100,7 +100,7 @@ class BlobFetcher:
             if size < 0:
                 reason = (await read_exactly(sock, -size)).decode()
                 raise ObjectLostError(f"The object could not be fetched from {address}: {reason}")
-            offset = await self._store.allocate_anywhere(blob, size, writer)
+            offset = await self._store.allocate(blob, size, writer)
             await receive_into(sock, self._store.view(offset, size), STALL_DEADLINE)
         except BaseException:
             sock.close()
