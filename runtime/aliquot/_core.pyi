@@ -444,6 +444,17 @@ class Region:
     def borrow(address: int, size: int, owner: object) -> Region:
         """Expose memory that stays valid while `owner` lives."""
 
+    @staticmethod
+    def allocate(size: int) -> Region:
+        """Private memory on a 64-byte boundary, not cleared."""
+
+    @staticmethod
+    def copy_of(data: bytes) -> Region:
+        """A private copy on a 64-byte boundary."""
+
+    def make_private(self) -> None:
+        """Copy each page of a mapping that is not shared, so that changes to the file no longer show."""
+
     def populate(self, offset: int, size: int) -> None:
         """Fault in a range that starts on a page boundary, in one call."""
 

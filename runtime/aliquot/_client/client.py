@@ -38,6 +38,7 @@ class Client(CallingState):
         self.values = Values(self.requests, self.references, self.waiting, blobs)
         self._awaiting: Awaiting | None = None
         self.handlers[messages.SpillFile] = blobs.on_spill_file
+        self.handlers[messages.CollectGarbage] = blobs.on_collect_garbage
         self.handlers[messages.Output] = printing.print_output
 
     @property
@@ -84,6 +85,7 @@ class Client(CallingState):
         with self.lock:
             self.fail_everything(SHUT_DOWN)
             self.background.stopped = True
+            self.values.blobs.detach()
             self.poller.close()
         self.background.join()
         self.values.close()
@@ -113,6 +115,7 @@ class Client(CallingState):
         if self.waiting.host is not None:
             print(fault, end="", file=sys.stderr, flush=True)
             os._exit(1)
+        self.values.blobs.detach()
         self.fail_everything(
             f"The connection to aliquot's agent is lost: it was stopped or killed.{fault} "
             f"Call shutdown(), then init(), to start again."

@@ -306,11 +306,25 @@ class Prefetch(NamedTuple):
 
 
 class Unpin(NamedTuple):
+    pin: int  # The `reply` of the Pin that this undoes, answered or not.
+
+
+class Discard(NamedTuple):
+    """Undoes an Allocate, answered or not, unless the blob has been sealed."""
+
     blob: int
 
 
+class CollectGarbage(NamedTuple):
+    """To a client, when the store is full."""
+
+
+class GarbageCollected(NamedTuple):
+    """Follows the Drops and Unpins that the collection led to."""
+
+
 class SpillFile(NamedTuple):
-    """Comes with the file's descriptor, before a Pin is answered with a place in it."""
+    """Comes with the file's descriptor, before an Allocate or a Pin is answered with a place in it."""
 
 
 # From an agent to the controller.
@@ -389,6 +403,12 @@ class StartWorker(NamedTuple):
 class KillWorker(NamedTuple):
     worker: int
     grace: float
+
+
+class KeepSmallValues(NamedTuple):
+    """Whether the agent is to store the small values that its clients share, in place of the head."""
+
+    keep: bool
 
 
 class FreeBlob(NamedTuple):

@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any
 
 from aliquot._client.client import Client
+from aliquot._store.serializers import with_serializers
 from aliquot._wire.payloads import Payload
 
 
@@ -37,7 +38,7 @@ class Code:
         """The payload, and the references that its closure and globals hold."""
         packed = self._packed
         if packed is None or packed[0] is not client:
-            payload, refs = client.values.pack(self.target)
+            payload, refs = client.values.pack(with_serializers(self.target))
             packed = self._packed = (client, payload, _Captured(refs, client, self.id) if refs else ())
         return packed[1:]
 

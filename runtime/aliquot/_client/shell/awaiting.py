@@ -84,7 +84,7 @@ class Awaiting:
             return payload
         if payload[0] != STORED:
             return values.load(ref)
-        pinned = values.blobs.pin(payload[1])  # It may have to come from disk, or from another node.
+        pinned = values.blobs.pin(payload[1][0])  # It may have to come from disk, or from another node.
         yield from self.until_done(pinned)
         return values.blobs.read(pinned)
 

@@ -18,7 +18,7 @@ from aliquot._control.views import holdings, overview
 from aliquot._control.views.lookups import describe_actor, find_actor
 from aliquot._control.views.reasons import Reasons
 from aliquot._wire import queries
-from aliquot._wire.payloads import STORED, failure_text
+from aliquot._wire.payloads import blob_in, failure_text
 from aliquot._wire.specs import Printout
 from aliquot._wording import as_floats
 
@@ -193,7 +193,7 @@ def _group_row(state: State, group: Group) -> Row:
 
 
 def _blob_of(record: SharedObject) -> int:
-    return record.payload[1] if type(record.payload) is tuple and record.payload[0] == STORED else 0
+    return found[0] if (found := blob_in(record.payload)) else 0
 
 
 def _object_row(state: State, id: int, record: SharedObject) -> Row:

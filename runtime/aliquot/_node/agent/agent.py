@@ -10,7 +10,7 @@ from __future__ import annotations
 import asyncio
 import os
 import socket
-from collections.abc import Awaitable, Callable, Coroutine, Sequence
+from collections.abc import Callable, Coroutine, Sequence
 from functools import partial
 from typing import Any, Protocol
 
@@ -21,13 +21,12 @@ from aliquot._node.agent.peer import Peer
 from aliquot._node.agent.workers import Workers
 from aliquot._node.machine.exits import watch_exit
 from aliquot._node.machine.resources import Offer
-from aliquot._node.store.object_store import ObjectStore
-from aliquot._store.layout import ON_DISK
+from aliquot._node.store.service import StoreService
 from aliquot._wire import local, messages
 from aliquot._wire.forms import check_form
-from aliquot._wire.payloads import failure, plain
+from aliquot._wire.payloads import failure
 from aliquot._wire.specs import Identity
-from aliquot.exceptions import ObjectLostError, RayError
+from aliquot.exceptions import ObjectLostError
 
 MOST_UNSENT_OUTPUT = 8 << 20  # Past this, workers' prints wait for the driver to read.
 MOST_KEPT_OUTPUT = 128 << 20  # Workers on other nodes do not wait, so past this their prints are dropped.
@@ -51,9 +50,12 @@ class Agent:
         self.spec, self.inventory, self.uplink = offer.spec, offer.inventory, uplink
         self.remote: Remote | None = None
         self.finished = asyncio.Event()
-        self.store = ObjectStore(offer.store_bytes, spill_directory, self._fetch)
-        self.workers = Workers(self)
         self.clients: dict[int, Peer] = {}
+        self.store_service = StoreService(
+            self.spec.id, offer.store_bytes, spill_directory, self._fetch, self.clients, uplink
+        )
+        self.store = self.store_service.store
+        self.workers = Workers(self)
         self._loop = asyncio.get_running_loop()
         self._tasks: set[asyncio.Task[None]] = set()
         self._slow_readers: set[Peer] = set()
@@ -64,17 +66,14 @@ class Agent:
             messages.DropJob: self.workers.drop_job,
             messages.StartWorker: self.workers.start,
             messages.KillWorker: self.workers.kill,
-            messages.FreeBlob: lambda message: self.store.free(message.blob),
+            **self.store_service.from_controller,
             messages.Inquiry: Inspector(self).on_inquiry,
             messages.Dismiss: lambda message: self.finished.set(),
         }
         self._from_clients: dict[type, Callable[[int, Any], None]] = {
             messages.Connect: self._on_connect,
-            messages.Allocate: self._on_allocate,
-            messages.Seal: self._on_seal,
-            messages.Pin: self._on_pin,
             messages.Prefetch: self._on_prefetch,
-            messages.Unpin: lambda client, message: self.store.unpin(message.blob, client),
+            **self.store_service.from_clients,
         }
 
     async def run(self) -> None:
@@ -86,6 +85,7 @@ class Agent:
             self._loop.remove_reader(self._listener.fileno())
             self._listener.close()
             await self.workers.close()
+            self.store.abandon()  # While drivers' pins still count.
             for peer in list(self.clients.values()):
                 peer.close()
 
@@ -142,7 +142,7 @@ class Agent:
                 self._loop.remove_reader(exited)
                 os.close(exited)
             del self.clients[id]
-            self.store.forget_client(id)
+            self.store_service.forget_client(id)
             self.report(messages.DriverLeft(id))
             if on_left is not None:
                 on_left()
@@ -235,38 +235,9 @@ class Agent:
             if peer := self.clients.get(client):
                 peer.send(messages.Connected(message.worker, True, ""), sock.detach())
 
-    def _on_allocate(self, client: int, message: messages.Allocate) -> None:
-        self.spawn(
-            self._answer(client, message.reply, partial(self.store.allocate, message.blob, message.size))
-        )
-
-    def _on_pin(self, client: int, message: messages.Pin) -> None:
-        self.spawn(self._answer(client, message.reply, partial(self._pin, message.blob)))
-
-    async def _pin(self, blob: int, client: int) -> tuple[int, int]:
-        offset, size = await self.store.pin(blob, client)
-        if offset >= ON_DISK and (peer := self.clients.get(client)):
-            peer.send(messages.SpillFile(), os.dup(self.store.spill_fd))
-        return offset, size
-
     def _on_prefetch(self, client: int, message: messages.Prefetch) -> None:
         if self.remote is not None:
             self.spawn(self.remote.prefetch(message.blobs, client))
-
-    def _on_seal(self, client: int, message: messages.Seal) -> None:
-        self.store.seal(message.blob)
-        self.uplink(client, message)
-
-    async def _answer(self, client: int, reply: int, work: Callable[[int], Awaitable[object]]) -> None:
-        if client not in self.clients:
-            return  # It was forgotten before this began, so nothing would undo the work.
-        try:
-            payload = plain(await work(client))
-        except RayError as error:
-            payload = failure(type(error).__name__, str(error))
-        except Exception as error:
-            payload = failure("RaySystemError", f"The object store failed: {error!r}")
-        self.deliver(client, messages.Answer(reply, payload))
 
     async def _fetch(self, blob: int) -> None:
         if self.remote is None:

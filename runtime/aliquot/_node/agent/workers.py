@@ -210,7 +210,7 @@ class Workers:
             worker.kill_timer.cancel()
         if not self.running:
             self._memory.stop()
-        self._agent.store.forget_client(id)
+        self._agent.store_service.forget_client(id)
         board = worker.board
         self._agent.report(
             messages.WorkerExited(

@@ -10,9 +10,6 @@ from aliquot._node.machine import limits
 from aliquot._node.machine.devices import Inventory, detect_devices
 from aliquot._wire.specs import NodeSpec
 
-STORE_FRACTION = 0.3
-LARGEST_DEFAULT_STORE = 200 * 10**9
-
 
 class NodeOptions(NamedTuple):
     num_cpus: float | None = None
@@ -34,7 +31,7 @@ class Offer(NamedTuple):
 def survey(options: NodeOptions, host: str, address: str, head: bool) -> Offer:
     inventory = detect_devices(options.num_gpus, os.environ)
     limit = limits.memory_limit(os.environ)
-    store = options.object_store_memory or min(int(limit * STORE_FRACTION), LARGEST_DEFAULT_STORE)
+    store = limits.store_size(options.object_store_memory, limit)
     cpus = limits.cpu_count(os.environ) if options.num_cpus is None else options.num_cpus
     amounts = {
         "CPU": to_units(cpus, "num_cpus"),
