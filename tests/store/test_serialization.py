@@ -11,8 +11,8 @@ import numpy as np
 import pytest
 
 from aliquot._core import memfd_create
-from aliquot._store import mapping
-from aliquot._store.mapping import ArenaMapping
+from aliquot._store import mapping, tensors
+from aliquot._store.mapping import StoreFile
 from aliquot._store.serialization import (
     INLINE_LIMIT,
     Pickled,
@@ -30,7 +30,7 @@ class Arena:
     def __init__(self):
         self.fd = memfd_create("test")
         os.ftruncate(self.fd, ARENA_SIZE)
-        self.mapping = ArenaMapping(self.fd, ARENA_SIZE)
+        self.mapping = StoreFile(self.fd, ARENA_SIZE)
         self.releases = []
 
     def write(self, value):
@@ -48,9 +48,7 @@ class Arena:
 
 @pytest.fixture
 def arena():
-    arena = Arena()
-    yield arena
-    os.close(arena.fd)
+    return Arena()
 
 
 @pytest.fixture
@@ -103,12 +101,40 @@ def test_large_bytes_are_not_copied_while_pickling():
         lambda a: np.array(7.5),
     ],
 )
-def test_an_array_comes_back_equal_and_read_only_at_any_size(arena, rows, shape):
+def test_an_array_comes_back_equal_and_aligned_and_is_writable_if_small(arena, rows, shape):
     array = shape(np.arange(rows * 4).reshape(rows, 4))
     back = arena.round_trip(array)
     assert (back.dtype, back.dtype.type, back.shape) == (array.dtype, array.dtype.type, array.shape)
     assert np.array_equal(back, array)
-    assert not back.flags.writeable
+    assert back.flags.writeable == (array.nbytes <= INLINE_LIMIT)
+    assert back.ctypes.data % 64 == 0
+
+
+def test_a_small_array_is_the_readers_own_wherever_it_lies_in_a_large_value(arena):
+    frozen = np.broadcast_to(np.zeros(1000), 1000)
+    size = arena.write([np.zeros(200_000), *(np.zeros(1000) for _ in range(30)), frozen])
+
+    large, *small = arena.read(size)
+    for array in small:
+        array += 1
+
+    assert not large.flags.writeable
+    assert not any(array.any() or array.ctypes.data % 64 for array in arena.read(size))
+
+
+def test_what_a_function_or_class_captures_is_writable_and_what_lies_beside_it_is_not(arena):
+    scratch = {"rows": np.zeros(100_000)}
+
+    class Model:
+        table = np.zeros(100_000)
+
+    model = Model()
+    model.weights = np.zeros(100_000)
+
+    function, back, beside = arena.round_trip((lambda: scratch["rows"], model, np.zeros(100_000)))
+
+    arrays = function(), back.table, back.weights, beside
+    assert [array.flags.writeable for array in arrays] == [True, True, False, False]
 
 
 def test_object_and_masked_arrays_keep_their_kind(arena):
@@ -173,6 +199,20 @@ def test_a_write_to_a_tensor_shows_in_no_other_read(arena, torch):
     arena.read(size).add_(1)
     assert arena.read(size).sum() == 0
     assert len(arena.releases) == 2
+
+
+@pytest.mark.parametrize("in_place", [True, False], ids=["this torch", "an unfamiliar torch"])
+def test_a_large_tensor_can_be_resized_and_then_lets_go_of_the_store(arena, torch, monkeypatch, in_place):
+    if not in_place:
+        monkeypatch.setattr(tensors, "_find_layout", lambda: None)
+    tensor = arena.round_trip(torch.arange(100_000))
+    view = tensor[5:8]
+    assert bool(arena.releases) != in_place
+
+    tensor.resize_(300_000)[5:] = -1
+
+    assert (tensor[:6].tolist(), view.tolist()) == ([0, 1, 2, 3, 4, -1], [-1] * 3)
+    assert len(arena.releases) == 1
 
 
 @pytest.mark.parametrize("length", [100, 100_000])

@@ -1,13 +1,15 @@
+import gc
 import os
+from pathlib import Path
 
 import numpy as np
 import psutil
 import pytest
 
 import aliquot
-from aliquot.exceptions import ObjectStoreFullError
 from tests.cluster.machines import Machine
-from tests.support import eventually
+from tests.store.figures import stored
+from tests.support import eventually, run_script
 
 MB = 1_000_000
 
@@ -30,6 +32,14 @@ def spilled_bytes(folder):
             if os.path.exists(path) and os.readlink(path).startswith(str(folder)):
                 return os.stat(path).st_blocks * 512
     return 0
+
+
+def file_behind(array):
+    for line in Path("/proc/self/maps").read_text().splitlines():
+        start, end = (int(edge, 16) for edge in line.split()[0].split("-"))
+        if start <= array.ctypes.data < end:
+            return line
+    raise AssertionError("the array is nowhere")
 
 
 @pytest.fixture
@@ -79,13 +89,53 @@ def test_live_objects_past_the_store_spill_come_back_all_at_once_and_are_freed(s
     eventually(lambda: spilled_bytes(spill) == 0)
 
 
-def test_a_view_outlives_its_reference_and_holds_its_room_until_it_goes(spill):
-    view = aliquot.get(aliquot.put(np.full(15 * MB, 7, np.uint8)))[-10:]
-    with pytest.raises(ObjectStoreFullError, match="being read"):
-        aliquot.put(bytes(15 * MB))
-    assert view.tolist() == [7] * 10
-    del view
-    assert len(aliquot.get(aliquot.put(bytes(15 * MB)))) == 15 * MB
+def test_arrays_that_are_kept_may_outgrow_the_store_and_outlive_their_references(spill):
+    kept = [aliquot.get(call.remote(np.full, 6 * MB, number, np.uint8))[-10:] for number in range(8)]
+    kept.append(aliquot.get(aliquot.put(np.full(30 * MB, 8, np.uint8)))[-10:])  # More than the whole store.
+
+    assert [view.tolist() for view in kept] == [[number] * 10 for number in range(9)]
+    assert arena_bytes() <= 21 * MB
+    del kept
+    eventually(lambda: spilled_bytes(spill) == 0)
+
+
+def test_cyclic_garbage_here_and_in_a_worker_is_collected_before_the_disk_is_used(spill):
+    @aliquot.remote
+    class Hoarder:
+        def forget(self, array):
+            gc.disable()
+            cycle = [array]
+            cycle.append(cycle)
+
+    hoarder = Hoarder.remote()
+    gc.disable()
+    try:
+        for _ in range(6):
+            ref = aliquot.put(np.ones(8 * MB, np.uint8))
+            cycle = [ref, aliquot.get(ref), aliquot.get(hoarder.forget.remote(ref))]
+            cycle.append(cycle)
+            assert "aliquot-objects" in file_behind(cycle[1])
+            del ref, cycle
+    finally:
+        gc.enable()
+
+
+def test_a_store_larger_than_the_address_space_works_and_an_array_past_it_names_the_limit(tmp_path):
+    source = """
+        import resource, aliquot
+        resource.setrlimit(resource.RLIMIT_AS, (3 << 30, 3 << 30))
+        aliquot.init(num_cpus=1, object_store_memory=8 << 30)
+        double = aliquot.remote(lambda data: data * 2)
+        print(len(aliquot.get(double.remote(aliquot.put(bytes(500_000))))))
+        ref = aliquot.put(bytes(20_000_000))
+        used = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
+        resource.setrlimit(resource.RLIMIT_AS, (used + 10_000_000, 3 << 30))
+        aliquot.get(ref)
+    """
+    run = run_script(tmp_path, source)
+    assert run.stdout == "1000000\n", run.stderr
+    assert "MemoryError: An object of 20,0" in run.stderr
+    assert "ulimit -v" in run.stderr
 
 
 def test_a_killed_readers_pin_is_released(spill):
@@ -97,21 +147,7 @@ def test_a_killed_readers_pin_is_released(spill):
     holder = Holder.remote()
     aliquot.get(holder.hold.remote(np.ones(15 * MB, np.uint8)))
     aliquot.kill(holder)
-    assert len(aliquot.get(aliquot.put(bytes(15 * MB)))) == 15 * MB
-
-
-def test_a_result_larger_than_the_store_is_an_error_in_the_caller(spill):
-    with pytest.raises(ObjectStoreFullError, match="larger than the whole object store"):
-        aliquot.get(call.remote(bytes, 30 * MB))
-
-
-def test_a_reference_inside_an_exception_still_works(spill):
-    def fail():
-        raise ValueError(aliquot.put(bytes(MB)))
-
-    with pytest.raises(ValueError) as caught:
-        aliquot.get(call.remote(fail))
-    assert len(aliquot.get(caught.value.args[0])) == MB
+    eventually(lambda: stored()["pinned"] == 0)
 
 
 def test_a_full_disk_is_a_clear_error_and_nothing_is_lost(tmp_path):

@@ -34,7 +34,8 @@ def _reduce_array(array: Any, buffers: Buffers) -> Any:
 def _load_copy(shape: tuple[int, ...], dtype: Any, data: bytes, order: Any) -> Any:
     import numpy
 
-    return numpy.ndarray(shape, dtype, Region.copy_of(data), 0, None, order)
+    own: Any = Region.copy_of(data)
+    return numpy.ndarray(shape, dtype, own, 0, None, order)
 
 
 def _load_view(shape: tuple[int, ...], dtype: Any, data: Chunk, order: Any) -> Any:
@@ -72,4 +73,4 @@ REDUCERS: dict[str, tuple[str, Callable[[Any, Buffers], Any]]] = {
     "Table": ("pyarrow.lib", _reduce_table),
 }
 
-LOADERS = (_load_copy, _load_view, _load_table, tensors.load_storage, tensors.load_tensor)
+LOADERS: tuple[object, ...] = (_load_copy, _load_view, _load_table, tensors.load_storage, tensors.load_tensor)

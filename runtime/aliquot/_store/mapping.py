@@ -96,7 +96,10 @@ class StoreFile:
         return copy
 
     def _begin_use(self, region: Region, offset: int, size: int) -> Descriptor:
-        self._in_use[weakref.ref(region, self._in_use.pop)] = offset, size  # First, so that no claim misses it.
+        self._in_use[weakref.ref(region, self._in_use.pop)] = (
+            offset,
+            size,
+        )  # First, so that no claim misses it.
         if (file := self._file) is None or self._detached:
             raise DetachedError
         for claim in self._forks.copy():

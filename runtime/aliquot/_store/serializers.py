@@ -99,7 +99,9 @@ def _learn(id: bytes, pickled: bytes) -> None:
     if id in _met:
         return
     _met.add(id)
-    with contextlib.suppress(Exception):  # A worker in another environment may lack the class, and its values.
+    with contextlib.suppress(
+        Exception
+    ):  # A worker in another environment may lack the class, and its values.
         cls, serializer, deserializer = pickle.loads(pickled)
         if cls not in registered or registered[cls].learned:
             registered[cls] = _Registration(id, cls, serializer, deserializer, learned=True)

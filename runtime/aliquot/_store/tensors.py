@@ -4,14 +4,21 @@ from __future__ import annotations
 
 import functools
 import sys
-from typing import Any
+from typing import Any, NamedTuple
 
 from aliquot._core import Region
 from aliquot._store.buffers import Buffers
 from aliquot._store.layout import ALIGNMENT, Chunk
 
 _STORAGE_WORDS = 11  # No c10::StorageImpl is shorter, and the fields that we look for lie within these.
-_RESIZABLE = int.from_bytes(bytes([0, 1, 0, 0, 0, 0, 0, 0]), sys.byteorder)  # The second of its flags.
+
+
+class _Layout(NamedTuple):
+    """Where a c10::StorageImpl has the two fields that resizing needs."""
+
+    resizable_byte: int
+    allocator_word: int
+    allocator: int  # That of an ordinary storage.
 
 
 class _Storage:
@@ -95,34 +102,34 @@ def _make_resizable(storage: Any) -> bool:
 
     torch's C++ can make such a storage, but its Python cannot, so this sets the two fields itself.
     """
-    fields = _resizing_fields()
-    for position, word in fields.items():
-        _words_of(storage)[position] = word
-    return bool(fields)
+    layout = _find_layout()
+    if layout is None:
+        return False
+    fields = _fields_of(storage)
+    fields.cast("Q")[layout.allocator_word] = layout.allocator
+    fields[layout.resizable_byte] = True
+    return True
 
 
 @functools.cache
-def _resizing_fields() -> dict[int, int]:
-    """The words that hold an ordinary storage's `resizable` flag and its allocator, by position.
-
-    They move between releases, so they are found by comparing storages. Empty on any surprise.
-    """
+def _find_layout() -> _Layout | None:
+    """The fields move between releases, so they are found by comparing storages. None on any surprise."""
     import torch
 
     size = 12_345
-    storages = [torch.empty(size, dtype=torch.uint8, device="cpu").untyped_storage() for _ in range(2)]
+    ordinary = [torch.empty(size, dtype=torch.uint8, device="cpu").untyped_storage() for _ in range(2)]
     borrowed = torch.frombuffer(bytearray(size), dtype=torch.uint8).untyped_storage()
     if not hasattr(borrowed, "_cdata") or not hasattr(borrowed, "resizable"):
-        return {}
-    first, second, other = (_words_of(storage).tolist() for storage in (*storages, borrowed))
+        return None
+    first, second, other = (_fields_of(storage).cast("Q").tolist() for storage in (*ordinary, borrowed))
     flags = first.index(size) + 1 if size in first else _STORAGE_WORDS
-    found = {at: first[at] for at in range(flags, _STORAGE_WORDS) if first[at] == second[at] and first[at]}
-    found = {at: word for at, word in found.items() if not other[at]}
-    if len(found) != 2 or found.get(flags) != _RESIZABLE:
-        return {}
-    _words_of(borrowed)[flags] = _RESIZABLE
-    return found if borrowed.resizable() else {}
+    pointers = [at for at in range(flags + 1, _STORAGE_WORDS) if first[at] == second[at] != other[at] == 0]
+    resizable = 8 * flags + 1
+    if len(pointers) != 1 or (_fields_of(ordinary[0])[resizable], _fields_of(borrowed)[resizable]) != (1, 0):
+        return None
+    _fields_of(borrowed)[resizable] = True
+    return _Layout(resizable, pointers[0], first[pointers[0]]) if borrowed.resizable() else None
 
 
-def _words_of(storage: Any) -> memoryview:
-    return memoryview(Region.borrow(storage._cdata, 8 * _STORAGE_WORDS, storage)).cast("Q")
+def _fields_of(storage: Any) -> memoryview:
+    return memoryview(Region.borrow(storage._cdata, 8 * _STORAGE_WORDS, storage))

@@ -1,5 +1,6 @@
 import asyncio
 import os
+import resource
 import subprocess
 import sys
 
@@ -47,6 +48,13 @@ def memory_used():
 def test_this_machine_has_cpus_and_memory():
     assert 1 <= limits.cpu_count({}) <= len(os.sched_getaffinity(0))
     assert 0 < memory_used() <= limits.memory_limit({})
+
+
+def test_a_limit_on_file_size_shrinks_the_default_store_and_is_named_for_a_larger_one(monkeypatch):
+    monkeypatch.setattr(resource, "getrlimit", lambda kind: (GIB + 512, -1))
+    assert (limits.store_size(None, 64 * GIB), limits.store_size(GIB // 2, 64 * GIB)) == (GIB, GIB // 2)
+    with pytest.raises(ValueError, match=r"`ulimit -f` limits a file to 1,073,742,336.*object_store_memory"):
+        limits.store_size(2 * GIB, 64 * GIB)
 
 
 def test_without_cgroups_affinity_and_the_machine_are_the_limits(lay_out):

@@ -8,7 +8,9 @@ import pytest
 from aliquot._node.store import object_store
 from aliquot._node.store.extents import Extents
 from aliquot._node.store.object_store import ObjectStore
-from aliquot.exceptions import ObjectLostError, ObjectStoreFullError, OutOfDiskError
+from aliquot._store import files
+from aliquot._store.layout import ON_DISK
+from aliquot.exceptions import ObjectLostError, OutOfDiskError
 
 MB = 1 << 20
 
@@ -98,25 +100,60 @@ async def test_pins_scattered_through_the_arena_do_not_refuse_what_fits(store):
     assert all([await is_intact(store, blob) for blob in (1, 3, 9)])
 
 
-async def test_an_object_larger_than_the_store_is_refused(store):
-    with pytest.raises(ObjectStoreFullError, match=r"5\.2 MB is larger than the whole object store"):
+async def test_an_object_larger_than_the_store_goes_to_disk_and_spills_nothing(store):
+    await put(store, 1, MB)
+    assert await put(store, 2, 5 * MB) >= ON_DISK
+    assert await is_intact(store, 2)
+    assert store.stats()["used"] == MB
+
+
+async def test_a_store_full_of_pins_carries_on_from_disk(store):
+    await put(store, 1, 3 * MB)
+    await store.pin(1, "reader")
+    assert await put(store, 2, 2 * MB) >= ON_DISK
+    store.forget_client("reader")
+    assert await put(store, 3, 2 * MB) < ON_DISK
+    assert all([await is_intact(store, blob) for blob in (1, 2, 3)])
+
+
+async def test_a_writer_that_never_finishes_holds_up_nobody(store):
+    await store.allocate(1, 3 * MB, "suspended")
+    assert await put(store, 2, 2 * MB) >= ON_DISK
+
+
+async def test_with_the_disk_full_a_release_on_its_way_is_awaited(store, monkeypatch):
+    def full(*_):
+        loop.call_soon_threadsafe(store.free, 1)
+        loop.call_soon_threadsafe(store.forget_client, "reader")
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    loop = asyncio.get_running_loop()
+    monkeypatch.setattr(os, "posix_fallocate", full)
+    await put(store, 1, 3 * MB)
+    await store.pin(1, "reader")
+    assert await put(store, 2, 2 * MB) < ON_DISK
+
+
+async def test_a_file_size_limit_is_named_when_it_stops_spilling(store, monkeypatch):
+    def too_large(*_):
+        raise OSError(errno.EFBIG, "File too large")
+
+    monkeypatch.setattr(files, "file_size_limit", lambda: 4 * MB)
+    monkeypatch.setattr(os, "posix_fallocate", too_large)
+    with pytest.raises(OutOfDiskError, match="`ulimit -f` limits a file to 4,194,304 bytes"):
         await store.allocate(1, 5 * MB, "writer")
 
 
-async def test_a_store_full_of_pins_refuses_until_one_goes(store):
-    await put(store, 1, 3 * MB)
-    await store.pin(1, "reader")
-    with pytest.raises(ObjectStoreFullError, match="being read"):
-        await put(store, 2, 2 * MB)
-    asyncio.get_running_loop().call_soon(store.forget_client, "reader")
-    await put(store, 2, 2 * MB)
-    assert await is_intact(store, 1)
+async def test_a_spill_folder_that_cannot_be_used_is_refused_at_the_start(tmp_path):
+    (tmp_path / "file").touch()
+    with pytest.raises(ValueError, match=r"cannot spill to .*file/below.*object_spilling_directory"):
+        ObjectStore(MB, str(tmp_path / "file" / "below"), None)
 
 
 async def test_more_than_the_capacity_can_be_read_at_once(store):
     for blob in range(10):
         await put(store, blob, MB)
-    store.view(await store.allocate_anywhere(10, 5 * MB, "peer"), MB)[:] = bytes([10]) * MB
+    store.view(await store.allocate(10, 5 * MB, "peer"), MB)[:] = bytes([10]) * MB
     store.seal(10)
     views = [store.view(*await store.pin(blob, "reader")) for blob in range(11)]
     assert [view[MB - 1] for view in views] == list(range(11))

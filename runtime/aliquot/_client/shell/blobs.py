@@ -133,7 +133,9 @@ class Blobs:
 
     def _collect_garbage(self) -> None:
         gc.collect()
-        self._connection.defer(partial(self._connection.send, messages.GarbageCollected()))  # After the drops.
+        self._connection.defer(
+            partial(self._connection.send, messages.GarbageCollected())
+        )  # After the drops.
 
     def _locate(self, place: int) -> tuple[StoreFile, int]:
         if place < ON_DISK:

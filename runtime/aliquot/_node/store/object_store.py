@@ -271,7 +271,9 @@ class ObjectStore:
         self._reclaiming = None
         self._arena.reclaim()
         if self._spill.lingering:
-            self._loop.run_in_executor(None, self._spill.reclaim).add_done_callback(lambda _: self._set_timers())
+            self._loop.run_in_executor(None, self._spill.reclaim).add_done_callback(
+                lambda _: self._set_timers()
+            )
         self._set_timers()
 
     def _note_progress(self) -> None:
