@@ -7,7 +7,7 @@ import pytest
 
 import aliquot
 from aliquot.autoscaler.sdk import request_resources
-from aliquot.util import placement_group, progress, state
+from aliquot.util import placement_group, progress, span, state
 from tests.observability.work import Holder, echo, hold, inside, started
 from tests.support import eventually
 
@@ -106,7 +106,7 @@ def test_calls_without_task_events_are_left_out():
 
 
 def test_a_stuck_caller_costs_a_warning_and_not_the_list(monkeypatch):
-    monkeypatch.setattr("aliquot._observe.observer.INFORMANT_SECONDS", 1)
+    monkeypatch.setattr("aliquot._observe.observer.PEER_SECONDS", 1)
     caller, pid = started()
     aliquot.get(caller.__ray_call__.remote(lambda self: aliquot.get(echo.remote())))
     os.kill(pid, signal.SIGSTOP)
@@ -215,3 +215,57 @@ def test_a_bar_that_stands_still_says_why(capfd, monkeypatch):
     progress([ref])
 
     assert notes[0].startswith("The task echo needs 1 CPU and 3 GPUs")
+
+
+def test_jobs_and_workers_are_listed_and_found_by_id():
+    actor, pid = started()
+    job = state.get_job(aliquot.get_runtime_context().get_job_id())
+    (worker,) = state.list_workers(filters=[("pid", "=", pid)])
+
+    assert (job.status, job.type) == ("RUNNING", "DRIVER")
+    assert (worker.is_alive, worker.job_id, worker.actor_id) == (True, job.job_id, actor._actor_id.hex())
+    aliquot.kill(actor)
+    eventually(lambda: not state.get_worker(worker.worker_id).is_alive)
+
+
+def test_summaries_count_by_name_and_state():
+    @aliquot.remote
+    class Counted:
+        pass
+
+    actor, stored = Counted.remote(), aliquot.put(bytes(3 << 20))
+    refs = [echo.options(name="counted").remote() for _ in range(3)]
+    aliquot.get([*refs, actor.__ray_ready__.remote()])
+
+    assert state.get_task(refs[0]).name == "counted"
+    assert state.summarize_tasks()["cluster"]["summary"]["counted"]["state_counts"] == {"FINISHED": 3}
+    assert state.summarize_actors()["cluster"]["summary"]["Counted"]["state_counts"] == {"ALIVE": 1}
+    assert state.summarize_objects()["cluster"]["summary"]["STORED"]["total_size_mb"] >= 3
+    del stored
+
+
+def test_logs_can_be_chosen_by_address_and_lose_their_colours():
+    actor, pid = started()
+    actor.say.remote("\x1b[31mred\x1b[0m")
+    here = aliquot.util.get_node_ip_address()
+
+    assert eventually(lambda: list(state.get_log(pid=pid, node_ip=here, filter_ansi_code=True))) == ["red\n"]
+    assert list(state.get_log(pid=pid, node_ip="192.0.2.1")) == []
+
+
+def test_nested_spans_of_workers_and_of_the_driver_are_in_the_timeline():
+    @aliquot.remote
+    def train():
+        with span("step", {"number": 3}), span("backward"):
+            pass
+
+    with span("epoch"):
+        aliquot.get(train.remote())
+
+    def spans():
+        found = {event["name"]: event for event in aliquot.timeline() if event.get("cat") == "span"}
+        return len(found) == 3 and found
+
+    found = eventually(spans)
+    assert found["step"]["args"] == {"number": "3"}
+    assert found["epoch"]["ts"] <= found["step"]["ts"] <= found["backward"]["ts"]

@@ -48,7 +48,7 @@ def test_probes_for_ray_find_the_version_whose_api_this_is(alias):
         ("from ray import rllib", ImportError),
         ("from ray.util.dask import ray_dask_get", ModuleNotFoundError),
         ("import ray; ray.java_function", AttributeError),
-        ("import ray; ray.util.pdb", AttributeError),
+        ("import ray; ray.util.iter", AttributeError),
         ("from ray._private.worker import print_logs", ImportError),
     ],
 )

@@ -3,6 +3,7 @@ import os
 import pytest
 
 import aliquot
+from aliquot.exceptions import ActorDiedError
 from aliquot.util import ActorPool
 from aliquot.util.queue import Queue
 
@@ -79,3 +80,19 @@ def test_a_pushed_actor_takes_the_waiting_calls():
     assert pool.get_next() == 1
     assert pool.pop_idle() is actor
     assert not pool.has_free()
+
+
+def test_a_method_with_several_return_values_gives_their_list(pool):
+    def split(actor, value):
+        return actor.run.options(num_returns=2).remote(divmod(value, 5))
+
+    assert list(pool.map(split, [7, 13, 4])) == [[1, 2], [2, 3], [0, 4]]
+    assert sorted(pool.map_unordered(split, [7, 13])) == [[1, 2], [2, 3]]
+
+
+def test_a_dead_actor_fails_one_call_and_leaves_the_pool(pool):
+    pool.submit(run, lambda: os._exit(1))
+    with pytest.raises(ActorDiedError):
+        pool.get_next()
+
+    assert list(pool.map(run, range(6))) == list(range(6))

@@ -1,11 +1,14 @@
+import itertools
 import operator
 import os
+import queue
 import time
 
 import pytest
 
-from aliquot.exceptions import RayActorError
+from aliquot.exceptions import RayActorError, RayError
 from aliquot.util.multiprocessing import Pool, TimeoutError
+from tests.support import Gate
 
 pytestmark = pytest.mark.usefixtures("runtime")
 
@@ -53,14 +56,18 @@ def test_join_waits_for_the_work_after_close():
     assert result.get(0) == [5, 4, 3, 2, 1]
 
 
-def test_terminate_stops_running_work():
+def test_terminate_fails_running_and_waiting_work():
     pool = Pool(1)
+    running, waiting = pool.apply_async(time.sleep, (600,)), pool.map_async(abs, range(9))
     with pytest.raises(TimeoutError):
-        pool.apply_async(time.sleep, (600,)).get(0.05)
+        running.get(0.05)
 
     pool.terminate()
     pool.join()
 
+    for result in (running, waiting):
+        with pytest.raises(RayError, match="terminated"):
+            result.get(0)
     with pytest.raises(ValueError, match="not running"):
         pool.apply(abs, (1,))
 
@@ -68,3 +75,56 @@ def test_terminate_stops_running_work():
 def test_processes_can_hold_gpu_shares(idle_gpus):
     with Pool(2, ray_remote_args={"num_gpus": 0.5}) as pool:
         assert set(pool.map(lambda _: os.environ["CUDA_VISIBLE_DEVICES"], range(8))) == {"0"}
+
+
+def test_imap_reads_an_endless_input_only_a_little_ahead():
+    numbers = itertools.count()
+    with Pool(1) as pool:
+        squares = pool.imap(lambda x: x * x, numbers)
+        assert [next(squares) for _ in range(3)] == [0, 1, 4]
+        assert pool.apply(abs, (-1,)) == 1
+    squares.feeder.join()
+
+    assert next(numbers) <= 3 + 4
+    with pytest.raises(RayError, match="terminated"):
+        list(squares)
+
+
+def test_imap_survives_timeouts_errors_and_an_input_that_waits_for_its_results(tmp_path):
+    gate, inputs = Gate(tmp_path / "gate"), queue.SimpleQueue()
+
+    def failing_input():
+        yield from [int, lambda: 1 / 0, float]
+        raise KeyError("input")
+
+    with Pool(2) as pool:
+        late = pool.imap(operator.methodcaller("__call__"), [gate.wait, int], chunksize=2)
+        with pytest.raises(TimeoutError):
+            late.next(timeout=0.01)
+        gate.open()
+        assert list(late) == [None, 0]
+
+        mixed = pool.imap(operator.methodcaller("__call__"), failing_input())
+        assert next(mixed) == 0
+        with pytest.raises(ZeroDivisionError):
+            next(mixed)
+        assert next(mixed) == 0.0
+        with pytest.raises(KeyError):
+            next(mixed)
+        assert list(mixed) == []
+
+        inputs.put(3)
+        for left in pool.imap_unordered(lambda x: x - 1, iter(inputs.get, 0)):
+            inputs.put(left)
+        assert left == 0
+
+
+def test_close_lets_an_unread_imap_run_to_its_end(tmp_path):
+    pool = Pool(1)
+    pool.imap(lambda name: (tmp_path / str(name)).touch(), range(20))
+    pool.close()
+    with pytest.raises(ValueError, match="not running"):
+        pool.map(abs, [1])
+    pool.join()
+
+    assert len(list(tmp_path.iterdir())) == 20

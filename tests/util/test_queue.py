@@ -67,3 +67,14 @@ def test_a_queue_that_was_shut_down_says_so():
 
     with pytest.raises(RuntimeError, match="shut down"):
         items.put(1)
+
+
+def test_the_queues_actor_gives_references_to_wait_on():
+    items = Queue(maxsize=1)
+    taken = items.actor.get.remote()
+    assert aliquot.wait([taken], timeout=0)[0] == []
+
+    items.actor.put_nowait.remote("episode")
+
+    assert aliquot.get(taken) == "episode"
+    assert aliquot.get([items.actor.empty.remote(), items.actor.full.remote()]) == [True, False]

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from aliquot._client.state.call_status import Status
 from aliquot._core import from_units
+from aliquot._observe import recording
 from aliquot._observe.observer import Observer
 from aliquot._wire import queries
 from aliquot._wire.calls import CallRecord
@@ -28,8 +29,14 @@ class Run(NamedTuple):
         return "RUNNING" if self.call.end is None else "FAILED" if self.call.failed else "FINISHED"
 
 
-def recent_runs(observer: Observer) -> tuple[list[Run], list[str]]:
-    """The newest runs, oldest first, and the nodes that did not answer."""
+class History(NamedTuple):
+    runs: list[Run]  # The newest, oldest first.
+    spans: list[tuple[WorkerFacts, recording.Span]]
+    silent_nodes: list[str]  # Those that did not answer, whose living workers' runs are missing.
+
+
+def read_history(observer: Observer) -> History:
+    recording.flush()
     nodes = observer.ask(queries.Informants())["nodes"]
     # Agents first: a worker that one of them tells of is then sure to be known to the controller.
     boards = observer.inquire(dict.fromkeys(nodes, queries.RecentCalls(max(MOST_CALLS // len(nodes), 1000))))
@@ -45,7 +52,11 @@ def recent_runs(observer: Observer) -> tuple[list[Run], list[str]]:
         worker = WorkerFacts(*facts)
         runs += [Run(CallRecord(*call), worker) for call in calls]
     newest = heapq.nlargest(MOST_CALLS, runs, key=lambda run: run.call.end or float("inf"))
-    return sorted(newest, key=lambda run: run.call.start), [node for node in nodes if node not in boards]
+    return History(
+        sorted(newest, key=lambda run: run.call.start),
+        [(WorkerFacts(*facts), span) for facts, span in history["spans"]],
+        [node for node in nodes if node not in boards],
+    )
 
 
 def task_rows(observer: Observer) -> tuple[list[Row], int]:
@@ -53,7 +64,7 @@ def task_rows(observer: Observer) -> tuple[list[Row], int]:
     callers = observer.ask(queries.Informants())["callers"]
     # Callers first: a call that ends meanwhile is then on a board, and not missing from both.
     unfinished = observer.inquire(dict.fromkeys(callers, queries.UnfinishedCalls(MOST_CALLS)))
-    runs, silent_nodes = recent_runs(observer)
+    runs, _, silent_nodes = read_history(observer)
     attempts: Counter[int] = Counter()
     rows = []
     for run in runs:
@@ -99,6 +110,7 @@ def _row(id: int, name: str, state: str, actor: int, job: int, attempt: int) -> 
     return {
         "task_id": f"{id:016x}",
         "name": name,
+        "func_or_class_name": name,
         "state": state,
         "type": "NORMAL_TASK" if not actor else "ACTOR_CREATION_TASK" if id == actor else "ACTOR_TASK",
         "attempt_number": attempt,

@@ -13,10 +13,10 @@ from aliquot.exceptions import RayError
 
 MOST_STEPS = 8
 POLL_SECONDS = 0.01  # A `get` with a shorter timeout is a poll, which must stay cheap.
-OVERTIME_SECONDS = 2.0  # How long a `get` that has timed out waits for the controller.
+AFTER_TIMEOUT_SECONDS = 2.0  # How long a `get` that has timed out waits for the controller.
 
 
-class Account(NamedTuple):
+class Explanation(NamedTuple):
     subject: str  # "the task f"
     cause: str  # "needs 1 GPU; ..."
     fix: str = ""
@@ -24,15 +24,15 @@ class Account(NamedTuple):
     def __str__(self) -> str:
         return f"{self.subject[0].upper()}{self.subject[1:]} {self.cause.rstrip('.')}. {self.fix}".rstrip()
 
-    def because_of(self, subject: str, link: str) -> Account:
-        return Account(subject, f"{link} {self.subject}, which {self.cause}", self.fix)
+    def because_of(self, subject: str, link: str) -> Explanation:
+        return Explanation(subject, f"{link} {self.subject}, which {self.cause}", self.fix)
 
 
 def after_timeout(ref: ObjectRef[Any], timeout: float) -> str:
     if timeout < POLL_SECONDS:
         return "aliquot.explain(ref) says why."
     try:
-        return of_reference(Observer(ref._client, OVERTIME_SECONDS, hurried=True), ref)
+        return of_reference(Observer(ref._client, AFTER_TIMEOUT_SECONDS, hurried=True), ref)
     except (TimeoutError, RayError) as error:
         return str(error)
 
@@ -44,28 +44,28 @@ def of_reference(observer: Observer, ref: ObjectRef[Any]) -> str:
         if ref._done:
             return f"{ref} has failed: get() raises its error." if ref._failed else f"{ref} is ready."
         found = client.status.of_reference(ref)
-    return str(_Trail(observer).follow(found))
+    return str(_WaitTracer(observer).follow(found))
 
 
 def of_id(observer: Observer, id: int) -> str:
     """For an actor, a group, a task or an object."""
-    return str(_Trail(observer).follow({"elsewhere": id}))
+    return str(_WaitTracer(observer).follow({"elsewhere": id}))
 
 
-class _Trail:
+class _WaitTracer:
     def __init__(self, observer: Observer) -> None:
         self._observer = observer
         self._steps = 0
         self._visited: set[int] = set()  # Workers.
         self._blocked_for_ever: set[int] = set()
 
-    def follow(self, found: Status) -> Account:
+    def follow(self, found: Status) -> Explanation:
         self._steps += 1
         if "elsewhere" not in found:
             return self._call(found)
         id = found["elsewhere"]
         if self._steps > MOST_STEPS:
-            return Account(f"{id:016x}", "waits too", f"`aliquot explain {id:016x}` goes on from there.")
+            return Explanation(f"{id:016x}", "waits too", f"`aliquot explain {id:016x}` goes on from there.")
         if "caller" in found:
             return self._ask_callers(id, [found["caller"]])
         known = self._observer.ask_naming_tasks(queries.Identify(id, running={}))
@@ -75,20 +75,20 @@ class _Trail:
             return self._actor(known) if known["kind"] == "actor" else _group(known)
         if known["producer"]:
             return self._ask_callers(id, [known["producer"]])
-        return Account(f"the object {id:016x}", "is ready")
+        return Explanation(f"the object {id:016x}", "is ready")
 
-    def _ask_callers(self, id: int, callers: list[int]) -> Account:
+    def _ask_callers(self, id: int, callers: list[int]) -> Explanation:
         replies = self._observer.inquire(dict.fromkeys(callers, queries.FindCall(id)))
         if found := next(filter(None, replies.values()), None):
             return self.follow(found)
         if len(replies) < len(callers):
             fix = "It is stopped, or in a long call that holds the GIL, and submits nothing meanwhile."
-            return Account(f"the call {id:016x}", "is with a caller that does not answer", fix)
-        return Account(
+            return Explanation(f"the call {id:016x}", "is with a caller that does not answer", fix)
+        return Explanation(
             f"the id {id:016x}", "names nothing that waits: it has finished, or is not of this runtime"
         )
 
-    def _call(self, call: Status) -> Account:
+    def _call(self, call: Status) -> Explanation:
         subject = f"the call to {call['name']}" if call["actor"] else f"the task {call['name']}"
         if "source" in call:
             chain = f" through {counted(call['between'], 'more call')}" if call["between"] else ""
@@ -107,77 +107,81 @@ class _Trail:
         elif queued := self._observer.ask_naming_tasks(
             queries.WhyQueued(call["caller"], call["lane"], running={})
         ):
-            return Account(subject, *queued["reason"][:2])
-        return Account(subject, "is about to fail")
+            return Explanation(subject, *queued["reason"][:2])
+        return Explanation(subject, "is about to fail")
 
-    def _actor(self, actor: Status) -> Account:
+    def _actor(self, actor: Status) -> Explanation:
         subject = f"the actor {actor['name']}"
         if actor["death"]:
-            return Account(subject, f"is dead: {actor['death'].partition(' died: ')[2] or actor['death']}")
+            return Explanation(
+                subject, f"is dead: {actor['death'].partition(' died: ')[2] or actor['death']}"
+            )
         if actor["argument"]:
             place, id = actor["argument"]
             link = f"waits for its constructor's argument {place!r}, which comes from"
             return self.follow({"elsewhere": id}).because_of(subject, link)
         if actor["reason"]:
             cause, fix, _ = actor["reason"]
-            return Account(
+            return Explanation(
                 subject, f"is restarting, and {cause}" if actor["state"] == "RESTARTING" else cause, fix
             )
-        worker, running = self._look_at(actor["worker"])
+        worker, running = self._worker_and_calls(actor["worker"])
         if worker is None or not (running or actor["state"] == "ALIVE"):
-            return Account(subject, "has its resources, and its process is starting")
+            return Explanation(subject, "has its resources, and its process is starting")
         if not running:
-            return Account(subject, f"is alive and idle ({_where(worker)})")
-        busy = Account(subject, f"is busy with {_calls(running)} ({_where(worker)})")
-        return self._and_then(busy, actor["worker"], worker, len(running) == 1)
+            return Explanation(subject, f"is alive and idle ({_where(worker)})")
+        busy = Explanation(subject, f"is busy with {_calls(running)} ({_where(worker)})")
+        return self._follow_blocked(busy, actor["worker"], worker, len(running) == 1)
 
-    def _on_worker(self, subject: str, call: int, worker_id: int, actor: str) -> Account:
-        worker, running = self._look_at(worker_id)
+    def _on_worker(self, subject: str, call: int, worker_id: int, actor: str) -> Explanation:
+        worker, running = self._worker_and_calls(worker_id)
         if worker is None:
-            return Account(subject, "was on a worker that has just ended")
+            return Explanation(subject, "was on a worker that has just ended")
         if not worker["pid"]:
-            return Account(subject, "has its resources, and its worker is starting")
+            return Explanation(subject, "has its resources, and its worker is starting")
         if not running:
-            return Account(subject, f"is on its way to or from its worker ({_where(worker)})")
+            return Explanation(subject, f"is on its way to or from its worker ({_where(worker)})")
         if ages := [age for id, _, age in running if id == call]:
-            account = Account(subject, f"has been running for {duration(ages[0])} ({_where(worker)})")
+            explanation = Explanation(subject, f"has been running for {duration(ages[0])} ({_where(worker)})")
         elif actor:
             fix = "To run more calls at once, raise its max_concurrency, or add actors."
-            account = Account(
+            explanation = Explanation(
                 subject, f"waits for {actor} ({_where(worker)}), which is busy with {_calls(running)}", fix
             )
         else:
             cause = f"is behind {_calls(running)} on one worker ({_where(worker)})"
-            account = Account(subject, cause, "It moves as soon as another worker is free.")
-        return self._and_then(account, worker_id, worker, len(running) == 1)
+            explanation = Explanation(subject, cause, "It moves as soon as another worker is free.")
+        return self._follow_blocked(explanation, worker_id, worker, len(running) == 1)
 
-    def _and_then(self, account: Account, worker_id: int, worker: Status, only_call: bool) -> Account:
+    def _follow_blocked(
+        self, explanation: Explanation, worker_id: int, worker: Status, only_call: bool
+    ) -> Explanation:
         """If the worker is itself blocked in `get` or `wait`, go on to what it waits for."""
         if worker_id in self._blocked_for_ever:
             fix = "The calls wait for each other: return a reference instead of getting its value."
-            return account._replace(cause=f"{account.cause}: a deadlock", fix=fix)
+            return explanation._replace(cause=f"{explanation.cause}: a deadlock", fix=fix)
         if not (worker["blocked"] and only_call) or worker_id in self._visited or self._steps > MOST_STEPS:
-            return account
+            return explanation
         self._visited.add(worker_id)
         reply = self._observer.inquire({worker_id: queries.Awaited()}).get(worker_id)
         if reply is None:
-            return account
+            return explanation
         awaited, for_ever = reply
         # One wait that can end by itself breaks every circle that passes through it.
         self._blocked_for_ever = self._blocked_for_ever | {worker_id} if for_ever else set()
-        return self.follow(awaited).because_of(account.subject, f"{account.cause}, blocked on")
+        return self.follow(awaited).because_of(explanation.subject, f"{explanation.cause}, blocked on")
 
-    def _look_at(self, worker_id: int) -> tuple[Status | None, list[Running]]:
+    def _worker_and_calls(self, worker_id: int) -> tuple[Status | None, list[Running]]:
         worker = self._observer.ask(queries.DescribeWorker(worker_id))
         running = self._observer.running([(worker["node"], worker_id)]) if worker else {}
         return worker, running.get(worker_id, [])
 
 
-def _group(group: Status) -> Account:
+def _group(group: Status) -> Explanation:
     subject = f"the placement group {group['name']}"
     if group["reason"]:
-        return Account(subject, *group["reason"][:2])
-    return Account(subject, "was removed" if group["state"] == "REMOVED" else "is reserved")
+        return Explanation(subject, *group["reason"][:2])
+    return Explanation(subject, "was removed" if group["state"] == "REMOVED" else "is reserved")
 
 
 def _where(worker: Status) -> str:

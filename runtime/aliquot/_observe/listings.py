@@ -1,4 +1,4 @@
-"""Lists of actors, tasks, groups, nodes and objects, and the workers' output, as plain rows."""
+"""The rows of `aliquot list` and `util.state`, and the workers' output."""
 
 from __future__ import annotations
 
@@ -31,13 +31,30 @@ def _tasks(observer: Observer) -> list[Row]:
     return rows
 
 
+def _jobs(observer: Observer) -> list[Row]:
+    return [_with_rays_job_fields(row) for row in observer.ask(queries.JobRows())]
+
+
+def _with_rays_job_fields(job: Row) -> Row:
+    submission_id = job["metadata"].get("job_submission_id")
+    return job | {
+        "type": "SUBMISSION" if submission_id else "DRIVER",
+        "submission_id": submission_id,
+        "start_time": job["start_time_ms"],
+        "end_time": job["end_time_ms"],
+        "driver_info": {"id": job["job_id"], "node_ip_address": job["ip"], "pid": str(job["driver_pid"])},
+    }
+
+
 LISTINGS = {
     "actors": Listing(
         lambda observer: observer.ask(queries.ActorRows(dead_too=True)),
         "actor_id class_name name state namespace ray_namespace job_id is_detached num_restarts pid node_id "
         "placement_group_id",
     ),
-    "tasks": Listing(_tasks, "task_id name state type attempt_number actor_id job_id node_id worker_pid"),
+    "tasks": Listing(
+        _tasks, "task_id name func_or_class_name state type attempt_number actor_id job_id node_id worker_pid"
+    ),
     "groups": Listing(
         lambda observer: observer.ask(queries.GroupRows(dead_too=True)),
         "placement_group_id name state strategy creator_job_id is_detached",
@@ -48,6 +65,11 @@ LISTINGS = {
     "objects": Listing(
         lambda observer: observer.ask(queries.ObjectRows(most=MOST_ROWS)),
         "object_id state object_size holders pins",
+    ),
+    "jobs": Listing(_jobs, "job_id submission_id type status namespace entrypoint node_id driver_pid"),
+    "workers": Listing(
+        lambda observer: observer.ask(queries.WorkerRows()),
+        "worker_id is_alive worker_type pid node_id ip job_id actor_id",
     ),
 }
 
@@ -65,15 +87,21 @@ def output_lines(
     observer: Observer, is_wanted: Callable[[Printout], bool], tail: int, follow: bool
 ) -> Iterator[tuple[Printout, str]]:
     """The last `tail` lines that are kept, or all for -1; with `follow`, later ones too, without end."""
-    seen = 0
-    while True:
-        printouts = [Printout(*fields) for fields in observer.ask(queries.OutputSince(after=seen))]
-        seen = printouts[-1].number if printouts else seen
+    for printouts in new_printouts(observer):
         lines = [(printout, line) for printout in printouts if is_wanted(printout) for line in printout.lines]
         yield from lines if tail < 0 else lines[max(len(lines) - tail, 0) :]
         if not follow:
             return
         tail = -1
+
+
+def new_printouts(observer: Observer) -> Iterator[list[Printout]]:
+    """All that is kept, and from then on what has been added, a few times a second."""
+    seen = 0
+    while True:
+        printouts = [Printout(*fields) for fields in observer.ask(queries.OutputSince(after=seen))]
+        seen = printouts[-1].number if printouts else seen
+        yield printouts
         time.sleep(FOLLOW_SECONDS)
 
 

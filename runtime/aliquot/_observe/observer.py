@@ -14,7 +14,7 @@ from aliquot._core import ObjectRef
 from aliquot._wire import queries
 
 CONTROLLER_SECONDS = 30.0
-INFORMANT_SECONDS = 2.0
+PEER_SECONDS = 2.0  # How long to wait for a client or an agent.
 HURRIED_SECONDS = 0.5
 
 Target = TypeVar("Target", int, str)  # A client or a node.
@@ -22,15 +22,18 @@ Running = tuple[int, str, float]  # A call's id, name and age.
 
 
 class Observer:
-    def __init__(self, client: Client, patience: float = CONTROLLER_SECONDS, hurried: bool = False) -> None:
-        self.client, self._patience = client, patience
-        self._informant_patience = min(patience, HURRIED_SECONDS if hurried else INFORMANT_SECONDS)
+    """Asks the controller, and through it clients and agents. `hurried` gives those less time."""
+
+    def __init__(self, client: Client, timeout: float = CONTROLLER_SECONDS, hurried: bool = False) -> None:
+        self.client, self._timeout = client, timeout
+        self.unanswered = 0  # How many questions to clients and agents have timed out.
+        self._peer_timeout = min(timeout, HURRIED_SECONDS if hurried else PEER_SECONDS)
 
     def ask(self, query: queries.Query) -> Any:
         answer = self.client.ask_later(query)
-        self._await([answer], self._patience)
+        self._await([answer], self._timeout)
         if not answer._done:
-            raise TimeoutError(f"The runtime did not answer within {self._patience:g} seconds.")
+            raise TimeoutError(f"The runtime did not answer within {self._timeout:g} seconds.")
         return self.client.values.load(answer)
 
     def inquire(self, questions: Mapping[Target, queries.Question]) -> dict[Target, Any]:
@@ -39,8 +42,10 @@ class Observer:
             target: self.client.ask_later(queries.Inquire(target, question))
             for target, question in questions.items()
         }
-        self._await(list(asked.values()), self._informant_patience)
-        return {target: self.client.values.load(ref) for target, ref in asked.items() if ref._done}
+        self._await(list(asked.values()), self._peer_timeout)
+        answers = {target: self.client.values.load(ref) for target, ref in asked.items() if ref._done}
+        self.unanswered += len(asked) - len(answers)
+        return answers
 
     def running(self, workers: Iterable[tuple[str, int]]) -> dict[int, list[Running]]:
         """The calls that these workers, each given with its node, are in."""
@@ -66,14 +71,14 @@ class Observer:
 
 
 @contextmanager
-def observing(address: str | None = None, patience: float = CONTROLLER_SECONDS) -> Iterator[Observer]:
+def observing(address: str | None = None, timeout: float = CONTROLLER_SECONDS) -> Iterator[Observer]:
     """Observe this process's runtime; if it has none, or an address is given, through a new connection."""
     if address is None and current.context is not None:
         current.context.client.report_exactly()
-        yield Observer(current.context.client, patience)
+        yield Observer(current.context.client, timeout)
         return
     with session.observe(address) as client:
-        yield Observer(client, patience)
+        yield Observer(client, timeout)
 
 
 def warn_of_silence(count: int) -> None:

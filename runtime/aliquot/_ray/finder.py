@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 from importlib import import_module
 from importlib.machinery import ModuleSpec
 from importlib.util import find_spec
@@ -9,14 +10,8 @@ from types import ModuleType
 from typing import Any
 
 import aliquot
-from aliquot._ray import absent, ray_only
-
-_MOVED = {
-    "ray.cloudpickle": "cloudpickle",
-    "ray.util.collective.collective": "aliquot.util.collective",
-    "ray.util.collective.types": "aliquot.util.collective",
-    "ray.util.multiprocessing.pool": "aliquot.util.multiprocessing",
-}
+from aliquot._api.context import RuntimeContext
+from aliquot._ray import absent, names
 
 
 def install(ray: dict[str, Any]) -> None:
@@ -27,7 +22,8 @@ def install(ray: dict[str, Any]) -> None:
     for name in exported:
         if not isinstance(value := getattr(aliquot, name), ModuleType):
             ray[name] = value
-    ray.update(ray_only.TOP_LEVEL, __all__=exported, __getattr__=_attribute_hook("ray", _lazy_export))
+    ray.update(__all__=exported, __getattr__=_attribute_hook("ray", _lazy_export))
+    RuntimeContext.worker = property(lambda _: names.load("ray.worker", "global_worker"))  # type: ignore[attr-defined]
 
 
 def _lazy_export(name: str) -> Any:
@@ -36,16 +32,17 @@ def _lazy_export(name: str) -> Any:
     return getattr(aliquot, name)
 
 
-def _attribute_hook(module: str, first: Callable[[str], Any] | None) -> Callable[[str], Any]:
-    """A module's `__getattr__` that reaches submodules without an import, and explains what is missing."""
+def _attribute_hook(module: str, own: Callable[[str], Any] | None = None) -> Callable[[str], Any]:
+    """A module's `__getattr__`: the table's names, its `own` lazy ones, and submodules without an import."""
 
     def __getattr__(name: str) -> Any:
-        try:
-            if first:
-                return first(name)
-        except AttributeError:
-            pass
-        if not name.startswith("__") and _spec(f"{module}.{name}"):
+        if name in names.MODULES.get(module, ()):
+            return names.load(module, name)
+        if own and not names.has_module(f"{module}.{name}"):
+            with suppress(AttributeError):
+                return own(name)
+        is_probe = name.startswith("_" if absent.is_absent_library(module) else "__")  # Such as `__file__`.
+        if not is_probe and _spec(f"{module}.{name}"):
             return import_module(f"{module}.{name}")
         raise AttributeError(absent.explain(f"{module}.{name}"))
 
@@ -54,8 +51,8 @@ def _attribute_hook(module: str, first: Callable[[str], Any] | None) -> Callable
 
 def _twin(name: str) -> str | None:
     """The name of the existing module that this one under `ray` stands for."""
-    if name in _MOVED:
-        return _MOVED[name]
+    if name in names.MOVED:
+        return names.MOVED[name]
     if name.startswith("ray._"):
         return None
     twin = "aliquot" + name.removeprefix("ray")
@@ -71,10 +68,10 @@ def _spec(name: str) -> ModuleSpec | None:
     loader: Any
     if twin := _twin(name):
         loader = _TwinLoader(twin)
-    elif (names := ray_only.names_of(name)) is not None:
-        loader = _NamesLoader({**names, "__getattr__": _attribute_hook(name, None)})
     elif absent.is_absent_library(name):
-        loader = _NamesLoader({"__getattr__": absent.placeholders(name)})
+        loader = _EmptyLoader(_attribute_hook(name, absent.placeholders(name)))
+    elif names.has_module(name):
+        loader = _EmptyLoader(_attribute_hook(name))
     else:
         return None
     return ModuleSpec(name, loader, is_package=True)
@@ -91,15 +88,17 @@ class _Finder:
         return spec
 
 
-class _NamesLoader:
-    def __init__(self, names: dict[str, Any]) -> None:
-        self.names = names
+class _EmptyLoader:
+    """Makes a module whose every name comes from a hook."""
+
+    def __init__(self, hook: Callable[[str], Any]) -> None:
+        self.hook = hook
 
     def create_module(self, spec: ModuleSpec) -> None:
         return None
 
     def exec_module(self, module: ModuleType) -> None:
-        vars(module).update(self.names)
+        vars(module).update(__getattr__=self.hook, __all__=list(names.MODULES.get(module.__name__, ())))
 
 
 class _TwinLoader:
@@ -122,4 +121,4 @@ class _TwinLoader:
         for child, value in list(vars(module).items()):
             if not isinstance(value, ModuleType) and f"{self.twin}.{child}" in sys.modules:
                 sys.modules[f"{name}.{child}"] = sys.modules[f"{self.twin}.{child}"]
-        sys.modules.update({moved: module for moved, twin in _MOVED.items() if twin == self.twin})
+        sys.modules.update({moved: module for moved, twin in names.MOVED.items() if twin == self.twin})

@@ -5,6 +5,7 @@ from __future__ import annotations
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from aliquot._api.calls.handles import reference_of
 from aliquot._client import current
 from aliquot._client.queries import ask
 from aliquot._core import ObjectRef
@@ -21,8 +22,11 @@ from aliquot.util.placement_group import (
 
 if TYPE_CHECKING:
     from aliquot.util._progress import progress
+    from aliquot.util._span import span
     from aliquot.util.actor_pool import ActorPool
+    from aliquot.util.check_serialize import inspect_serializability
     from aliquot.util.executor import Executor
+    from aliquot.util.helpers import as_completed, map_unordered
     from aliquot.util.worker_group import WorkerGroup, WorkerGroupError
 
 __all__ = [
@@ -32,28 +36,46 @@ __all__ = [
     "WorkerGroupError",
     "actor_death",
     "actor_is_alive",
+    "as_completed",
     "deregister_serializer",
     "get_current_placement_group",
     "get_node_ip_address",
     "get_placement_group",
+    "inspect_serializability",
     "list_named_actors",
+    "map_unordered",
     "placement_group",
     "placement_group_table",
     "progress",
     "register_serializer",
     "remove_placement_group",
     "scheduling_strategies",
+    "span",
 ]
 
 # These load on first use: most programs need none of them.
 _HOMES = {
     "ActorPool": "actor_pool",
     "Executor": "executor",
+    "as_completed": "helpers",
+    "inspect_serializability": "check_serialize",
+    "map_unordered": "helpers",
     "progress": "_progress",
+    "span": "_span",
     "WorkerGroup": "worker_group",
     "WorkerGroupError": "worker_group",
 }
-_SUBMODULES = ("collective", "multiprocessing", "prometheus", "queue", "state")
+_SUBMODULES = (
+    "accelerators",
+    "collective",
+    "kv",
+    "metrics",
+    "multiprocessing",
+    "pdb",
+    "prometheus",
+    "queue",
+    "state",
+)
 
 if not TYPE_CHECKING:
 
@@ -65,8 +87,11 @@ if not TYPE_CHECKING:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 
-def get_node_ip_address() -> str:
-    """The address by which other nodes reach this one. Before `init`, and when embedded, it is loopback."""
+def get_node_ip_address(address: str | None = None) -> str:
+    """The address by which other nodes reach this one. Before `init`, and when embedded, it is loopback.
+
+    `address` has no effect. Ray contacts it to find a route, and aliquot needs to contact nobody.
+    """
     return current.context.client.identity.host if current.context else "127.0.0.1"
 
 
@@ -80,7 +105,7 @@ def list_named_actors(all_namespaces: bool = False) -> list[Any]:
 
 def actor_is_alive(actor: Any) -> bool:
     """False once the actor is dead for good. One that is waiting to start, or restarting, is alive."""
-    ref = _reference_of(actor, "actor_is_alive")
+    ref = reference_of(actor, "actor_is_alive")
     client = ref._client
     if client.failure is not None:
         return False
@@ -90,11 +115,5 @@ def actor_is_alive(actor: Any) -> bool:
 
 def actor_death(actor: Any) -> ObjectRef[str]:
     """A reference that resolves, to the cause, when the actor dies for good. It is not a handle."""
-    ref = _reference_of(actor, "actor_death")
+    ref = reference_of(actor, "actor_death")
     return ref._client.ask_later(queries.ActorDeath(ref._id))
-
-
-def _reference_of(actor: Any, function: str) -> ObjectRef[Any]:
-    from aliquot._api.calls.handles import reference_of  # That module needs this package's placement groups.
-
-    return reference_of(actor, function)

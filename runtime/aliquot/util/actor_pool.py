@@ -7,20 +7,28 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import aliquot
+from aliquot.exceptions import ActorDiedError, RayError, RayTaskError
 
 __all__ = ["ActorPool"]
 
-_Call = Callable[[Any, Any], "aliquot.ObjectRef[Any]"]
+_Call = Callable[[Any, Any], Any]
 
 
 class ActorPool:
-    """Gives each value to the next idle actor. A call is a function such as `lambda a, v: a.f.remote(v)`."""
+    """Gives each value to the next idle actor. A call is a function such as `lambda a, v: a.f.remote(v)`.
+
+    The result of a method with several return values is their list. An actor that has died for good fails
+    its call, and leaves the pool.
+    """
 
     def __init__(self, actors: Iterable[Any]) -> None:
         self._idle = deque(actors)
         self._waiting: deque[tuple[_Call, Any]] = deque()
+        # A call is known by its first reference.
         self._running: dict[aliquot.ObjectRef[Any], Any] = {}  # Each call's actor.
-        self._unread: dict[aliquot.ObjectRef[Any], None] = {}  # In the order of submission.
+        self._unread: dict[
+            aliquot.ObjectRef[Any], Any
+        ] = {}  # All its references, in the order of submission.
 
     def map(self, fn: _Call, values: Iterable[Any]) -> Iterator[Any]:
         """Start the calls now, and yield their results in the order of `values`. Earlier ones are dropped."""
@@ -88,26 +96,31 @@ class ActorPool:
     def _dispatch(self) -> None:
         while self._idle and self._waiting:
             fn, value = self._waiting.popleft()
-            ref = fn(self._idle[0], value)
+            returned = fn(self._idle[0], value)
+            ref = returned[0] if isinstance(returned, list | tuple) and returned else returned
             if not isinstance(ref, aliquot.ObjectRef):
                 raise TypeError(
-                    f"A pool's function must return one reference, as `lambda a, v: a.f.remote(v)` does, "
-                    f"not {ref!r}."
+                    f"A pool's function must return a call's references, as `lambda a, v: a.f.remote(v)` "
+                    f"does, not {returned!r}."
                 )
             self._running[ref] = self._idle.popleft()
-            self._unread[ref] = None
+            self._unread[ref] = returned
 
     def _oldest(self) -> aliquot.ObjectRef[Any]:
         self._dispatch()
         if self._unread:
             return next(iter(self._unread))
         if self._waiting:
-            raise RuntimeError("Calls are waiting, but the pool has no actors. Add one with push().")
+            raise RuntimeError(
+                "Calls are waiting, but the pool has no actors that live. Add one with push()."
+            )
         raise StopIteration("Every submitted call's result has been read.")
 
     def _free(self, ref: aliquot.ObjectRef[Any]) -> None:
         if ref in self._running:
-            self._idle.append(self._running.pop(ref))
+            actor = self._running.pop(ref)
+            if not _met_its_actors_death(ref):
+                self._idle.append(actor)
             self._dispatch()
 
     def _drop(self, ref: aliquot.ObjectRef[Any]) -> None:
@@ -116,10 +129,20 @@ class ActorPool:
 
     def _read(self, ref: aliquot.ObjectRef[Any]) -> Any:
         aliquot.wait([ref])  # First, so that Ctrl-C loses no result.
+        returned = self._unread[ref]
         self._drop(ref)
-        return aliquot.get(ref)
+        return aliquot.get(returned)
 
     def _timed_out(self, timeout: float | None, drop: bool) -> TimeoutError:
         if drop:
             self._drop(self._oldest())
         return TimeoutError(f"No result within {timeout} s." + (" The call was dropped." if drop else ""))
+
+
+def _met_its_actors_death(ref: aliquot.ObjectRef[Any]) -> bool:
+    try:
+        if ref._done and ref._failed:
+            aliquot.get(ref)
+    except RayError as error:  # A method that only met another actor's death raises both kinds at once.
+        return isinstance(error, ActorDiedError) and not isinstance(error, RayTaskError)
+    return False

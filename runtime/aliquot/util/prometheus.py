@@ -1,19 +1,28 @@
-"""The runtime's state as Prometheus metrics. `aliquot dashboard` serves them, and so can a program:
+"""The runtime's state, and what programs record with `util.metrics`, as Prometheus metrics.
 
-prometheus_client.REGISTRY.register(Collector())
+`aliquot dashboard` serves them, and so can a program:
+
+    prometheus_client.REGISTRY.register(Collector())
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager
+from itertools import accumulate
 from typing import Any
 
+from aliquot._observe import recording
+from aliquot._observe.observer import Observer, observing
+from aliquot._observe.status import read_status
+from aliquot._wire import queries
 from aliquot.exceptions import RayError
-from aliquot.util import state
 
 try:
     from prometheus_client import registry
-    from prometheus_client.core import GaugeMetricFamily
+    from prometheus_client.core import GaugeMetricFamily, Metric
+    from prometheus_client.utils import floatToGoString
 except ModuleNotFoundError as error:
     raise ModuleNotFoundError("Metrics need an extra: pip install 'aliquot[metrics]'") from error
 
@@ -43,31 +52,67 @@ _STATES = {
     "groups": ("PENDING", "CREATED", "RESCHEDULING"),
 }
 
-Sample = tuple[str, tuple[str, ...], float | None]
+_Reading = tuple[str, tuple[str, ...], float | None]
 
 
 class Collector(registry.Collector):
-    """Reads the runtime at each scrape, and costs nothing in between. `address` is as in `util.state`."""
+    """Reads the runtime at each scrape, and costs nothing in between.
 
-    def __init__(self, address: str | None = None) -> None:
-        self._address = address
+    Args:
+        address: Which runtime, as in `util.state`.
+        node_id: Leave out what programs recorded on other nodes.
+    """
+
+    def __init__(self, address: str | None = None, node_id: str | None = None) -> None:
+        self._address, self._node_id = address, node_id
 
     def describe(self) -> list[GaugeMetricFamily]:
         return list(_families().values())
 
-    def collect(self) -> list[GaugeMetricFamily]:
+    def collect(self) -> list[Metric]:
+        recording.flush()
         try:
             samples = list(_samples(self._read_status()))
+            with self._observing() as observer:
+                recorded = observer.ask(queries.Metrics())
         except (ConnectionError, TimeoutError, RayError):
-            samples = [("up", (), 0)]
+            samples, recorded = [("up", (), 0)], []
         families = _families()
         for name, labels, value in samples:
             if value is not None:
                 families[name].add_metric(labels, value)
-        return [family for family in families.values() if family.samples]
+        wanted = [(node, queries.Sample(*each)) for node, each in recorded if self._node_id in (None, node)]
+        return [*(family for family in families.values() if family.samples), *_recorded_families(wanted)]
+
+    def _observing(self) -> AbstractContextManager[Observer]:
+        return observing(self._address)
 
     def _read_status(self) -> Mapping[str, Any]:
-        return state.status(self._address)
+        with self._observing() as observer:
+            return read_status(observer)
+
+
+def _recorded_families(series: Iterable[tuple[str, queries.Sample]]) -> Iterable[Metric]:
+    families: dict[tuple[str, str], Metric] = {}
+    for node, sample in series:
+        name = _legal(f"ray_{sample.name}")
+        if sample.kind == "counter":
+            name = name.removesuffix("_total")
+        family = families.setdefault((name, sample.kind), Metric(name, sample.description, sample.kind))
+        labels = {"NodeId": node} | {_legal(key): value for key, value in sample.labels}
+        if sample.kind == "histogram":
+            *counts, total = sample.values
+            for boundary, count in zip((*sample.boundaries, float("inf")), accumulate(counts), strict=True):
+                family.add_sample(f"{name}_bucket", labels | {"le": floatToGoString(boundary)}, count)
+            family.add_sample(f"{name}_count", labels, sum(counts))
+            family.add_sample(f"{name}_sum", labels, total)
+        else:
+            family.add_sample(f"{name}_total" if sample.kind == "counter" else name, labels, sample.values[0])
+    return families.values()
+
+
+def _legal(name: str) -> str:
+    return re.sub(r"^[0-9]|[^a-zA-Z0-9_]|^$", "_", name)
 
 
 def _families() -> dict[str, GaugeMetricFamily]:
@@ -77,7 +122,7 @@ def _families() -> dict[str, GaugeMetricFamily]:
     }
 
 
-def _samples(status: Mapping[str, Any]) -> Iterator[Sample]:
+def _samples(status: Mapping[str, Any]) -> Iterator[_Reading]:
     counts = status["counts"]
     yield "up", (), 1
     yield "nodes", (), len(status["nodes"])
@@ -97,7 +142,7 @@ def _samples(status: Mapping[str, Any]) -> Iterator[Sample]:
             yield from _gpu_samples(gpu, (*where, gpu["id"]))
 
 
-def _gpu_samples(gpu: Mapping[str, Any], where: tuple[str, ...]) -> Iterator[Sample]:
+def _gpu_samples(gpu: Mapping[str, Any], where: tuple[str, ...]) -> Iterator[_Reading]:
     reserved = sum(share["share"] for share in gpu["shares"] if share["kind"] == "reserved")
     for name, part in {"held": 1 - gpu["free"] - reserved, "reserved": reserved, "free": gpu["free"]}.items():
         yield "gpu_share", (*where, name), abs(round(part, 4))

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Generic, TypeVar
 
 import aliquot
+from aliquot.exceptions import RayTaskError
 
 __all__ = ["Empty", "Full", "Queue"]
 
@@ -41,51 +42,58 @@ class Queue(Generic[_T]):
         return self.qsize()
 
     def qsize(self) -> int:
-        return aliquot.get(self._live().size.remote())
+        """How many items it holds."""
+        return aliquot.get(self._live().qsize.remote())
 
     size = qsize
 
     def empty(self) -> bool:
+        """Whether it holds no item."""
         return self.qsize() == 0
 
     def full(self) -> bool:
+        """Whether it holds `maxsize` items."""
         return 0 < self.maxsize <= self.qsize()
 
     def put(self, item: _T, block: bool = True, timeout: float | None = None) -> None:
         """Add an item. Raises `Full` after `timeout` seconds, or at once without `block`."""
-        _check_put(_result(self._live().put_one.remote(item, _patience(block, timeout))))
+        _result(self._live().put.remote(item, _patience(block, timeout)))
 
     async def put_async(self, item: _T, block: bool = True, timeout: float | None = None) -> None:
-        _check_put(await _awaited(self._live().put_one.remote(item, _patience(block, timeout))))
+        """As `put`, without blocking the event loop."""
+        await _awaited(self._live().put.remote(item, _patience(block, timeout)))
 
     def put_nowait(self, item: _T) -> None:
+        """Add an item, or raise `Full`."""
         self.put(item, block=False)
 
     def put_nowait_batch(self, items: Iterable[_T]) -> None:
         """Add all the items, or raise `Full` and add none."""
-        _check_put(_result(self._live().put.remote(list(items), 0)))
+        _result(self._live().put_nowait_batch.remote(list(items)))
 
     def get(self, block: bool = True, timeout: float | None = None) -> _T:
         """Take the oldest item. Raises `Empty` after `timeout` seconds, or at once without `block`."""
-        return _check_got(_result(self._live().get.remote(1, _patience(block, timeout))))[0]
+        return _result(self._live().get.remote(_patience(block, timeout)))
 
     async def get_async(self, block: bool = True, timeout: float | None = None) -> _T:
-        return _check_got(await _awaited(self._live().get.remote(1, _patience(block, timeout))))[0]
+        """As `get`, without blocking the event loop."""
+        return await _awaited(self._live().get.remote(_patience(block, timeout)))
 
     def get_nowait(self) -> _T:
+        """Take the oldest item, or raise `Empty`."""
         return self.get(block=False)
 
     def get_nowait_batch(self, num_items: int) -> list[_T]:
         """Take that many items, or raise `Empty` and take none."""
         if not isinstance(num_items, int) or num_items < 0:
             raise ValueError(f"num_items must be a whole number from 0 up, not {num_items!r}.")
-        return _check_got(_result(self._live().get.remote(num_items, 0)))
+        return _result(self._live().get_nowait_batch.remote(num_items))
 
     def shutdown(self, force: bool = False, grace_period_s: float = 5) -> None:
         """End the queue. Without `force`, calls already made get up to `grace_period_s` to arrive."""
         if self.actor is not None:
             if not force:
-                aliquot.wait([self.actor.size.remote()], timeout=grace_period_s)
+                aliquot.wait([self.actor.qsize.remote()], timeout=grace_period_s)
             aliquot.kill(self.actor)
             self.actor = None
 
@@ -107,6 +115,8 @@ def _result(ref: aliquot.ObjectRef[Any]) -> Any:
     except KeyboardInterrupt:
         aliquot.cancel(ref)  # Or the abandoned call would take the next item.
         raise
+    except RayTaskError as error:
+        raise _plain(error) from None
 
 
 async def _awaited(ref: aliquot.ObjectRef[Any]) -> Any:
@@ -115,43 +125,59 @@ async def _awaited(ref: aliquot.ObjectRef[Any]) -> Any:
     except asyncio.CancelledError:
         aliquot.cancel(ref)
         raise
+    except RayTaskError as error:
+        raise _plain(error) from None
 
 
-def _check_put(added: bool) -> None:
-    if not added:
-        raise Full("The queue has no room.")
-
-
-def _check_got(items: list[_T] | None) -> list[_T]:
-    if items is None:
-        raise Empty("The queue has too few items.")
-    return items
+def _plain(error: RayTaskError) -> BaseException:
+    return error.cause if isinstance(error.cause, Empty | Full) else error
 
 
 class _QueueActor:
+    """Its methods are named as Ray's are, since programs call `queue.actor` for a reference to wait on."""
+
     def __init__(self, maxsize: int) -> None:
         self._maxsize = maxsize or float("inf")
         self._items: deque[Any] = deque()
         self._added = asyncio.Event()
         self._taken = asyncio.Event()
 
-    async def size(self) -> int:
+    async def qsize(self) -> int:
         return len(self._items)
 
-    async def put_one(self, item: Any, timeout: float | None) -> bool:
-        """The item is an argument of its own so that, as on Ray, a reference is resolved."""
-        return await self.put([item], timeout)
+    async def empty(self) -> bool:
+        return not self._items
 
-    async def put(self, items: list[Any], timeout: float | None) -> bool:
+    async def full(self) -> bool:
+        return len(self._items) >= self._maxsize
+
+    async def put(self, item: Any, timeout: float | None = None) -> None:
+        await self._add([item], timeout)
+
+    async def put_nowait(self, item: Any) -> None:
+        await self._add([item], 0)
+
+    async def put_nowait_batch(self, items: list[Any]) -> None:
+        await self._add(items, 0)
+
+    async def get(self, timeout: float | None = None) -> Any:
+        return (await self._take(1, timeout))[0]
+
+    async def get_nowait(self) -> Any:
+        return await self.get(0)
+
+    async def get_nowait_batch(self, num_items: int) -> list[Any]:
+        return await self._take(num_items, 0)
+
+    async def _add(self, items: list[Any], timeout: float | None) -> None:
         if not await _until(lambda: len(self._items) + len(items) <= self._maxsize, self._taken, timeout):
-            return False
+            raise Full("The queue has no room.")
         self._items.extend(items)
         self._added.set()
-        return True
 
-    async def get(self, count: int, timeout: float | None) -> list[Any] | None:
+    async def _take(self, count: int, timeout: float | None) -> list[Any]:
         if not await _until(lambda: len(self._items) >= count, self._added, timeout):
-            return None
+            raise Empty("The queue has too few items.")
         self._taken.set()
         return [self._items.popleft() for _ in range(count)]
 

@@ -6,30 +6,48 @@ Each function looks at this process's runtime. In a process that has none, it lo
 
 from __future__ import annotations
 
+import re
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Protocol
 
-from aliquot._observe import listings
+from aliquot._core import ObjectRef
+from aliquot._observe import listings, summaries
 from aliquot._observe.listings import Filter
-from aliquot._observe.observer import CONTROLLER_SECONDS, observing
+from aliquot._observe.observer import CONTROLLER_SECONDS, Observer, observing
 from aliquot._observe.status import read_status
+from aliquot._wire import queries
 from aliquot._wire.specs import Printout
 
 __all__ = [
+    "RayStateApiException",
     "Record",
     "get_actor",
+    "get_job",
     "get_log",
     "get_node",
+    "get_objects",
     "get_placement_group",
     "get_task",
+    "get_worker",
     "list_actors",
+    "list_jobs",
     "list_nodes",
     "list_objects",
     "list_placement_groups",
     "list_tasks",
+    "list_workers",
     "status",
+    "summarize_actors",
+    "summarize_objects",
+    "summarize_tasks",
 ]
+
+_ANSI_STYLE = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]")
+
+
+class RayStateApiException(Exception):
+    """A process did not answer in time, and the caller asked with `raise_on_missing_output`."""
 
 
 class Record(dict[str, Any]):
@@ -41,6 +59,7 @@ class Record(dict[str, Any]):
         return self[name]
 
     def asdict(self) -> dict[str, Any]:
+        """A plain copy."""
         return dict(self)
 
 
@@ -52,6 +71,7 @@ class _Lister(Protocol):
         limit: int = 100,
         timeout: float = CONTROLLER_SECONDS,
         detail: bool = False,
+        raise_on_missing_output: bool = False,
     ) -> list[Record]: ...
 
 
@@ -70,10 +90,14 @@ def get_log(
     suffix: str | None = "out",
     tail: int = -1,
     follow: bool = False,
+    node_ip: str | None = None,
+    filter_ansi_code: bool = False,
+    timeout: float = CONTROLLER_SECONDS,
 ) -> Iterator[str]:
     """Yield the lines that workers have lately written, to stdout ("out"), stderr ("err") or both (None).
 
-    `tail` keeps only the last so many, and `follow` then waits for more.
+    `actor_id`, `pid`, `node_id` and `node_ip` narrow down whose. `tail` keeps only the last so many, and
+    `follow` then waits for more. `filter_ansi_code` removes colours.
     """
     if suffix not in ("out", "err", None):
         raise ValueError(f"suffix is {suffix!r}, but must be 'out', 'err', or None for both.")
@@ -84,13 +108,17 @@ def get_log(
         "stream": {"out": 1, "err": 2, None: None}[suffix],
     }
 
-    def is_wanted(printout: Printout) -> bool:
-        return all(value in (None, getattr(printout, field)) for field, value in wanted.items())
-
     def lines() -> Iterator[str]:
-        with observing(address) as observer:
+        with observing(address, timeout) as observer:
+            nodes = observer.ask(queries.NodeRows()) if node_ip else ()
+            nodes_at_ip = {node["node_id"] for node in nodes if node["node_ip"] == node_ip}
+
+            def is_wanted(printout: Printout) -> bool:
+                matches = all(value in (None, getattr(printout, field)) for field, value in wanted.items())
+                return matches and (not node_ip or printout.node in nodes_at_ip)
+
             for _, line in listings.output_lines(observer, is_wanted, tail, follow):
-                yield f"{line}\n"
+                yield f"{_ANSI_STYLE.sub('', line) if filter_ansi_code else line}\n"
 
     return lines()
 
@@ -102,9 +130,11 @@ def _lister(kind: str, name: str, summary: str) -> _Lister:
         limit: int = 100,
         timeout: float = CONTROLLER_SECONDS,
         detail: bool = False,
+        raise_on_missing_output: bool = False,
     ) -> list[Record]:
         with observing(address, timeout) as observer:
             rows, count = listings.list_rows(observer, kind, filters or (), limit)
+        _check_complete(observer, raise_on_missing_output)
         if count > limit:
             warnings.warn(
                 f"At least {count:,} {kind} match; limit={limit} leaves the rest out.", stacklevel=2
@@ -114,20 +144,58 @@ def _lister(kind: str, name: str, summary: str) -> _Lister:
     list_records.__name__ = list_records.__qualname__ = name
     list_records.__doc__ = f"""{summary}
 
-    A filter is (field, "=" or "!=", value), and ignores case. Records are always in full `detail`.
+    A filter is (field, "=" or "!=", value), and ignores case. Records are always in full `detail`. If a
+    process does not answer, this warns, or with `raise_on_missing_output` raises `RayStateApiException`.
     """
     return list_records
 
 
 def _getter(kind: str, name: str, key: str) -> Callable[..., Record | None]:
-    def get_record(id: str, address: str | None = None, timeout: float = CONTROLLER_SECONDS) -> Record | None:
+    def get_record(
+        id: str | ObjectRef[Any], address: str | None = None, timeout: float = CONTROLLER_SECONDS
+    ) -> Record | None:
         """The record with this id, or None if there is none, or it has left the history."""
+        if isinstance(id, ObjectRef):
+            id = id.hex()
         with observing(address, timeout) as observer:
             rows, _ = listings.list_rows(observer, kind, [(key, "=", id)], 1)
         return Record(rows[0]) if rows else None
 
     get_record.__name__ = get_record.__qualname__ = name
     return get_record
+
+
+def _summarizer(kind: str, summary: str) -> Callable[..., dict[str, Any]]:
+    def summarize(
+        address: str | None = None, timeout: float = CONTROLLER_SECONDS, raise_on_missing_output: bool = False
+    ) -> dict[str, Any]:
+        with observing(address, timeout) as observer:
+            counts = summaries.summarize(observer, kind)
+        _check_complete(observer, raise_on_missing_output)
+        return counts
+
+    summarize.__name__ = summarize.__qualname__ = f"summarize_{kind}"
+    summarize.__doc__ = f'{summary}, under ["cluster"]["summary"]. It counts what `list_{kind}` can show.'
+    return summarize
+
+
+def _check_complete(observer: Observer, is_required: bool) -> None:
+    if is_required and observer.unanswered:
+        raise RayStateApiException(
+            f"{observer.unanswered} process(es) did not answer in time. To get what the others know, "
+            f"pass raise_on_missing_output=False."
+        )
+
+
+def get_objects(id: str, address: str | None = None, timeout: float = CONTROLLER_SECONDS) -> list[Record]:
+    """The record of the object with this id, in a list that is empty if there is none."""
+    return list_objects(address, [("object_id", "=", id)], timeout=timeout)
+
+
+def get_job(id: str, address: str | None = None, timeout: float = CONTROLLER_SECONDS) -> Record | None:
+    """The job with this `job_id` or `submission_id`, or None."""
+    jobs = list_jobs(address, limit=listings.MOST_ROWS, timeout=timeout)
+    return next((job for job in jobs if id in (job.job_id, job.submission_id)), None)
 
 
 list_actors = _lister("actors", "list_actors", "The living actors, then those that died last.")
@@ -137,8 +205,15 @@ list_nodes = _lister("nodes", "list_nodes", "The nodes, then those lost last.")
 list_objects = _lister(
     "objects", "list_objects", "Objects in the store, or whose reference left its process."
 )
+list_jobs = _lister("jobs", "list_jobs", "The programs that are connected, then those that ended last.")
+list_workers = _lister("workers", "list_workers", "The workers and drivers, then those that ended last.")
+
+summarize_tasks = _summarizer("tasks", "How many calls of each function are in each state")
+summarize_actors = _summarizer("actors", "How many actors of each class are in each state")
+summarize_objects = _summarizer("objects", "The number and size of the objects in each state")
 
 get_actor = _getter("actors", "get_actor", "actor_id")
 get_task = _getter("tasks", "get_task", "task_id")
 get_placement_group = _getter("groups", "get_placement_group", "placement_group_id")
 get_node = _getter("nodes", "get_node", "node_id")
+get_worker = _getter("workers", "get_worker", "worker_id")
