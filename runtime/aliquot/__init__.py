@@ -71,7 +71,7 @@ _HOMES = {
     "actor": ("get_actor", "kill", "method"),
     "runtime_context": ("get_gpu_ids", "get_resource_ids", "get_runtime_context"),
 }
-_SUBMODULES = ("autoscaler", "cluster_utils", "dag", "tune")
+_SUBMODULES = ("autoscaler", "cluster_utils", "dag", "experimental", "tune")
 
 if not TYPE_CHECKING:
 

@@ -19,6 +19,7 @@ def nodes() -> list[dict[str, Any]]:
             "NodeManagerHostname": node["hostname"],
             "NodeName": node["name"] or node["host"],
             "MetricsExportPort": node["metrics_port"] or None,
+            "ObjectStoreSocketName": "",  # Frameworks read it. The store has no socket of its own.
             "DeathReasonMessage": node["death"],
             "Resources": as_floats(node["total"]),
             "Labels": node["labels"],

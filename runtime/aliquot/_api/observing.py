@@ -41,14 +41,14 @@ def explain(subject: ObjectRef[Any] | ObjectRefGenerator[Any] | ActorHandle[Any]
 
 def timeline(filename: str | os.PathLike[str] | None = None) -> list[dict[str, Any]] | None:
     """Write the recent calls as a trace for Perfetto, with a track for each GPU; or return its events."""
-    from aliquot._observe.calls import recent_runs
+    from aliquot._observe.calls import read_history
     from aliquot._observe.observer import observing, warn_of_silence
     from aliquot._observe.trace import trace_events
 
     with observing() as observer:
-        runs, silent = recent_runs(observer)
-    warn_of_silence(len(silent))
-    events = trace_events(runs)
+        history = read_history(observer)
+    warn_of_silence(len(history.silent_nodes))
+    events = trace_events(history)
     if filename is None:
         return events
     with open(filename, "w") as file:

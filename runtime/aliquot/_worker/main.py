@@ -47,6 +47,7 @@ def _prepare(worker: Worker, runtime_env: dict[str, Any]) -> bool:
     try:
         _runtime_env.activate(runtime_env)
         _ray.follow_driver()
+        os.environ.setdefault("PYTHONBREAKPOINT", "aliquot.util.pdb.set_trace")
         if "ALIQUOT_LOGGING_CONFIG" in os.environ:
             from aliquot._api import logging_config  # Most jobs have none.
 

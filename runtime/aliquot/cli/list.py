@@ -84,6 +84,21 @@ _COLUMNS: dict[str, dict[str, str | Callable[[Row], object]]] = {
         "HOLDERS": "holders",
         "NODES": lambda row: " ".join(id[:6] for id in row["node_ids"]),
     },
+    "jobs": {
+        "ID": "job_id",
+        "SUBMISSION": "submission_id",
+        "STATUS": "status",
+        "PID": "driver_pid",
+        "COMMAND": "entrypoint",
+    },
+    "workers": {
+        "ID": "worker_id",
+        "TYPE": "worker_type",
+        "ALIVE": "is_alive",
+        "NODE": _node,
+        "PID": "pid",
+        "JOB": "job_id",
+    },
 }
 
 

@@ -4,7 +4,7 @@ import json
 
 import click
 
-from aliquot._observe.calls import recent_runs
+from aliquot._observe.calls import read_history
 from aliquot._observe.observer import warn_of_silence
 from aliquot._observe.trace import trace_events
 from aliquot._wording import counted
@@ -20,11 +20,11 @@ def timeline(file: str, address: str | None) -> None:
     FILE is timeline.json by default, and - is stdout. Each GPU has a track.
     """
     with observed(address) as observer:
-        runs, silent = recent_runs(observer)
-        warn_of_silence(len(silent))
+        history = read_history(observer)
+        warn_of_silence(len(history.silent_nodes))
     try:
         with click.open_file(file, "w") as output:
-            json.dump(trace_events(runs), output)
+            json.dump(trace_events(history), output)
     except OSError as error:
         raise click.FileError(file, error.strerror) from error
-    click.echo(f"Wrote {counted(len(runs), 'call')} to {file}.", err=True)
+    click.echo(f"Wrote {counted(len(history.runs), 'call')} to {file}.", err=True)

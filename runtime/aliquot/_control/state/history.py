@@ -64,6 +64,7 @@ def job_row(driver: Client) -> Row:
         "status": "SUCCEEDED" if driver.gone else "RUNNING",  # As in Ray: a driver's exit code is not known.
         "namespace": spec.namespace,
         "entrypoint": spec.entrypoint,
+        "metadata": dict(spec.metadata),
         "node_id": driver.node.spec.id,
         "ip": driver.node.spec.host,
         "driver_pid": driver.pid or None,
