@@ -8,7 +8,7 @@ import inspect
 import traceback
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any, Protocol
+from typing import Any
 
 from aliquot._api.calls.methods import Interface
 from aliquot._client import current
@@ -17,27 +17,14 @@ from aliquot._core import Board, Received, Target
 from aliquot._store import errors
 from aliquot._wire import messages
 from aliquot._wire.payloads import failure
+from aliquot._worker import actor_loop
 from aliquot._worker.async_calls import EventLoopGroup
 from aliquot._worker.threaded_calls import ThreadGroup
 from aliquot._worker.worker import Worker
 
 LONGEST_REPR = 200  # Of an actor, in its errors. A dataclass's can hold a whole model.
 
-
-class Group(Protocol):
-    """Runs the calls of one concurrency group."""
-
-    def accept(self, call: Received) -> None: ...
-
-
-class _MainThread:
-    """The default group, when it takes one call at a time. Only there can a method set a signal handler."""
-
-    def __init__(self, enqueue: Callable[[list[Received]], None]) -> None:
-        self._enqueue = enqueue
-
-    def accept(self, call: Received) -> None:
-        self._enqueue([call])
+Accept = Callable[[list[Received]], None]  # Gives calls to one concurrency group.
 
 
 class ActorHost(Worker):
@@ -47,7 +34,7 @@ class ActorHost(Worker):
         super().__init__(client, board)
         self.instance: Any = None
         self._birth: messages.BecomeActor | None = None
-        self._groups: dict[str, Group] | None = None  # None while calls run on the main thread, or wait.
+        self._groups: dict[str, Accept] | None = None  # None while calls run on the main thread, or wait.
         self._stop_loop: Callable[[], None] | None = None
         client.handlers[messages.BecomeActor] = self._on_become_actor
 
@@ -64,10 +51,8 @@ class ActorHost(Worker):
                 self._open(self._thread_groups({"": spec.max_concurrency, **spec.concurrency_groups}))
                 self._wait_until(lambda: self.retiring)
             else:
-                if spec.concurrency_groups:
-                    self._open(
-                        {"": _MainThread(super().accept), **self._thread_groups(spec.concurrency_groups)}
-                    )
+                if spec.concurrency_groups:  # Only on the main thread can a method set a signal handler.
+                    self._open({"": super().accept, **self._thread_groups(spec.concurrency_groups)})
                 self._serve_in_order()
         except SystemExit:
             if not self.exiting:
@@ -102,9 +87,11 @@ class ActorHost(Worker):
     def accept(self, arrived: list[Received]) -> None:
         if self._groups is None:
             super().accept(arrived)
-            return
-        for call in arrived:
-            self._groups[call.target.spec.concurrency_group].accept(call)
+        elif len(self._groups) == 1:
+            self._groups[""](arrived)
+        else:
+            for call in arrived:
+                self._groups[call.target.spec.concurrency_group]([call])
 
     def exit(self, reason: str) -> None:
         """End the actor for good, even if user code swallows the exception that follows."""
@@ -182,19 +169,22 @@ class ActorHost(Worker):
             elif not self.retiring:
                 wait(news)
 
-    def _thread_groups(self, sizes: dict[str, int]) -> dict[str, Group]:
-        return {name: ThreadGroup(self, name, size) for name, size in sizes.items()}
+    def _thread_groups(self, sizes: dict[str, int]) -> dict[str, Accept]:
+        return {name: ThreadGroup(self, name, size).accept for name, size in sizes.items()}
 
     def _serve_on_loops(self, size: int, others: dict[str, int]) -> None:
-        main = EventLoopGroup(self, size)
+        main = EventLoopGroup(self, size, *actor_loop.new_main_loop(self.client))
 
         async def begin() -> None:
             if not await self._construct_on_loop():
                 main.stop()
                 return
             main.context = contextvars.copy_context()
-            groups = {name: EventLoopGroup(self, limit).run_on_thread(name) for name, limit in others.items()}
-            self._open({"": main, **groups})
+            groups = {
+                name: EventLoopGroup(self, limit, actor_loop.new_loop()).run_on_thread(name).accept
+                for name, limit in others.items()
+            }
+            self._open({"": main.accept, **groups})
 
         with self.client.lock:
             self._stop_loop = main.stop
@@ -202,7 +192,7 @@ class ActorHost(Worker):
                 return
         main.run(begin())
 
-    def _open(self, groups: dict[str, Group]) -> None:
+    def _open(self, groups: dict[str, Accept]) -> None:
         with self.client.lock:
             self._groups, early = groups, list(self.ready)
             self.ready.clear()

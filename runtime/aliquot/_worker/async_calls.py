@@ -4,46 +4,46 @@ from __future__ import annotations
 
 import asyncio
 import contextvars
-import os
 import threading
 from collections import deque
-from collections.abc import AsyncIterable, Coroutine
+from collections.abc import AsyncIterable, Callable, Coroutine
 from contextlib import aclosing, nullcontext
 from functools import partial
 from types import CoroutineType
 from typing import Any
 
-import uvloop
-
 from aliquot._client import current
-from aliquot._client.shell.awaiting import LoopReader
 from aliquot._core import Received
 from aliquot._wire import calls
+from aliquot._worker import actor_loop
 from aliquot._worker.worker import Worker
 
 
 class EventLoopGroup:
-    def __init__(self, worker: Worker, size: int) -> None:
-        self._worker, self._size = worker, size
-        use_uvloop = os.environ.get("RAY_USE_UVLOOP", "1").lower() not in ("0", "false")
-        self._loop: asyncio.AbstractEventLoop = (uvloop if use_uvloop else asyncio).new_event_loop()
+    def __init__(
+        self,
+        worker: Worker,
+        size: int,
+        loop: asyncio.AbstractEventLoop,
+        on_idle: Callable[[], None] | None = None,
+    ) -> None:
+        self._worker, self._size, self._loop, self._on_idle = worker, size, loop, on_idle
         self._loop.set_exception_handler(self._report_unless_exiting)
         self.context = contextvars.copy_context()  # Each call starts from this, not from the call before.
+        # Not `create_task`: a program's eager task factory would begin the call under the client's lock.
+        self._new_task = partial(asyncio.Task, loop=loop)
         self._thread = 0
         self._beginning: asyncio.Task[None] | None = None  # A loop keeps no task alive.
-        self._reader: LoopReader | None = None
         self._waiting: deque[Received] = deque()
         self._running: dict[Received, asyncio.Task[None]] = {}
         self._start_due = self._flush_due = False
 
     def run(self, begin: Coroutine[Any, Any, None] | None = None) -> None:
-        """With `begin`, this is the main loop: it runs that first, and reads the sockets."""
         self._thread = threading.get_ident()
         asyncio.set_event_loop(self._loop)
         if begin is not None:
-            self._reader = self._worker.client.awaiting.read_on(self._loop)
             self._beginning = self._loop.create_task(begin)
-        self._loop.run_forever()
+        actor_loop.run_forever(self._loop, lambda: self._worker.retiring)
 
     def run_on_thread(self, name: str) -> EventLoopGroup:
         threading.Thread(target=self._run_aside, name=f"aliquot-{name}", daemon=True).start()
@@ -52,8 +52,8 @@ class EventLoopGroup:
     def stop(self) -> None:
         self._loop.call_soon_threadsafe(self._loop.stop)
 
-    def accept(self, call: Received) -> None:
-        self._waiting.append(call)
+    def accept(self, arrived: list[Received]) -> None:
+        self._waiting += arrived
         if threading.get_ident() == self._thread:
             self._start_calls()
         elif not self._start_due:
@@ -73,13 +73,14 @@ class EventLoopGroup:
 
     def _start_calls(self) -> None:
         self._start_due = False
-        while self._waiting and len(self._running) < self._size:
-            call = self._waiting.popleft()
-            self._running[call] = self.context.run(self._loop.create_task, self._run(call))
+        waiting, running, in_context = self._waiting, self._running, self.context.run
+        while waiting and len(running) < self._size:
+            call = waiting.popleft()
+            running[call] = in_context(self._new_task, self._run(call), name=call.target.spec.name)
 
     async def _run(self, call: Received) -> None:
         worker, client, frame = self._worker, self._worker.client, None
-        call.interrupt = partial(self._interrupt, call)
+        call.interrupt = self._interrupt
         arguments = call.begin(worker.board)
         current.running_call.set(call)
         try:
@@ -108,10 +109,11 @@ class EventLoopGroup:
         more_follow = bool(self._running or self._waiting)
         if frame is not None:
             worker.answer(call, frame, more_follow)
-        if more_follow:
+        if not more_follow:
+            if self._on_idle is not None:
+                self._on_idle()
+        elif not self._flush_due:
             self._flush_soon()
-        elif self._reader is not None:
-            self._reader.expect_message(self._loop)
         if self._waiting:
             self._start_calls()
 

@@ -162,7 +162,7 @@ class TaskHost(Worker):
             self._closed = self._closed or message.now
             self.news.wake()
 
-    def _interrupt(self) -> None:
+    def _interrupt(self, call: Received) -> None:
         main = threading.main_thread().ident
         assert main is not None
         signal.pthread_kill(main, signal.SIGINT)

@@ -20,7 +20,11 @@ class ThreadGroup:
         self._unstarted = size
         self._free = threading.Semaphore(0)
 
-    def accept(self, call: Received) -> None:
+    def accept(self, arrived: list[Received]) -> None:
+        for call in arrived:
+            self._enqueue(call)
+
+    def _enqueue(self, call: Received) -> None:
         if self._unstarted and not self._free.acquire(blocking=False):
             try:
                 threading.Thread(target=self._serve, name=self._name, daemon=True).start()

@@ -172,9 +172,10 @@ class Worker:
         if not call.begun:
             del call.caller.unanswered[call.id]
             call.caller.channel.send(_cancelled_frame(call))
-        for action in (call.resume, call.interrupt):
-            if action is not None:
-                action()
+        if call.resume is not None:
+            call.resume()
+        if (interrupt := call.interrupt) is not None:
+            interrupt(call)
 
     def refuse(self, call: Received, cause: Payload) -> None:
         """Fail a call that has not begun. Needs the lock."""
