@@ -399,7 +399,7 @@ class Received:
     cancelled: bool
     hands_over: bool  # References were held for its caller.
     consumed: int  # Of its stream's items.
-    interrupt: Callable[[], object] | None  # Set while a cancellation can stop it.
+    interrupt: Callable[[Received], object] | None  # Set while a cancellation can stop it.
     resume: Callable[[], object] | None  # Wakes its stream, which may be waiting for the reader.
 
     def begin(self, board: Board) -> tuple[Any, ...] | None:
