@@ -5,6 +5,7 @@ They are found by class name, so a library is touched only once the program has 
 
 from __future__ import annotations
 
+import functools
 import sys
 from collections.abc import Callable
 from pickle import PickleBuffer
@@ -16,12 +17,18 @@ from aliquot._store.buffers import Buffers
 from aliquot._store.layout import INLINE_LIMIT, Chunk
 
 
+_dtype_names: dict[int, str] = {}  # By id, of NumPy's built-in dtypes, which live for ever.
+
+
 def _reduce_array(array: Any, buffers: Buffers) -> Any:
     dtype, size = array.dtype, array.nbytes
-    if dtype.hasobject or not dtype.itemsize:
-        return NotImplemented
-    order = "F" if array.flags.fnc else "C"
-    name = dtype.str if dtype.isbuiltin == 1 else dtype
+    name = _dtype_names.get(id(dtype), dtype)
+    if name is dtype:
+        if dtype.hasobject or not dtype.itemsize:
+            return NotImplemented
+        if dtype.isbuiltin == 1:
+            name = _dtype_names[id(dtype)] = dtype.str
+    order = "F" if array.ndim > 1 and array.flags.fnc else "C"
     if buffers.admit(size):
         return _load_copy, (array.shape, name, array.tobytes(order), order)
     flat = array.ravel(order)
@@ -31,17 +38,19 @@ def _reduce_array(array: Any, buffers: Buffers) -> Any:
     return _load_view, (array.shape, name, PickleBuffer(flat.view("u1")), order)
 
 
-def _load_copy(shape: tuple[int, ...], dtype: Any, data: bytes, order: Any) -> Any:
+def _load_copy(shape: tuple[int, ...], dtype: Any, data: bytes, order: str) -> Any:
+    return _ndarray()(shape, dtype, Region.copy_of(data), 0, None, order)
+
+
+def _load_view(shape: tuple[int, ...], dtype: Any, data: Chunk, order: str) -> Any:
+    return _ndarray()(shape, dtype, data, 0, None, order)
+
+
+@functools.cache
+def _ndarray() -> Any:
     import numpy
 
-    own: Any = Region.copy_of(data)
-    return numpy.ndarray(shape, dtype, own, 0, None, order)
-
-
-def _load_view(shape: tuple[int, ...], dtype: Any, data: Chunk, order: Any) -> Any:
-    import numpy
-
-    return numpy.ndarray(shape, dtype, data, 0, None, order)
+    return numpy.ndarray
 
 
 def _reduce_table(table: Any, buffers: Buffers) -> Any:

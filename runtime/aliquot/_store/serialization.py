@@ -67,7 +67,7 @@ def _set_captures(target: object, wrapped: tuple[Callable[[object, object], None
 
 
 # cloudpickle would otherwise look these up for every value.
-_IMPORTABLE = frozenset(map(id, (*arrays.LOADERS, _set_captures)))
+_IMPORTABLE = frozenset(map(id, (*arrays.LOADERS, _set_captures, tuple)))
 
 
 def _reduce_code(code: types.CodeType) -> tuple[Any, tuple[Any, ...]]:
