@@ -16,7 +16,6 @@ from aliquot._store import tensors
 from aliquot._store.buffers import Buffers
 from aliquot._store.layout import INLINE_LIMIT, Chunk
 
-
 _dtype_names: dict[int, str] = {}  # By id, of NumPy's built-in dtypes, which live for ever.
 
 
