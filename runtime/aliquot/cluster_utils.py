@@ -13,10 +13,25 @@ from collections.abc import Mapping
 from typing import Any
 
 import aliquot
-from aliquot._api.lifecycle import node_options
+from aliquot._api.startup_options import node_options, web_options
+from aliquot._spelling import hint
 
 _DEFAULTS: dict[str, Any] = {"num_cpus": 1, "num_gpus": 0, "object_store_memory": 150 << 20}
-_RENAMED = {"_memory": "memory", "_temp_dir": "object_spilling_directory"}
+_RENAMED = {
+    "_memory": "memory",
+    "_temp_dir": "object_spilling_directory",
+    "temp_dir": "object_spilling_directory",
+    "_metrics_export_port": "metrics_export_port",
+    "gcs_server_port": "port",
+}
+_OF_THE_NODE = (*_DEFAULTS, "memory", "resources", "labels", "object_spilling_directory", "node_name")
+_OF_THE_WEB = ("include_dashboard", "dashboard_host", "dashboard_port", "metrics_export_port")
+# Ray's settings for ports and processes that a node does not have here.
+_WITHOUT_EFFECT = (
+    *("min_worker_port", "max_worker_port", "worker_port_list", "node_manager_port", "object_manager_port"),
+    *("dashboard_agent_listen_port", "runtime_env_agent_port", "ray_client_server_port", "no_monitor"),
+    *("include_log_monitor", "plasma_directory", "redis_password", "enable_object_reconstruction"),
+)
 _BOOT = (
     "import json, sys; sys.path.append(sys.argv[1]); "
     "from aliquot._node.start.networked import serve_for_parent; serve_for_parent(**json.loads(sys.argv[2]))"
@@ -24,7 +39,7 @@ _BOOT = (
 
 
 class Node:
-    """One agent of a `Cluster`."""
+    """One agent of a `Cluster`, with its `node_id`, `node_ip_address` and `pid`, and its head's `address`."""
 
     def __init__(self, settings: Mapping[str, Any], environ: Mapping[str, str]) -> None:
         root = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
@@ -47,8 +62,11 @@ class Node:
         self.node_ip_address: str = report["host"]
         self.address: str = settings["head"] or report["address"]
         self.gcs_address = self.address
+        self.webui_url: str | None = report["dashboard_url"].removeprefix("http://") or None
+        self.metrics_export_port: int | None = report["metrics_port"] or None
 
     def remaining_processes_alive(self) -> bool:
+        """Whether the node's agent is running."""
         return self._process.poll() is None
 
     def _end(self, gracefully: bool) -> None:
@@ -63,6 +81,13 @@ class Node:
 class Cluster:
     """The first node added is the head. Every node ends with this process, however it ends.
 
+    Args:
+        initialize_head: Add the head at once.
+        connect: Then call `init` on the cluster.
+        head_node_args: What `add_node` takes, for that head.
+        shutdown_at_exit: Stop the nodes in an orderly way when the interpreter exits.
+        enable_token_auth: Has no effect, as nodes always prove a token to each other.
+
     Example:
         with Cluster(initialize_head=True, connect=True) as cluster:
             cluster.add_node(num_cpus=2, num_gpus=4)
@@ -74,6 +99,7 @@ class Cluster:
         connect: bool = False,
         head_node_args: Mapping[str, Any] | None = None,
         shutdown_at_exit: bool = True,
+        enable_token_auth: bool = True,
     ) -> None:
         if connect and not initialize_head:
             raise RuntimeError("There is no head to connect to yet. Pass initialize_head=True as well.")
@@ -91,9 +117,15 @@ class Cluster:
 
     @property
     def address(self) -> str | None:
+        """The head's HOST:PORT, which `init` takes, or None if there is no head."""
         return self.head_node.address if self.head_node else None
 
     gcs_address = address
+
+    @property
+    def webui_url(self) -> str | None:
+        """HOST:PORT of the dashboard and of job submission, if the head was given `include_dashboard`."""
+        return self.head_node.webui_url if self.head_node else None
 
     def connect(self, namespace: str | None = None) -> None:
         """Call `init` on this cluster."""
@@ -106,13 +138,32 @@ class Cluster:
         """Start a node, and return once it has joined, whatever `wait` says.
 
         It takes `num_cpus` (1), `num_gpus` (0), `memory`, `object_store_memory` (150 MiB),
-        `object_spilling_directory`, `resources` and `labels`.
+        `object_spilling_directory`, `resources`, `labels`, `node_name`, `port`, `metrics_export_port`,
+        and `env_vars` for its agent. The head also takes `include_dashboard`, `dashboard_host` and
+        `dashboard_port`. Ray's other port settings have no effect.
+
+        Raises:
+            TypeError: For any other keyword.
+            RuntimeError: If the node cannot start.
         """
-        if not offered.get("include_dashboard"):
-            offered.pop("include_dashboard", None)
-        options = node_options(**_DEFAULTS | {_RENAMED.get(name, name): offered[name] for name in offered})
-        settings = {"options": options, "head": self.address or "", "host": node_ip_address}
-        node = Node(settings, os.environ | self._token)
+        given = _DEFAULTS | {_RENAMED.get(name, name): value for name, value in offered.items()}
+        known = (*_OF_THE_NODE, *_OF_THE_WEB, "port", "env_vars")
+        for name, value in given.items():
+            if name not in known and name not in _WITHOUT_EFFECT and value not in (None, {}):
+                raise TypeError(f"{name!r} is not an option of add_node. {hint(name, known)}")
+        if self.head_node is not None:
+            given["include_dashboard"] = False
+        web = web_options(**{name: given.get(name) for name in _OF_THE_WEB})
+        if web and self.head_node is None:
+            self._token = {}  # HTTP clients in this process must find it, so it is the user's own.
+        settings = {
+            "options": node_options(**{name: given.get(name) for name in _OF_THE_NODE}),
+            "web": web,
+            "head": self.address or "",
+            "host": node_ip_address,
+            "port": given.get("port") or 0,
+        }
+        node = Node(settings, os.environ | self._token | (given.get("env_vars") or {}))
         if self.head_node is None:
             self.head_node = node
         else:
@@ -142,9 +193,11 @@ class Cluster:
             time.sleep(0.02)
 
     def list_all_nodes(self) -> list[Node]:
+        """The nodes that were added and not removed, the head first."""
         return [*([self.head_node] if self.head_node else []), *self.worker_nodes]
 
     def remaining_processes_alive(self) -> bool:
+        """Whether the agents of all those nodes are running."""
         return all(node.remaining_processes_alive() for node in self.list_all_nodes())
 
     def shutdown(self) -> None:

@@ -12,6 +12,7 @@ from contextlib import closing, contextmanager, suppress
 from typing import Any, NamedTuple
 
 from aliquot import __version__, _runtime_env, exceptions
+from aliquot._client import submitted
 from aliquot._client.client import Client
 from aliquot._client.embedded import EmbeddedAgent
 from aliquot._core import Channel, encode_message
@@ -19,16 +20,23 @@ from aliquot._wire import local, messages
 from aliquot._wire.specs import JobSpec
 
 LEAVE_SECONDS = 10.0
+_LONGEST_ENTRYPOINT = 2000
 ADDRESS_VARIABLES = ("ALIQUOT_ADDRESS", "RAY_ADDRESS")
+_OTHER_SCHEMES = {
+    "ray://": "an address for Ray Client, which aliquot does not have",
+    "http://": "where jobs are submitted",
+    "https://": "where jobs are submitted",
+}
 
 
 class Settings(NamedTuple):
     address: str | None = None
-    node: Mapping[str, Any] = {}  # For an agent of our own: what `NodeOptions` takes.
+    node: Mapping[str, Any] = {}  # For an agent of our own: what `NodeOptions` takes, "web" and "host".
     namespace: str | None = None
     runtime_env: Mapping[str, Any] | None = None
     preload: tuple[str, ...] = ()
-    log_to_driver: bool = True
+    log_to_driver: bool | None = None
+    metadata: Mapping[str, str] = {}
 
 
 class Session(NamedTuple):
@@ -50,7 +58,7 @@ def begin(settings: Settings) -> Session:
     if sys.platform != "linux":
         raise OSError(f"aliquot runs on Linux, and this is {sys.platform}. Use a Linux container or machine.")
     job = _describe_job(settings)
-    address = _choose_address(settings.address)
+    address = choose_address(settings.address, is_sized=bool(settings.node))
     agent: EmbeddedAgent | None
     if address is None:
         agent = EmbeddedAgent(settings.node, job)
@@ -72,7 +80,7 @@ def begin(settings: Settings) -> Session:
 def observe(address: str | None) -> Iterator[Client]:
     """A connection that only asks questions, apart from any that `init` made."""
     job = JobSpec("", sys.executable, {}, (), "", (), encode_message({}), False, "", observer=True)
-    found = _choose_address(address or "auto")
+    found = choose_address(address or "auto")
     if found is None:
         raise ValueError("The address 'local' starts a new runtime. Give that of one that is running.")
     guest, sock = _reach(found, job._replace(sys_path=_absolute_sys_path()))
@@ -97,13 +105,31 @@ def _reach(address: str, job: JobSpec) -> tuple[EmbeddedAgent | None, socket.soc
     return guest, guest.socket
 
 
-def _choose_address(asked: str | None) -> str | None:
-    """None stands for an agent of our own."""
+def choose_address(asked: str | None, is_sized: bool = False) -> str | None:
+    """Where to join, or None to start a runtime. `is_sized` says that the program chose what to offer."""
     if asked in (None, "auto"):
         asked = next(filter(None, map(os.environ.get, ADDRESS_VARIABLES)), asked)
-    if asked in (None, "local"):
-        return None
-    return local.find_one() if asked == "auto" else asked
+    if asked is None:
+        return None if is_sized else _started_here()
+    if not isinstance(asked, str):
+        raise TypeError(f"address must be a string, such as 'auto' or '10.0.0.1:7379', not {asked!r}.")
+    if scheme := next(filter(asked.startswith, _OTHER_SCHEMES), None):
+        raise ValueError(
+            f"{asked} is {_OTHER_SCHEMES[scheme]}. A program joins a cluster at its head's HOST:PORT, or "
+            f"with 'auto' on one of its machines. If you gave no address, check RAY_ADDRESS."
+        )
+    return None if asked == "local" else local.find_one() if asked == "auto" else asked
+
+
+def _started_here() -> str | None:
+    """A second runtime beside a started node would hand out the same GPUs again."""
+    found = local.find_own()
+    if found and (role := local.role_of(found)):
+        notice = (
+            f"joining the cluster at {role.head}, which you started. For a new runtime, pass address='local'."
+        )
+        print(f"aliquot: {notice}", file=sys.stderr)
+    return found
 
 
 def _refuse_node_options(options: Mapping[str, Any], address: str) -> None:
@@ -115,6 +141,10 @@ def _refuse_node_options(options: Mapping[str, Any], address: str) -> None:
 
 
 def _describe_job(settings: Settings) -> JobSpec:
+    if os.environ.get(submitted.CONFIG_VARIABLE):
+        runtime_env, metadata = submitted.inherit(settings.runtime_env, settings.metadata)
+        settings = settings._replace(runtime_env=runtime_env, metadata=metadata)
+    shows_prints = os.environ.get("RAY_LOG_TO_DRIVER", "").lower() not in ("0", "false")
     return JobSpec(
         namespace=settings.namespace or str(uuid.uuid4()),
         python=sys.executable,
@@ -123,9 +153,12 @@ def _describe_job(settings: Settings) -> JobSpec:
         cwd=os.getcwd(),
         preload=settings.preload,
         runtime_env=encode_message(_runtime_env.merge({}, settings.runtime_env)),
-        log_to_driver=settings.log_to_driver,
+        log_to_driver=shows_prints if settings.log_to_driver is None else settings.log_to_driver,
         hostname=socket.gethostname(),
         script_folder=_script_folder(),
+        pid=os.getpid(),
+        entrypoint=" ".join(sys.orig_argv)[:_LONGEST_ENTRYPOINT].encode(errors="replace").decode(),
+        metadata=tuple(settings.metadata.items()),
     )
 
 
@@ -147,7 +180,7 @@ def _join(sock: socket.socket, job: JobSpec) -> Client:
         welcome, *later = _first_frames(channel)
         first = messages.from_frame(welcome)
         if isinstance(first, messages.Answer):
-            error, text, _ = first.payload[1]
+            error, text, *_ = first.payload[1]
             raise (ValueError if error == "ValueError" else ConnectionError)(text)
         client = Client(first.identity, channel.take_descriptor())
     except BaseException:

@@ -3,6 +3,7 @@
 import socket
 
 DEFAULT_PORT = 7379
+DEFAULT_HTTP_PORT = 8265
 
 
 def split_address(address: str) -> tuple[str, int]:

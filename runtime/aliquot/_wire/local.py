@@ -2,6 +2,8 @@
 
 An agent listens in Linux's abstract socket namespace, which leaves no file behind however it ends.
 Such a socket has no permissions, so each end checks that the other is the same user.
+
+A search that is given no address sees only agents that were started with the searcher's ALIQUOT_SCOPE.
 """
 
 import os
@@ -21,11 +23,18 @@ class Role(NamedTuple):
 
     kind: str  # "head", "node" or "guest".
     head: str
+    owner: str = ""  # The id of the Slurm job that it runs in, or "test" for a node of `cluster_utils`.
+
+
+def current_owner() -> str:
+    """Two Slurm jobs of one user can share a machine, and must not take each other's agents for their own."""
+    job = os.environ.get("SLURM_JOB_ID", "")
+    return job if job.isdecimal() else ""
 
 
 def listen(role: Role | None = None) -> tuple[socket.socket, str]:
     """A listening socket, and the address that `connect` takes for it."""
-    name = "/".join([f"{_prefix()}{os.getpid()}-{os.urandom(6).hex()}", *(role or ())])
+    name = "/".join([f"{_prefix()}{os.getpid()}-{os.urandom(4).hex()}{_scope()}", *filter(None, role or ())])
     listener = socket.socket(socket.AF_UNIX)
     listener.bind("\0" + name)
     listener.listen(socket.SOMAXCONN)
@@ -64,15 +73,15 @@ def find_all() -> list[str]:
 def role_of(address: str) -> Role | None:
     """None for an embedded runtime."""
     _, *parts = address.split("/")
-    return Role(*parts) if address.startswith(SCHEME) and len(parts) == 2 else None
+    return Role(*parts) if address.startswith(SCHEME) and len(parts) in (2, 3) else None
 
 
 def find_started(head: str | None = None) -> list[str]:
-    """The agents that outlive programs, heads first: all of them, or those of the cluster at `head`."""
+    """The agents that outlive programs, heads first: all in our scope, or those of the cluster at `head`."""
     roles = {address: role for address in find_all() if (role := role_of(address)) and role.kind != "guest"}
     found = sorted(roles, key=roles.__getitem__)
     if head is None:
-        return found
+        return list(filter(_is_in_scope, found))
     host, port = split_address(head)
     ips = resolve(host)
     hosts = {address: at[0] for address in found if (at := split_address(roles[address].head))[1] == port}
@@ -82,23 +91,56 @@ def find_started(head: str | None = None) -> list[str]:
     return exact
 
 
+def find_own() -> str | None:
+    """For an `init()` with no address: an agent of the cluster that was started here, if there is one."""
+    return _only(_clusters(owner=current_owner()))
+
+
 def find_one() -> str:
     """For "auto": the one cluster that has an agent here, or else the one runtime that a program started."""
-    clusters: dict[str, str] = {}
-    for address in find_started():
-        clusters.setdefault(address.rpartition("/")[2], address)
-    if len(clusters) == 1:
-        return clusters.popitem()[1]
-    found = list(clusters) or [address for address in find_all() if role_of(address) is None]
-    if not found:
+    found = find_own() or _only(_clusters(owner=None))
+    found = found or _only(
+        {each: each for each in find_all() if role_of(each) is None and _is_in_scope(each)}
+    )
+    if found is None:
         raise ConnectionError(
             "No runtime is running on this machine. Start one with `aliquot start --head`, or call init() "
             "with no address."
         )
-    if len(found) > 1:
-        raise ConnectionError(f"Several runtimes are running here. Give one address of: {', '.join(found)}.")
-    return found[0]
+    return found
+
+
+def _clusters(owner: str | None) -> dict[str, str]:
+    """For each head's address, an agent of its cluster. Anyone can take a name, so each one is tried."""
+    clusters: dict[str, str] = {}
+    for address in find_started():
+        if (role := role_of(address)) and owner in (None, role.owner) and role.head not in clusters:
+            with suppress(ConnectionError), connect(address):
+                clusters[role.head] = address
+    return clusters
+
+
+def _only(runtimes: dict[str, str]) -> str | None:
+    if len(runtimes) > 1:
+        raise ConnectionError(
+            f"Several runtimes are running here. Give one address of: {', '.join(runtimes)}."
+        )
+    return next(iter(runtimes.values()), None)
 
 
 def _prefix() -> str:
     return f"aliquot-{os.geteuid()}-"
+
+
+def _scope() -> str:
+    """The end of a name's first part. A socket's name holds at most 107 bytes, so this is a checksum."""
+    if not (scope := os.environ.get("ALIQUOT_SCOPE")):
+        return ""
+    import zlib
+
+    return f"+{zlib.crc32(os.fsencode(scope)):x}"
+
+
+def _is_in_scope(address: str) -> bool:
+    _, plus, checksum = address.partition("/")[0].partition("+")
+    return plus + checksum == _scope()

@@ -63,6 +63,19 @@ class Security:
             _create_token(path)
         return cls(_read_token(path), str(path), _load_tls())
 
+    @property
+    def job_token(self) -> str:
+        """What our own clients send over HTTP to manage jobs. The cluster's token cannot be had from it."""
+        return self._derive(b"jobs")
+
+    @property
+    def view_token(self) -> str:
+        """What the dashboard's link carries. It opens only the routes that read."""
+        return self._derive(b"view")
+
+    def _derive(self, purpose: bytes) -> str:
+        return hmac.digest(self.token.encode(), b"http " + purpose, "sha256")[:20].hex()
+
 
 def token_path() -> Path:
     if named := os.environ.get("ALIQUOT_TOKEN_FILE"):

@@ -3,10 +3,13 @@
 import os
 import re
 import secrets
+import signal
 import socket
+from contextlib import closing
 
 import click
 
+from aliquot._wire.addresses import DEFAULT_HTTP_PORT
 from aliquot.cli._observing import address_option, observed
 
 TOKEN_VARIABLE = "ALIQUOT_DASHBOARD_TOKEN"
@@ -15,33 +18,39 @@ SHORTEST_TOKEN = 16
 
 @click.command()
 @click.option(
-    "--port", type=click.IntRange(0, 65535), default=8265, show_default=True, help="0 takes a free one."
+    "--port", type=click.IntRange(0, 65535), help="0 takes a free one.  [default: 8265 if it is free]"
 )
 @address_option
-def dashboard(port: int, address: str | None) -> None:
+def dashboard(port: int | None, address: str | None) -> None:
     """Serve a live page, and Prometheus metrics, on 127.0.0.1.
 
     The link that this prints carries a new token, unless ALIQUOT_DASHBOARD_TOKEN gives one.
     """
-    try:
-        from aliquot.dashboard._server import serve
-    except ModuleNotFoundError as error:
-        raise click.ClickException(
-            "The dashboard needs an extra: pip install 'aliquot[dashboard]'"
-        ) from error
+    from aliquot.dashboard._http import App, serve
+    from aliquot.dashboard._page_routes import add_page
+    from aliquot.dashboard._source import Source
+
     token = _token()
     with observed(address):  # A wrong address is better reported here than on the page.
         pass
+    app, source = App(), Source(address)
+    add_page(app, source, [token])
+    with _listen(port) as listener, closing(source):
+        signal.signal(signal.SIGTERM, signal.default_int_handler)
+        click.echo(f"http://127.0.0.1:{listener.getsockname()[1]}/#{token}")
+        serve(app, listener)
+
+
+def _listen(port: int | None) -> socket.socket:
     try:
-        listener = socket.create_server(("127.0.0.1", port))
+        return socket.create_server(("127.0.0.1", DEFAULT_HTTP_PORT if port is None else port))
     except OSError as error:
+        if port is None:  # A head on this machine usually has it.
+            return _listen(0)
         reason = os.strerror(error.errno or 0)
         raise click.ClickException(
             f"Port {port} cannot be used: {reason}. Choose another with --port."
         ) from error
-    with listener:
-        click.echo(f"http://127.0.0.1:{listener.getsockname()[1]}/#{token}")
-        serve(listener, token, address)
 
 
 def _token() -> str:

@@ -1,32 +1,75 @@
-"""`aliquot run`: Python, with `import ray` giving aliquot."""
+"""`aliquot run`: a Python program or any command, in which `ray` is aliquot."""
 
 import ctypes
 import os
 import re
+import shutil
 import signal
 import subprocess
 import sys
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import NoReturn
 
 import click
 
-from aliquot._ray import with_alias
+from aliquot._ray import for_commands, with_alias
 
 _PR_SET_PDEATHSIG = 1
 _HANDLED = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
 
 
-@click.command(context_settings={"ignore_unknown_options": True, "allow_interspersed_args": False})
+class _RawCommand(click.Command):
+    """The arguments belong to the program, and click would swallow a leading `--`."""
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        return super().parse_args(ctx, ["--", *args] if args[:1] == ["--"] else args)
+
+
+@click.command(
+    cls=_RawCommand, context_settings={"ignore_unknown_options": True, "allow_interspersed_args": False}
+)
 @click.argument(
-    "arguments", nargs=-1, type=click.UNPROCESSED, metavar="SCRIPT [ARGS]... | -m MODULE [ARGS]..."
+    "arguments", nargs=-1, type=click.UNPROCESSED, metavar="(SCRIPT | -m MODULE | -- COMMAND) [ARGS]..."
 )
 def run(arguments: tuple[str, ...]) -> None:
-    """Run a program written for Ray, unchanged.
+    """Run a program or a launch script written for Ray, unchanged.
 
-    This is `python` with the same arguments, except that `import ray` gives aliquot in the program,
-    its workers and their child processes. In a Slurm job, the runtime spans the job's nodes.
+    `aliquot run SCRIPT` is `python SCRIPT`, and `aliquot run -- COMMAND` runs any command, such as
+    `bash train.sh`. In both, and in all their child processes, `import ray` and the `ray` command are
+    aliquot's. In a Slurm job, a Python program's runtime spans the job's nodes.
     """
+    if arguments[:1] == ("--",):
+        arguments = arguments[1:]
+        if arguments and not _is_for_python(arguments[0]):
+            _run_command(arguments)
+    _run_python(arguments)
+
+
+def _is_for_python(word: str) -> bool:
+    """Whether the first word is an option, or a script that could not be run as a command."""
+    if word.startswith("-"):
+        return True
+    if shutil.which(word):
+        with suppress(OSError), open(word, "rb") as file:  # Some file systems mark every file executable.
+            return word.endswith(".py") and file.read(2) != b"#!"
+        return False
+    return os.path.exists(word) and not word.endswith(".sh")
+
+
+def _run_command(command: Sequence[str]) -> NoReturn:
+    """A launch script builds its own cluster, so Slurm's nodes are left to it."""
+    for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores these, and a command would inherit that.
+        signal.signal(number, signal.SIG_DFL)
+    try:
+        os.execvpe(command[0], list(command), for_commands(os.environ))
+    except OSError as error:
+        fix = f" Try: aliquot run -- bash {command[0]}" if os.path.isfile(command[0]) else ""
+        click.echo(f"Error: {command[0]} cannot be run: {error.strerror}.{fix}", err=True)
+        sys.exit(127 if isinstance(error, FileNotFoundError) else 126)  # As a shell reports it.
+
+
+def _run_python(arguments: Sequence[str]) -> NoReturn:
     _check(arguments)
     command = [sys.executable, *_own_interpreter_options(), *arguments]
     environ = with_alias(os.environ)
@@ -42,7 +85,11 @@ def run(arguments: tuple[str, ...]) -> None:
 
 def _check(arguments: Sequence[str]) -> None:
     if not arguments:
-        raise click.UsageError("Name a program: `aliquot run script.py` or `aliquot run -m module`.")
+        raise click.UsageError("Name a program: `aliquot run script.py` or `aliquot run -- bash train.sh`.")
+    first = arguments[0]
+    if first.endswith(".sh") or (not os.path.exists(first) and shutil.which(first)):
+        shell = "bash " * first.endswith(".sh")
+        raise click.UsageError(f"{first} is no Python script. Write: aliquot run -- {shell}{first} ...")
     for argument in arguments:
         if re.match(r"-[bBdiOPqsSuvx]*[EI]", argument):
             raise click.UsageError(

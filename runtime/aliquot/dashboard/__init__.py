@@ -1,1 +1,1 @@
-"""The page that `aliquot dashboard` serves. It has no Python API."""
+"""The HTTP server for the dashboard, metrics and jobs. It has no Python API."""

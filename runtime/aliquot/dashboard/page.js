@@ -192,7 +192,7 @@ function token() {
 async function refresh() {
   try {
     const response = await fetch("state", { headers: { Authorization: `Bearer ${token()}` } });
-    if (response.status === 401) return "This page needs its token. Open the whole link that `aliquot dashboard` printed.";
+    if (response.status === 401) return "This page needs its token. Open the whole link that aliquot printed.";
     if (!response.ok) return await response.text();
     state = await response.json();
     return "";

@@ -1,5 +1,5 @@
-"""The agent that `init()` starts: a head with no TCP port, or a guest of a remote head.
-Either ends with its driver.
+"""The agent that `init()` starts: a head with no TCP port unless it is asked for one, or a guest of a
+remote head. Either ends with its driver.
 
 The fork server is started before anything heavy is imported, so that the two boot side by side.
 """
@@ -35,6 +35,7 @@ async def _serve(driver: socket.socket, options: Mapping[str, Any], launch: Laun
     import asyncio
     import gc
     import signal
+    from contextlib import nullcontext
     from functools import partial
 
     from aliquot._node.agent.agent import Agent
@@ -42,9 +43,17 @@ async def _serve(driver: socket.socket, options: Mapping[str, Any], launch: Laun
     from aliquot._node.machine.resources import NodeOptions, survey
     from aliquot._wire import local
 
-    head, settings = Head(), NodeOptions(**options)
+    offered = dict(options)
+    host, web = offered.pop("host", None) or "127.0.0.1", offered.pop("web", None)
+    head, settings, ports = Head(), NodeOptions(**offered), None
     try:
-        offer = survey(settings, "127.0.0.1", "", head=True)
+        offer = survey(settings, host, "", head=True)
+        if web:
+            from aliquot._node.start.web import WebOptions, WebPorts
+            from aliquot._wire.security import Security
+
+            ports = WebPorts(WebOptions(**web), Security.from_environment(create=True), host)
+            offer = offer._replace(spec=ports.describe(offer.spec))
         agent = Agent(offer, settings.spill_directory, partial(head.submit, offer.spec.id))
     except (ValueError, OSError) as error:
         await _refuse(driver, error)
@@ -57,7 +66,8 @@ async def _serve(driver: socket.socket, options: Mapping[str, Any], launch: Laun
     except ProcessLookupError:
         agent.finished.set()
     gc.freeze()
-    await agent.run()
+    with ports.serving(agent.address, offer.spec.id) if ports else nullcontext():
+        await agent.run()
 
 
 def _serve_as_guest(driver: socket.socket, head: str) -> NoReturn:

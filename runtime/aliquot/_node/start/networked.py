@@ -23,9 +23,12 @@ from aliquot._node.cluster.neighbours import Neighbours
 from aliquot._node.cluster.uplink import Uplink
 from aliquot._node.machine.exits import watch_exit
 from aliquot._node.machine.resources import NodeOptions, survey
+from aliquot._node.start.web import WebOptions, WebPorts
 from aliquot._wire import local
 from aliquot._wire.addresses import join_address, resolve, split_address
 from aliquot._wire.security import Security
+
+_NOT_OURS = "The address given as --node-ip-address or --host must be this machine's."
 
 
 class Plan(NamedTuple):
@@ -34,6 +37,8 @@ class Plan(NamedTuple):
     host: str = ""  # By default loopback for a head, and otherwise the address that leads to the head.
     port: int = 0
     guest: bool = False  # It serves one driver, and runs no work.
+    web: WebOptions = WebOptions()
+    owner: str | None = None  # As in `local.Role`. By default, the Slurm job.
 
 
 async def serve(plan: Plan, on_ready: Callable[[Agent], None]) -> str:
@@ -41,7 +46,9 @@ async def serve(plan: Plan, on_ready: Callable[[Agent], None]) -> str:
     return await (_serve_node if plan.head else _serve_head)(plan, on_ready)
 
 
-def serve_for_parent(options: Mapping[str, Any], head: str, host: str, parent: int) -> None:
+def serve_for_parent(
+    options: Mapping[str, Any], web: Mapping[str, Any], head: str, host: str, port: int, parent: int
+) -> None:
     """A node of `cluster_utils.Cluster`: it reports in one line of JSON, and ends with `parent`."""
 
     def report(agent: Agent) -> None:
@@ -52,7 +59,8 @@ def serve_for_parent(options: Mapping[str, Any], head: str, host: str, parent: i
     if os.getppid() != parent:
         return
     try:
-        uvloop.run(serve(Plan(NodeOptions(**options), head, host), report))
+        plan = Plan(NodeOptions(**options), head, host, port, web=WebOptions(**web), owner="test")
+        uvloop.run(serve(plan, report))
     except (ValueError, OSError) as error:
         print(json.dumps({"error": str(error)}))
 
@@ -60,18 +68,21 @@ def serve_for_parent(options: Mapping[str, Any], head: str, host: str, parent: i
 async def _serve_head(plan: Plan, on_ready: Callable[[Agent], None]) -> str:
     neighbours, host, address = _listen(plan.host or "127.0.0.1", plan.port, create_token=True)
     head, offer = Head(), survey(plan.options, host, address, head=True)
+    ports = WebPorts(plan.web, neighbours.security, host)
+    offer = offer._replace(spec=ports.describe(offer.spec))
     uplink = partial(head.submit, offer.spec.id)
-    agent = Agent(offer, plan.options.spill_directory, uplink, local.Role("head", address))
+    agent = Agent(offer, plan.options.spill_directory, uplink, _role("head", address, plan))
     neighbours.serve(agent, address)
     members = Members(head, neighbours)
     head.add_node(offer.spec, agent.deliver)
     _begin(agent, on_ready)
     running = asyncio.create_task(agent.run())
-    await agent.finished.wait()
+    with ports.serving(agent.address, offer.spec.id):
+        await agent.finished.wait()
     neighbours.listener.close()
     await members.dismiss_all()
     await running
-    return ""
+    return head.failure or ""
 
 
 async def _serve_node(plan: Plan, on_ready: Callable[[Agent], None]) -> str:
@@ -86,15 +97,22 @@ async def _serve_node(plan: Plan, on_ready: Callable[[Agent], None]) -> str:
     offer = survey(plan.options, host, address, head=False)
     if plan.guest:
         offer = offer._replace(spec=offer.spec._replace(amounts={}, guest=True))
+    ports = WebPorts(plan.web, neighbours.security, host)
+    offer = offer._replace(spec=ports.describe(offer.spec))
     uplink = Uplink(join_address(head_ip, head_port), neighbours.security)
-    role = local.Role("guest" if plan.guest else "node", uplink.address)
+    role = _role("guest" if plan.guest else "node", uplink.address, plan)
     agent = Agent(offer, plan.options.spill_directory, uplink.send, role)
     neighbours.serve(agent, uplink.address)
     await uplink.join(agent)
     _begin(agent, on_ready)
-    await agent.run()
+    with ports.serving(agent.address, offer.spec.id):
+        await agent.run()
     await uplink.leave()  # The port stays open to the end: the head takes a closed one for a dead agent.
     return uplink.trouble
+
+
+def _role(kind: str, head: str, plan: Plan) -> local.Role:
+    return local.Role(kind, head, local.current_owner() if plan.owner is None else plan.owner)
 
 
 def _as_the_head_puts_it(address: str) -> str:
@@ -104,8 +122,12 @@ def _as_the_head_puts_it(address: str) -> str:
 
 
 def _begin(agent: Agent, on_ready: Callable[[Agent], None]) -> None:
+    loop = asyncio.get_running_loop()
     for number in (signal.SIGTERM, signal.SIGINT):
-        asyncio.get_running_loop().add_signal_handler(number, agent.finished.set)
+        loop.add_signal_handler(number, agent.finished.set)
+    # Slurm warns a job of its time limit with these, and the job needs its nodes to save its state.
+    for number in (signal.SIGUSR1, signal.SIGUSR2):
+        loop.add_signal_handler(number, lambda: None)  # Workers would inherit SIG_IGN.
     gc.freeze()
     on_ready(agent)
 
@@ -118,7 +140,7 @@ def _listen(asked: str, port: int, create_token: bool, facing: str = "") -> tupl
         neighbours = Neighbours(bound, port, security)
     except OSError as error:
         in_use = error.errno == errno.EADDRINUSE
-        fix = "Choose another --port, or run `aliquot stop`." if in_use else "--host must be this machine's."
+        fix = "Choose another --port, or run `aliquot stop`." if in_use else _NOT_OURS
         raise ValueError(
             f"Could not listen on {join_address(asked, port)}: {os.strerror(error.errno or 0)}. {fix}"
         ) from None
