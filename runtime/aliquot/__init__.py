@@ -71,7 +71,7 @@ _HOMES = {
     "actor": ("get_actor", "kill", "method"),
     "runtime_context": ("get_gpu_ids", "get_resource_ids", "get_runtime_context"),
 }
-_SUBMODULES = ("autoscaler", "cluster_utils", "dag", "experimental", "tune")
+_SUBMODULES = ("autoscaler", "cluster_utils", "dag", "experimental", "job_config", "job_submission", "tune")
 
 if not TYPE_CHECKING:
 

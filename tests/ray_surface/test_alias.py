@@ -68,7 +68,6 @@ def test_probes_for_a_name_that_is_lacking_get_a_plain_no(alias):
         ("ray.data", "from_pandas_refs"),
         ("ray.data.block", "Block"),
         ("ray.serve", "deployment"),
-        ("ray.job_submission", "JobSubmissionClient"),
         ("ray.experimental", "register_nixl_memory"),
         ("ray.experimental", "set_target_for_ref"),
     ],

@@ -40,8 +40,7 @@ class JobSpec(NamedTuple):
     origin: str = ""  # The address of the driver's agent, which fills it in.
     pid: int = 0  # These three only describe the driver, in listings.
     entrypoint: str = ""
-    submission_id: str = ""
-    metadata: tuple[tuple[str, str], ...] = ()  # From `JobConfig`.
+    metadata: tuple[tuple[str, str], ...] = ()  # A submitted job's has "job_submission_id".
 
 
 class Needs(NamedTuple):

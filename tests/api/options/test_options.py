@@ -4,10 +4,10 @@ import pytest
 from aliquot._api.options.checks import (
     amounts_of,
     check_actor_options,
-    check_init_options,
     check_method_options,
     check_task_options,
 )
+from aliquot._api.startup_options import check_init_options
 from aliquot.util.scheduling_strategies import (
     NodeAffinitySchedulingStrategy,
     PlacementGroupSchedulingStrategy,

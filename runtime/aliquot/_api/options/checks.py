@@ -1,4 +1,4 @@
-"""Check the options of tasks, actors, methods and `init`. Each is honoured or refused by name."""
+"""Check the options of tasks, actors and methods. Each is honoured or refused by name."""
 
 from collections.abc import Callable, Mapping
 from operator import index
@@ -271,52 +271,3 @@ _COUNTERPARTS = {
     ("actors", "retry_exceptions"): "Put @method(retry_exceptions=...) on the method.",
     ("actor methods", "max_retries"): "Use max_task_retries.",
 }
-
-# Ray's keywords of `init` that cannot change a result here, and why.
-_INIT_WITHOUT_EFFECT = {
-    "configure_logging": "aliquot leaves the logging module's configuration to the program",
-    "logging_level": "it concerns Ray's own logger",
-    "logging_format": "it concerns Ray's own logger",
-    "_redis_username": "there is no Redis",
-    "_redis_password": "there is no Redis",
-    "_plasma_directory": "the object store is anonymous memory, not files",
-    "_driver_object_store_memory": "the driver has no quota of its own",
-    "_enable_object_reconstruction": "an object outlives the worker that made it",
-    "_node_name": "nodes are known by id and address",
-    "_skip_env_hook": "there is no such hook",
-}
-_USE_DASHBOARD_COMMAND = "Serve the dashboard with `aliquot dashboard`."
-_USE_A_CGROUP = "Start the program in a cgroup: aliquot keeps within its limits."
-_INIT_REFUSED: dict[str, Check] = {
-    "local_mode": _unsupported("To debug a function in this process, call it without .remote().", False),
-    "job_config": _unsupported("Pass runtime_env= and namespace= to init."),
-    "logging_config": _unsupported("Set up logging in runtime_env's worker_process_setup_hook."),
-    "dashboard_host": _unsupported(_USE_DASHBOARD_COMMAND, "127.0.0.1", "localhost"),
-    "dashboard_port": _unsupported(_USE_DASHBOARD_COMMAND),
-    "_metrics_export_port": _unsupported("The dashboard serves the metrics."),
-    "enable_resource_isolation": _unsupported(_USE_A_CGROUP, False),
-    "cgroup_path": _unsupported(_USE_A_CGROUP),
-    "system_reserved_cpu": _unsupported("Pass a smaller num_cpus."),
-    "system_reserved_memory": _unsupported("Pass a smaller _memory."),
-    "proxy_server_url": _unsupported(_USE_DASHBOARD_COMMAND),
-    "storage": _unsupported("Write to your storage from your own code."),
-    "allow_multiple": _unsupported("A process joins one runtime at a time.", False),
-    "_node_ip_address": _unsupported("A node's address is set when it is started.", "127.0.0.1"),
-    "_system_config": _unsupported("For spilling, pass object_spilling_directory= to init.", {}),
-    "_tracing_startup_hook": _unsupported("Set up tracing in runtime_env's worker_process_setup_hook."),
-}
-_INIT_OWN = (
-    *("address", "num_cpus", "num_gpus", "resources", "labels", "object_store_memory", "_memory"),
-    *("_temp_dir", "object_spilling_directory", "ignore_reinit_error", "include_dashboard"),
-    *("log_to_driver", "namespace", "runtime_env", "preload", "within"),
-)
-
-
-def check_init_options(extra: Mapping[str, Any]) -> None:
-    """Refuse those of `init`'s other keywords that would have changed something."""
-    for name, value in extra.items():
-        if name in _INIT_REFUSED:
-            if value is not None:
-                _INIT_REFUSED[name](name, value)
-        elif name not in _INIT_WITHOUT_EFFECT:
-            raise TypeError(f"{name!r} is not an option of init. {hint(name, _INIT_OWN)}")

@@ -29,7 +29,8 @@ def members(state: State, pool: Pool) -> dict[int, Node]:
 
 
 def node_names(state: State) -> dict[str, str]:
-    return _wording.node_names({node.spec.id: node.spec.hostname for node in state.nodes_by_number.values()})
+    specs = [node.spec for node in state.nodes_by_number.values()]
+    return _wording.node_names({spec.id: spec.name or spec.hostname for spec in specs})
 
 
 def reserved_groups(state: State) -> list[Group]:

@@ -104,7 +104,7 @@ def node_rows(state: State, asker: Asker, query: queries.NodeRows) -> list[Row]:
     return [
         {
             "node_id": node.spec.id,
-            "node_name": node.spec.hostname,
+            "node_name": node.spec.name or node.spec.hostname,
             "node_ip": node.spec.host,
             "is_head_node": node.spec.head,
             "state": "DEAD" if node.death else "ALIVE",
