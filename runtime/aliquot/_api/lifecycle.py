@@ -98,7 +98,7 @@ def init(
         object_store_memory: The size of a new runtime's object store, in bytes.
         object_spilling_directory: Where a new runtime's objects go when its store is full.
         namespace: Where the names of actors and placement groups are looked up.
-        runtime_env: The environment of every worker of this program. In a submitted job, it adds to the job's.
+        runtime_env: The environment of every worker of this program. It adds to a submitted job's.
         job_config: A `JobConfig`, which can hold the namespace, the environment and metadata.
         logging_config: A `LoggingConfig` for this process and its workers.
         preload: Modules to import once, before workers are forked.

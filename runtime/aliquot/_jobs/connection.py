@@ -33,8 +33,8 @@ def find_url(address: str | None) -> str:
         head = next(node for node in observer.ask(queries.Nodes()) if node["head"] and node["alive"])
     if not (url := head["dashboard_url"]):
         raise ConnectionError(
-            "This runtime takes no jobs, as it serves no dashboard. Start a head with `aliquot start --head`, "
-            "and without --include-dashboard=false."
+            "This runtime takes no jobs, as it serves no dashboard. Start a head with "
+            "`aliquot start --head`, and without --include-dashboard=false."
         )
     if ipaddress.ip_address(urlsplit(url).hostname).is_loopback and head["hostname"] != socket.gethostname():
         raise ConnectionError(

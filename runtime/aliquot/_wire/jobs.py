@@ -94,7 +94,7 @@ class JobDetails:
 
 
 def save(ask: Ask, job: JobDetails, runner: str, overwrite: bool = True) -> bool:
-    """Keep a job's record, and say whether it had one. `runner` is the job id of the driver that writes it."""
+    """Keep a job's record, and say whether it had one. `runner` is the job id of its writer."""
     value = json.dumps([runner, job.model_dump()]).encode()
     return bool(ask(queries.PutKey(_KEYS, str(job.submission_id).encode(), value, overwrite)))
 

@@ -10,7 +10,7 @@ from functools import wraps
 from typing import Any
 
 import bottle
-import waitress
+from waitress.server import create_server
 
 _THREADS = 16
 _LARGEST_BODY = 600 << 20  # The largest working_dir, as a zip file.
@@ -57,7 +57,7 @@ def requires(tokens: Iterable[str], refusal: str) -> Callable[[Handler], Handler
 def serve(app: App, listener: socket.socket, takes_uploads: bool = False) -> None:
     """Answer requests, each on a thread, until this thread is interrupted."""
     logging.getLogger("waitress.queue").setLevel(logging.ERROR)  # It warns whenever a request has to wait.
-    waitress.create_server(
+    create_server(
         app,
         sockets=[listener],
         threads=_THREADS,

@@ -104,7 +104,7 @@ class WebPorts:
                 process = subprocess.Popen(
                     command_for("aliquot.dashboard._process", "aliquot-http"),
                     env=self._options.environ,
-                    stdin=theirs,
+                    stdin=theirs.fileno(),
                     pass_fds=[listener.fileno() for listener in self._listeners.values()],
                     start_new_session=True,
                 )
@@ -140,6 +140,7 @@ def _open(host: str, port: int, purpose: str) -> socket.socket:
         return socket.create_server((ip, port), family=socket.AF_INET6 if ":" in ip else socket.AF_INET)
     except OSError as error:
         fix = "Choose another port." if error.errno != errno.EADDRNOTAVAIL else "Give this machine's address."
+        reason = os.strerror(error.errno or 0)
         raise ValueError(
-            f"Could not listen on {join_address(host, port)} for {purpose}: {os.strerror(error.errno or 0)}. {fix}"
+            f"Could not listen on {join_address(host, port)} for {purpose}: {reason}. {fix}"
         ) from None
