@@ -32,7 +32,7 @@ def main() -> None:
                 add_jobs(app, JobManager(address, observer.ask, Path(settings["jobs_folder"])), job_tokens)
             else:
                 is_open = os.environ.get("RAY_AUTH_SKIP_METRICS", "").lower() in ("1", "true")
-                add_metrics(app, Collector(address), None if is_open else view_tokens)
+                add_metrics(app, Collector(address, settings["node_id"]), None if is_open else view_tokens)
             arguments = app, socket.socket(fileno=fd), purpose == "dashboard"
             threading.Thread(target=serve, args=arguments, daemon=True).start()
         sys.stdin.read()
