@@ -9,7 +9,6 @@ _COMMANDS = {
     "autoscale": "aliquot.cli.autoscale:autoscale",
     "dashboard": "aliquot.cli.dashboard:dashboard",
     "explain": "aliquot.cli.explain:explain",
-    "job": "aliquot.cli.job:job",
     "list": "aliquot.cli.list:list_command",
     "logs": "aliquot.cli.logs:logs",
     "run": "aliquot.cli.run:run",
