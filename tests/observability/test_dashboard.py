@@ -7,6 +7,7 @@ import urllib.request
 
 import pytest
 from click.testing import CliRunner
+from prometheus_client import parser
 
 import aliquot
 from aliquot.cli import main
@@ -14,8 +15,6 @@ from aliquot.util import placement_group
 from tests.observability.work import echo, inside, runtime_elsewhere, started
 from tests.support import eventually
 
-pytest.importorskip("aiohttp")
-parser = pytest.importorskip("prometheus_client.parser")
 pytestmark = pytest.mark.usefixtures("job")
 
 

@@ -8,6 +8,7 @@ _COMMANDS = {
     "alias": "aliquot.cli.alias:alias",
     "autoscale": "aliquot.cli.autoscale:autoscale",
     "dashboard": "aliquot.cli.dashboard:dashboard",
+    "debug": "aliquot.cli.debug:debug",
     "explain": "aliquot.cli.explain:explain",
     "list": "aliquot.cli.list:list_command",
     "logs": "aliquot.cli.logs:logs",

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import threading
 import time
-from collections.abc import Mapping
-from contextlib import ExitStack
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from aliquot._observe.observer import Observer, observing
@@ -46,13 +46,22 @@ class Source(Collector):
         with self._lock:
             self._disconnect()
 
+    @contextmanager
+    def _observing(self) -> Iterator[Observer]:
+        with self._lock:
+            observer = self._connect()
+        yield observer
+
     def _read_status(self) -> Mapping[str, Any]:
         return self.read()
 
-    def _read_afresh(self) -> dict[str, Any]:
+    def _connect(self) -> Observer:
         if self._observer is None:
             self._observer = self._connection.enter_context(observing(self._address, PATIENCE_SECONDS))
-        observer = self._observer
+        return self._observer
+
+    def _read_afresh(self) -> dict[str, Any]:
+        observer = self._connect()
         return read_status(observer) | {
             "actors": observer.ask(queries.ActorRows(dead_too=False))[:MOST_ROWS],
             "groups": observer.ask(queries.GroupRows(dead_too=False))[:MOST_ROWS],

@@ -7,12 +7,14 @@ from aliquot.cli._group import LazyGroup
 from aliquot.cli._options import without_effect
 
 _COMMANDS = {
+    "debug": "aliquot.cli.debug:debug",
     "disable-usage-stats": "aliquot.cli.ray.nodes:disable_usage_stats",
     "health-check": "aliquot.cli.ray.status:health_check",
     "list": "aliquot.cli.ray.list:list_command",
     "start": "aliquot.cli.ray.nodes:start",
     "status": "aliquot.cli.ray.status:status",
     "stop": "aliquot.cli.ray.nodes:stop",
+    "summary": "aliquot.cli.ray.list:summary",
     "timeline": "aliquot.cli.timeline:timeline",
 }
 _LAUNCHER = ("up", "down", "attach", "exec", "submit", "monitor", "dashboard", "rsync-up", "rsync-down")
@@ -24,7 +26,6 @@ _REFUSALS = {
     "logs": "Use `ray job logs` for a job, and `aliquot logs` for workers.",
     "memory": "Use `ray list objects`.",
     "stack": "Use `aliquot explain`, or py-spy on a pid from `ray list actors`.",
-    "summary": "Use `ray list`, or `aliquot status`.",
     "symmetric-run": "In a Slurm job, `aliquot run SCRIPT` spans the job's nodes.",
 }
 
