@@ -72,6 +72,22 @@ class Ledger:
     def reclaim(self, grant: int) -> None:
         """Take lent CPUs back at once. What is not free becomes a debt."""
 
+    def expect_end(self, grant: int, expected: bool) -> None:
+        """Say whether the grant will end by itself. "Later", below, is when all such grants have ended."""
+
+    def fits_later(
+        self, shape: Shape, group: int = 0, bundle: int = -1, nodes: NodeSet | None = None
+    ) -> bool: ...
+    def could_reserve_later(
+        self,
+        shapes: Sequence[Shape],
+        strategy: str,
+        within: int = 0,
+        nodes: Sequence[NodeSet | None] | None = None,
+    ) -> bool: ...
+    def supply(self, group: int, name: str, later: bool) -> tuple[int, int]:
+        """The most of a resource that one node or bundle could grant at once, and what is free in all."""
+
     def grant_node(self, grant: int) -> int: ...
     def grant_bundle(self, grant: int) -> int:
         """The bundle's index as it is now, or -1 outside a group."""
