@@ -34,6 +34,15 @@ cdef struct RankLink:  # An account's place in the tree of one order.
     bint is_linked
     bint is_stale
 
+cdef struct Tally:  # What a pool's accounts have of one resource, now or later.
+    ordered_map[int64_t, int64_t] pieces  # For each amount, how many accounts can give just that at once.
+    units_sum_t total
+
+cdef struct TallyEntry:  # What one account adds to one tally.
+    Tally* tally
+    int64_t piece
+    int64_t total
+
 cdef struct Account:
     Balance balance
     Misfits misfits
@@ -48,6 +57,10 @@ cdef struct Account:
     int64_t bundles  # Of other groups, carved from this account.
     Account* parent  # The account that a bundle is carved from,
     Charge carved  # and what it takes there.
+    int64_t expected_grants  # Those that are expected to end. If there are any,
+    Balance expected  # its free amounts are what they will give back.
+    vector[TallyEntry] tally_entries
+    bint tally_is_stale
 
 cdef struct Pool:
     int64_t number
@@ -60,6 +73,9 @@ cdef struct Pool:
     vector[Account*] stale[<int>RANK_ORDERS]  # Changed since their tree was last searched.
     ordered_map[pair[int64_pair, int64_pair], int] misfit_bits
     unordered_map[int, vector[int64_t]] holders  # For the cluster: the nodes that have each resource.
+    bint is_tallied  # Tallies are kept from the first question about them.
+    ordered_map[int64_pair, Tally] tallies  # By resource, and whether it is of later.
+    vector[Account*] untallied
 
 
 cdef inline bint is_cluster(const Pool* pool) noexcept:
@@ -83,8 +99,11 @@ cdef bint has_lost_bundles(Pool* group) noexcept:
 
 
 cdef inline int note_change(Account* account) except -1:
-    """Its place in each order is worked out again by the next search that needs it."""
+    """Its place in each order and in the tallies is worked out again when it is next needed."""
     cdef int order
+    if account.pool.is_tallied and not account.tally_is_stale:
+        account.pool.untallied.push_back(account)
+        account.tally_is_stale = True
     for order in range(<int>RANK_ORDERS):
         if not account.links[order].is_stale:
             account.pool.stale[order].push_back(account)

@@ -26,7 +26,7 @@ cdef Account* open_node(Pool* cluster, int64_t number, const Demand* size) excep
     return node
 
 
-cdef void close_node(Account* node) noexcept:
+cdef int close_node(Account* node) except -1:
     cdef Pool* cluster = node.pool
     cdef int64_t number = node.member
     cdef vector[int64_t]* holders
@@ -34,6 +34,9 @@ cdef void close_node(Account* node) noexcept:
     for i in range(node.balance.stocks.size()):
         holders = &cluster.holders[node.balance.stocks[i].resource]
         holders.erase(find_item(holders.begin(), holders.end(), number))
+    refresh_tallies(cluster)
+    untally_account(node)
     unrank_account(node)
     cluster.members.erase(find_item(cluster.members.begin(), cluster.members.end(), node))
     cluster.accounts.erase(number)
+    return 0

@@ -2,6 +2,9 @@
 
 MAX_BUNDLES = 100_000
 
+cdef enum:
+    SMALL_GROUP = 64  # Beside the work for more bundles than this, a look at every node is little.
+
 cdef dict GROUP_STRATEGIES = {
     "PACK": STRATEGY_PACK,
     "SPREAD": STRATEGY_SPREAD,
@@ -132,6 +135,16 @@ cdef class _Reservation:
             else:
                 for grant in ending_in[site.account]:
                     credit_balance(site.balance, &grant.charge)
+        return 0
+
+    cdef int imagine_later(self) except -1:
+        """Search on copies in which the grants that are expected to end have been given back."""
+        cdef PackSite* site
+        cdef size_t i
+        self.plan.imagined.resize(self.plan.sites.size())
+        for i in range(self.plan.sites.size()):
+            site = &self.plan.sites[i]
+            site.balance = <Balance*>later_balance(site.account, &self.plan.imagined[i])
         return 0
 
     cdef bint search(self, GroupStrategy strategy, Pool* repaired) except -1:

@@ -4,6 +4,7 @@ cdef struct GrantRecord:
     int64_t number  # 0 in an unused slot.
     Account* account
     Charge charge
+    bint is_expected  # To end by itself, as a running task's does.
 
 cdef struct GrantTable:
     # A grant's slot is the low bits of its number; numbers whose slot is taken are skipped. So numbers
@@ -55,7 +56,15 @@ cdef inline int64_t enter_grant(GrantTable* table, GrantRecord* grant, Account* 
     return grant.number
 
 
+cdef inline int set_expected(GrantRecord* grant, bint is_expected) except -1:
+    if grant.is_expected != is_expected:
+        grant.is_expected = is_expected
+        expect_charge(grant.account, &grant.charge, 1 if is_expected else -1)
+    return 0
+
+
 cdef inline int strike_grant(GrantTable* table, GrantRecord* grant) except -1:
+    set_expected(grant, False)
     note_gain(grant.account)
     credit_balance(&grant.account.balance, &grant.charge)
     grant.account.grants -= 1
@@ -69,6 +78,8 @@ cdef int set_cpu_lent(GrantRecord* grant, bint is_lent) except -1:
         note_gain(grant.account)
         grant.charge.cpu_is_lent = is_lent
         grant.account.balance.cpu_free += grant.charge.cpu if is_lent else -grant.charge.cpu
+        if grant.is_expected:
+            grant.account.expected.cpu_free -= grant.charge.cpu if is_lent else -grant.charge.cpu
     return 0
 
 

@@ -78,6 +78,9 @@ cdef class Ledger:
     def reclaim(self, int64_t grant):
         set_cpu_lent(self.record(grant), False)
 
+    def expect_end(self, int64_t grant, bint expected):
+        set_expected(self.record(grant), expected)
+
     def grant_node(self, int64_t grant):
         return self.record(grant).account.host.member
 
@@ -96,6 +99,10 @@ cdef class Ledger:
     def could_ever_fit(self, Shape shape, int64_t group=0, int64_t bundle=-1, NodeSet nodes=None):
         cdef FitQuery query = fit_query(self.vocabulary.demand_of(shape), nodes)
         return could_ever_place(self.pool(group), self.named_member(group, bundle), &query)
+
+    def fits_later(self, Shape shape, int64_t group=0, int64_t bundle=-1, NodeSet nodes=None):
+        cdef FitQuery query = fit_query(self.vocabulary.demand_of(shape), nodes)
+        return could_place_later(self.pool(group), self.named_member(group, bundle), &query)
 
     def fit_after(self, Shape shape, int64_t group, int64_t bundle, NodeSet nodes, ending):
         cdef Outlook outlook
@@ -122,7 +129,7 @@ cdef class Ledger:
         cdef _Reservation reservation = _Reservation(terms)
         if terms.kins.size() == 1:
             self.offer_best(reservation, outer)
-        else:
+        elif not self.offer_one_node(reservation, rule, outer):
             reservation.offer_all(outer)
         if not reservation.search(rule, NULL):
             return 0
@@ -136,6 +143,13 @@ cdef class Ledger:
         cdef vector[GrantPointer] records = self.records(() if ending is None else ending)
         reservation.offer_all(self.pool(within))
         reservation.imagine(&records if ending is not None else NULL)
+        return reservation.search(rule, NULL)
+
+    def could_reserve_later(self, shapes, strategy, int64_t within=0, nodes=None):
+        cdef _Reservation reservation = _Reservation(_GroupTerms(self.vocabulary, shapes, nodes))
+        cdef GroupStrategy rule = strategy_named(strategy)
+        reservation.offer_all(self.pool(within))
+        reservation.imagine_later()
         return reservation.search(rule, NULL)
 
     def repair(self, int64_t group, nodes=None):
@@ -191,6 +205,12 @@ cdef class Ledger:
 
     def devices(self, int64_t group, int64_t member):
         return report_slices(&self.member(group, member).balance)
+
+    def supply(self, int64_t group, name, bint later):
+        if name == "CPU" or name == "GPU":
+            return pool_supply(self.pool(group), CPU_RESOURCE if name == "CPU" else GPU_RESOURCE, later)
+        cdef int resource = self.vocabulary.number(name)
+        return pool_supply(self.pool(group), resource, later)
 
     # Look-ups.
 
@@ -261,6 +281,29 @@ cdef class Ledger:
         cdef FitQuery query = fit_query(&shape.demand, reservation.terms.nodes[0])
         cdef Account* account = self.placer.place(outer, NULL, &query, -1)
         return 0 if account == NULL else reservation.offer(account)
+
+    cdef bint offer_one_node(self, _Reservation reservation, GroupStrategy strategy, Pool* outer) except -1:
+        """In a large cluster, ask the ranking for a node that surely holds all of a small packed group."""
+        cdef _GroupTerms terms = reservation.terms
+        cdef Shape shape
+        if not is_cluster(outer) or outer.members.size() <= SHORTLIST_LENGTH or terms.kins.size() > SMALL_GROUP:
+            return False
+        if strategy != STRATEGY_PACK and strategy != STRATEGY_STRICT_PACK:
+            return False
+        amounts = {}
+        for shape, allowed in zip(terms.shapes, terms.nodes):
+            if allowed is not terms.nodes[0] or shape.demand.gpu % WHOLE_UNITS:  # Fractions do not add up.
+                return False
+            for name, units in shape.key[0]:
+                amounts[name] = amounts.get(name, 0) + units
+        if max(amounts.values(), default=0) > MAX_AMOUNT * WHOLE:
+            return False
+        shape = self.vocabulary.shape(amounts, False)
+        cdef FitQuery query = fit_query(&shape.demand, terms.nodes[0])
+        cdef Account* node = self.placer.first(outer, &query, BY_ROOM if shape.demand.gpu else BY_LOAD)
+        if node != NULL:
+            reservation.offer(node)
+        return node != NULL
 
     cdef Pool* open_group(self, _GroupTerms terms, GroupStrategy strategy, Pool* outer) except NULL:
         self.groups_added += 1

@@ -160,6 +160,16 @@ cdef bint could_serve(const Account* account, const Account* named) noexcept:
     return may_swap(named) and may_swap(account) and named.kin == account.kin
 
 
+cdef bint could_place_later(Pool* pool, const Account* named, const FitQuery* query) except -1:
+    cdef Balance scratch
+    cdef Account* account
+    for account in pool.members:
+        if could_serve(account, named) and query_admits(query, account):
+            if balance_fits(later_balance(account, &scratch), query.demand):
+                return True
+    return False
+
+
 cdef bint could_ever_hold(const Account* account, const FitQuery* query) noexcept:
     if not balance_could_fit(&account.balance, query.demand):
         return False

@@ -22,6 +22,7 @@ class Twin:
         self.ledger, self.policy = Ledger(policy), policy
         self.nodes, self.groups, self.grants = {}, {}, {}
         self.node_sets = {None: None}
+        self.expected = set()
 
     def members(self, group):
         return dict(enumerate(self.groups[group].bundles)) if group else self.nodes
@@ -118,11 +119,28 @@ class Twin:
         with self.ended([grant]):
             self.grants[grant].lent = lent
 
+    def expect_end(self, grant, expected):
+        self.ledger.expect_end(grant, expected)
+        (self.expected.add if expected else self.expected.discard)(grant)
+
+    def expected_grants(self):
+        return [grant for grant in self.grants if grant in self.expected]
+
+    def check_supply(self, group, later):
+        accounts = [account for account in self.members(group).values() if self.is_open(account)]
+        with self.ended(self.expected_grants() if later else []):
+            for name in {"CPU", "GPU"}.union(*(account.total for account in accounts)):
+                amounts = [max(account.free[name], 0) for account in accounts]
+                pieces = map(largest_gpu_request, accounts) if name == "GPU" else amounts
+                assert self.ledger.supply(group, name, later) == (max(pieces, default=0), sum(amounts))
+
     def fits_after(self, request, group, index, ending):
         with self.ended(ending):
             return bool(model.fitting(self.eligible(group, index), request))
 
     def foresee(self, request, group, index, ending):
+        fits_later = self.fits_after(request, group, index, self.expected_grants())
+        assert self.ledger.fits_later(*self.query(request, group, index)) == bool(fits_later)
         query = self.query(request, group, index)
         needed = self.ledger.fit_after(*query, ending)
         assert (needed is not None) == self.fits_after(request, group, index, ending)
@@ -149,6 +167,10 @@ class Twin:
         self.grants[grant] = model.Charge(account, positive(amounts), positive(shares)).apply()
 
     def could_reserve(self, requests, strategy, within, ending):
+        terms = self.terms(requests, strategy, within)
+        assert self.ledger.could_reserve_later(*terms) == self.ledger.could_reserve(
+            *terms, self.expected_grants()
+        )
         accounts = self.eligible(within)
         if ending is None:
             accounts = [account.emptied() for account in accounts]
@@ -243,6 +265,8 @@ class Twin:
             for member, account in self.members(group).items():
                 assert self.shown(group, member) == expected_view(account)
                 assert self.ledger.bundle_node(group, member) == account.node
+            self.check_supply(group, False)
+            self.check_supply(group, True)
         held = {}
         for grant, charge in self.grants.items():
             assert self.ledger.grant_node(grant) == charge.account.node
@@ -259,6 +283,11 @@ class Twin:
             self.release(grant)
         for number, node in self.nodes.items():
             assert self.shown(0, number) == expected_view(node.emptied())
+
+
+def largest_gpu_request(account):
+    shares = list(account.free_shares.values())
+    return shares.count(WHOLE) * WHOLE or max(shares, default=0)
 
 
 def positive(amounts):

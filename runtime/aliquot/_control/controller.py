@@ -15,6 +15,7 @@ from aliquot._control.work import (
     jobs,
     leases,
     membership,
+    nesting,
     objects,
     recording,
     scheduler,
@@ -175,6 +176,8 @@ class Controller:
         self._draw_consequences()
         if state.review_at is not None and now >= state.review_at:
             state.review_at = None
+            leases.admit(state, nesting.review(state))
+            self._draw_consequences()
             stalls.review(state)
             for node in state.nodes.values():
                 workers.retire_surplus(state, node)

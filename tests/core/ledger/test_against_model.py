@@ -96,6 +96,11 @@ class LedgerMachine(RuleBasedStateMachine):
     def lend_or_reclaim(self, grant, lent):
         self.twin.set_lent(pick(self.twin.grants, grant), lent)
 
+    @precondition(lambda self: self.twin.grants)
+    @rule(grant=picks, expected=st.booleans())
+    def expect_end(self, grant, expected):
+        self.twin.expect_end(pick(self.twin.grants, grant), expected)
+
     @rule(request=requests, group=picks, index=picks, ending=st.lists(picks))
     def foresee(self, request, group, index, ending):
         self.twin.foresee(request, *self.target(group, index), self.some_grants(ending))
@@ -136,6 +141,7 @@ def churn(twin, rng):
     elif roll < 0.85:
         twin.release(rng.choice(list(twin.grants)))
     elif roll < 0.92:
+        twin.expect_end(rng.choice(list(twin.grants)), rng.random() < 0.8)
         twin.set_lent(rng.choice(list(twin.grants)), rng.random() < 0.5)
     elif roll < 0.99:
         twin.foresee(request, group, -1, rng.sample(list(twin.grants), min(len(twin.grants), 10)))

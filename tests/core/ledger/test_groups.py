@@ -254,3 +254,19 @@ def test_an_unknown_strategy_group_or_bundle_is_named():
     for index in (1, -2):
         with pytest.raises(LedgerError, match=f"no bundle {index}"):
             books.grant(group, index)
+
+
+def test_a_small_packed_group_in_a_large_cluster_takes_the_fullest_node_that_holds_it():
+    books = Books(*[{"CPU": 8, "GPU": 4}] * 20)
+    books.grant(nodes={7}, GPU=1)
+    books.grant(nodes={9}, GPU=2)
+
+    assert books.bundle_nodes(books.reserve([{"GPU": 1}, {"GPU": 2}]), 2) == [7, 7]
+    assert books.bundle_nodes(books.reserve([{"GPU": 0.6}] * 3), 3) == [0, 0, 0]
+    assert len(set(books.bundle_nodes(books.reserve([{"GPU": 3}] * 2), 2))) == 2
+
+
+def test_the_supply_of_a_large_cluster_may_pass_64_bits():
+    books = Books(*[{"memory": 10**14}] * 20)
+
+    assert books.supply(0, "memory", False) == (10**18, 20 * 10**18)

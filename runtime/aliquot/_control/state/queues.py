@@ -1,7 +1,10 @@
 """Waiting requests, kept by shape, and the nodes that each may use."""
 
+from collections import Counter
+
 from aliquot._control.state.records import Group, Job, Pool, Queue, Request
 from aliquot._control.state.state import State
+from aliquot._control.state.waitlist import Measure
 from aliquot._core import CLUSTER, FrameError, NodeSet, Shape
 from aliquot._labels import matches
 from aliquot._wire.specs import Needs, Selector
@@ -26,7 +29,7 @@ def check_needs(state: State, needs: Needs) -> None:
 
 def enqueue(state: State, request: Request, needs: Needs | None, keep_age: bool = False) -> None:
     pool = request.pool
-    key = request if needs is None else needs
+    key = _group_key(request) if isinstance(request, Group) else needs
     queue = pool.queues.get(key)
     if queue is None:
         queue = pool.queues[key] = Queue(key, needs, None if needs is None else shape_of(state, needs))
@@ -36,6 +39,8 @@ def enqueue(state: State, request: Request, needs: Needs | None, keep_age: bool 
         queue.requests.move_to_end(request, last=queue.head.age < request.age)
     else:
         request.age, request.since = next(state.numbers), state.now
+    if queue.head is request:
+        pool.waitlist.wake(queue)
     state.unsettled[pool] = None
     if not request.warned:
         state.review_soon()
@@ -45,10 +50,50 @@ def dequeue(state: State, request: Request) -> None:
     queue, request.queue = request.queue, None
     if queue is None:
         return
+    was_first = queue.head is request
     del queue.requests[request]
     if not queue.requests:
         del request.pool.queues[queue.key]
+        request.pool.waitlist.remove(queue)
+    elif was_first:
+        request.pool.waitlist.wake(queue)
     state.unsettled[request.pool] = None  # It may have been holding room back.
+
+
+def minimums(queue: Queue) -> list[tuple[Measure, int]]:
+    """What the pool must have at least, or the queue's requests cannot fit."""
+    if queue.minimums is None:
+        # CPUs come last: they change hands most often, so a queue had better be known as short of another.
+        queue.minimums = sorted(_minimums(queue).items(), key=lambda pair: pair[0].resource == "CPU")
+    return queue.minimums
+
+
+def resources_of(request: Request) -> set[str]:
+    if isinstance(request, Group):
+        return {name for bundle in set(request.spec.bundles) for name, _ in bundle}
+    assert request.queue is not None and request.queue.shape is not None
+    return set(request.queue.shape.amounts)
+
+
+def _minimums(queue: Queue) -> dict[Measure, int]:
+    request = queue.head
+    if not isinstance(request, Group):
+        assert queue.needs is not None and queue.shape is not None
+        waived = "CPU" if queue.needs.default_cpu and request.pool.waives_cpu else ""
+        return {Measure(name, False): units for name, units in queue.shape.amounts.items() if name != waived}
+    least: Counter[Measure] = Counter()
+    if request.inside.number is None:  # Otherwise it needs only the bundles that it has lost.
+        for shape, count in Counter(request.shapes).items():
+            for name, units in shape.amounts.items():
+                least[Measure(name, False)] = max(least[Measure(name, False)], units)
+                least[Measure(name, True)] += count * units
+    return least
+
+
+def _group_key(group: Group) -> object:
+    """Equal groups share a queue. One that has lost bundles waits alone."""
+    spec = group.spec
+    return group if group.inside.number is not None else (spec.strategy, spec.bundles, spec.selectors)
 
 
 def shape_of(state: State, needs: Needs) -> Shape:

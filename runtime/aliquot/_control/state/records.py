@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from enum import Enum
 from typing import Any, NamedTuple
 
+from aliquot._control.state.waitlist import Measure, Waitlist
 from aliquot._core import Shape
 from aliquot._wire.payloads import Payload
 from aliquot._wire.specs import ActorSpec, GroupSpec, JobSpec, Needs, NodeSpec, TaskSpec
@@ -39,6 +40,7 @@ class Job:
     groups: dict[int, Group] = field(default_factory=dict)
     capacity_request: dict[str, Any] | None = None
     when_gone: list[Asker] = field(default_factory=list)
+    blocked_tasks: dict[Pool, BlockedTasks] = field(default_factory=dict)
 
 
 @dataclass(eq=False)
@@ -51,6 +53,7 @@ class Client:
     started_at: float  # In seconds since the epoch.
     pid: int = 0  # A worker's is known once it has started.
     gone: bool = False
+    depth: int = 0  # 0 for a driver or an actor. A task is one deeper than its caller.
     lanes: dict[int, Lane] = field(default_factory=dict)
     held: set[int] = field(default_factory=set)
     promised: set[int] = field(default_factory=set)  # Shared objects whose values it has yet to give.
@@ -64,6 +67,7 @@ class Worker(Client):
     label: str = ""
     pool: Pool | None = None
     grants: list[int] = field(default_factory=list)
+    listed_in: dict[int, Worker] | None = None  # Its pool's `ending`, `kept` or `running`.
     lease: Lease | None = None
     actor: Actor | None = None
     parent: Client | None = None  # Whose work it does.
@@ -82,8 +86,27 @@ class Lease:
     lane: Lane
     worker: Worker
     name: str
-    asked_to_end: bool = False
     closed: bool = False  # Its caller knows how many calls started.
+    lent: int = 0  # Its CPUs, from when its task first blocks.
+
+
+@dataclass(eq=False)
+class Depth:
+    """A job's tasks at one depth of nesting that have blocked, and have not yet ended."""
+
+    allowance: int  # In CPUs lent, like `lent`.
+    lent: int = 0
+    changed_at: float = 0.0
+
+
+@dataclass(eq=False)
+class BlockedTasks:
+    """One job's in one pool, and the lanes that are deferred because there are too many."""
+
+    depths: dict[int, Depth] = field(default_factory=dict)
+    lent: int = 0
+    changed_at: float = 0.0
+    deferred: dict[Lane, None] = field(default_factory=dict)
 
 
 class Asker(NamedTuple):
@@ -114,6 +137,7 @@ class Lane(Request):
     waiting: int = 0
     leases_given: int = 0
     starting: int = 0  # Leases whose workers have yet to start.
+    deferred_by: BlockedTasks | None = None
     leases: dict[int, Lease] = field(default_factory=dict)
 
 
@@ -157,12 +181,13 @@ class Group(Request):
 
 @dataclass(eq=False)
 class Queue:
-    """Requests that fit or fail together, oldest first. A group waits alone, with no `needs`."""
+    """Requests that fit or fail together, oldest first. A queue of groups has no `needs`."""
 
     key: object
     needs: Needs | None
     shape: Shape | None
     requests: OrderedDict[Request, None] = field(default_factory=OrderedDict)
+    minimums: list[tuple[Measure, int]] | None = None  # See `queues.minimums`.
 
     @property
     def head(self) -> Request:
@@ -175,11 +200,24 @@ class Pool:
 
     number: int | None  # In the ledger; None while nothing is reserved.
     group: Group | None = None
+    cpus: int = 0
+    waives_cpu: bool = False  # A bundle has no CPU, so work there may do without its default CPU.
     queues: dict[object, Queue] = field(default_factory=dict)
+    waitlist: Waitlist[Queue] = field(default_factory=Waitlist)
     users: dict[Request, None] = field(default_factory=dict)  # Its lanes, actors and inner groups.
     holders: dict[int, Worker] = field(default_factory=dict)
-    transient: dict[int, Worker] = field(default_factory=dict)  # Holders other than running actors.
+    # The holders that are expected to give their grants back, by grant: those that are exiting, those that
+    # are idle and kept for their GPUs, and those in a task that is not blocked.
+    ending: dict[int, Worker] = field(default_factory=dict)
+    kept: dict[int, Worker] = field(default_factory=dict)
+    running: dict[int, Worker] = field(default_factory=dict)
+    unasked: dict[Lane, dict[int, Lease]] = field(default_factory=dict)  # Not yet asked to make way.
     reservations: int = 0  # Inner groups that still hold a part.
+
+    @property
+    def transient(self) -> list[Worker]:
+        """The holders other than running actors."""
+        return [worker for worker in self.holders.values() if worker.actor is None or worker.ending]
 
     @property
     def removed(self) -> bool:

@@ -12,6 +12,7 @@ from aliquot._control.state.metrics import MetricStore
 from aliquot._control.state.records import (
     Actor,
     Asker,
+    BlockedTasks,
     Client,
     Group,
     Job,
@@ -45,6 +46,7 @@ class State:
         self.ledger = Ledger()
         self.cluster = Pool(CLUSTER)
         self.unsettled: dict[Pool, None] = {}  # Where something waiting may fit now.
+        self.deferring: dict[BlockedTasks, None] = {}  # Those that have deferred lanes.
         self.node_sets: dict[tuple[Any, ...], NodeSet] = {}
         self.spread_turn = 0
 

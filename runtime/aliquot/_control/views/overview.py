@@ -1,10 +1,11 @@
 """The runtime at a glance: every GPU's shares, what waits and why, and what was asked for ahead."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from itertools import islice
 from typing import Any
 
-from aliquot._control.state.records import ActorState, Group, Lane, Node, Queue, Request, Worker
+from aliquot._control.state.records import ActorState, Group, Lane, Node, Request, Worker
 from aliquot._control.state.state import State
 from aliquot._control.views import holdings, resources
 from aliquot._control.views.reasons import Reasons, kind_of
@@ -37,7 +38,8 @@ def nodes(state: State) -> list[Row]:
 
 def waiting(state: State, reasons: Reasons) -> list[Row]:
     queues = sorted((q for pool in state.pools() for q in pool.queues.values()), key=lambda q: q.head.age)
-    rows = [row for queue in queues[:MOST_WAITING] for row in _queued(state, queue, reasons)]
+    waiters = [*(queue.requests for queue in queues), *(blocked.deferred for blocked in state.deferring)]
+    rows = list(islice((row for each in waiters for row in _rows(state, each, reasons)), MOST_WAITING))
     unready = Counter(a.name for a in state.actors.values() if a.state is ActorState.DEPENDENCIES_UNREADY)
     for name, count in unready.items():
         cause, fix = "waits for an argument of its constructor", "`aliquot explain` says which, and why."
@@ -70,9 +72,9 @@ def capacity_requests(state: State) -> list[Row]:
     ]
 
 
-def _queued(state: State, queue: Queue, reasons: Reasons) -> Iterator[Row]:
+def _rows(state: State, waiters: Iterable[Request], reasons: Reasons) -> Iterator[Row]:
     alike: dict[tuple[str, str], list[Request]] = defaultdict(list)
-    for request in queue.requests:
+    for request in waiters:
         alike[kind_of(request), request.name].append(request)
     for (kind, name), requests in alike.items():
         cause, fix, _ = reasons.of(requests[0])

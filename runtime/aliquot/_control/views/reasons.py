@@ -41,6 +41,11 @@ class Reasons:
         if outer is not None and outer.state is not GroupState.CREATED and outer.queue is not None:
             cause, fix, lasting = self.of(outer)
             return Reason(f"waits for its placement group {outer.name}, which {cause}", fix, lasting)
+        if isinstance(request, Lane) and request.deferred_by is not None:
+            return Reason(
+                "waits for its job's blocked tasks to end, because each of them keeps a process",
+                "If none ends, more are let in within seconds. Tasks with a smaller num_cpus count for less.",
+            )
         if queue is None or request.pool.number is None:
             starting = isinstance(request, Lane) and request.starting
             return Reason("waits for its workers to start" if starting else "is about to get a worker")
@@ -194,7 +199,7 @@ class Reasons:
 
     def _fits_once_tasks_end(self, queue: Queue) -> bool:
         request, number = queue.head, queue.head.pool.number
-        ending = [grant for worker in request.pool.transient.values() for grant in worker.grants]
+        ending = [grant for worker in request.pool.transient for grant in worker.grants]
         if not ending or number is None:
             return False
         if isinstance(request, Group):

@@ -7,7 +7,6 @@ from typing import Any
 from aliquot._control.state import queues, usage
 from aliquot._control.state.records import Group, Job, Lane, Node, Pool, Worker
 from aliquot._control.state.state import State
-from aliquot._control.work import workers
 from aliquot._core import CLUSTER, WHOLE
 from aliquot._wire.specs import Needs
 
@@ -47,8 +46,9 @@ def members(state: State, pool: Pool, free: bool) -> Iterator[tuple[Node, int, d
 
 
 def _kept_amounts(state: State, pool: Pool) -> dict[int, Counter[str]]:
+    """What idle workers hold counts as available, since they are ended as soon as it is needed."""
     kept: dict[int, Counter[str]] = {}
-    for worker in workers.idle_holders(pool):
+    for worker in pool.kept.values():
         grant = worker.grants[0]
         member = worker.node.number if pool.group is None else state.ledger.grant_bundle(grant)
         amounts = {name: units for name, units in state.ledger.grant_amounts(grant).items() if name != "CPU"}

@@ -114,7 +114,7 @@ def begin(state: State, actor: Actor, grants: list[int]) -> None:
     visible = _visible_gpus(state, actor, held, node.number)
     worker = workers.start(state, actor, node, spec.runtime_env, visible, workers.threads_for(held))
     worker.actor, actor.worker = actor, worker
-    workers.charge(worker, actor, grants)
+    workers.charge(state, worker, actor, grants)
     inputs = tuple((place, objects.value_of(state, id)) for place, id in spec.inputs)
     state.tell(worker, messages.BecomeActor(spec, inputs, held, actor.restarts))
     for watcher in actor.watchers.values():

@@ -6,7 +6,7 @@ from aliquot._control.state import queues
 from aliquot._control.state.records import Actor, Asker, Client, Group, GroupState, Lane, Pool
 from aliquot._control.state.state import HISTORY, LATER, State
 from aliquot._control.work import actors, leases, workers
-from aliquot._core import MAX_BUNDLES, FrameError, NodeSet
+from aliquot._core import MAX_BUNDLES, FrameError, NodeSet, Shape
 from aliquot._wire import messages, queries
 from aliquot._wire.payloads import Payload, failure, group_removed
 from aliquot._wire.specs import GroupSpec
@@ -21,6 +21,7 @@ def on_create_group(state: State, client: Client, message: messages.CreateGroup)
         state.answer(Asker(client, message.reply), False)
         return
     shapes = {amounts: queues.checked_shape(state, dict(amounts)) for amounts in dict.fromkeys(spec.bundles)}
+    cpus = [dict(amounts).get("CPU", 0) for amounts in spec.bundles]
     group = Group(
         name=spec.name or f"{spec.id:016x}",
         job=job,
@@ -28,7 +29,7 @@ def on_create_group(state: State, client: Client, message: messages.CreateGroup)
         pool=job.pool,
         spec=spec,
         shapes=[shapes[amounts] for amounts in spec.bundles],
-        inside=Pool(None),
+        inside=Pool(None, cpus=sum(cpus), waives_cpu=0 in cpus),
     )
     group.inside.group = state.groups[spec.id] = group
     group.pool.users[group] = None
@@ -79,6 +80,15 @@ def try_reserve(state: State, group: Group) -> bool:
 
 def could_reserve(state: State, group: Group, after: list[int]) -> bool:
     """Whether `try_reserve` would succeed once these grants had ended."""
+    return state.ledger.could_reserve(*_missing_part(state, group), after)
+
+
+def could_reserve_later(state: State, group: Group) -> bool:
+    """Whether it would once the grants that are expected to end had ended."""
+    return state.ledger.could_reserve_later(*_missing_part(state, group))
+
+
+def _missing_part(state: State, group: Group) -> tuple[list[Shape], str, int, list[NodeSet | None] | None]:
     number, shapes, nodes = group.inside.number, group.shapes, queues.bundle_nodes(state, group)
     assert group.pool.number is not None
     if number is not None:
@@ -90,7 +100,7 @@ def could_reserve(state: State, group: Group, after: list[int]) -> bool:
             nodes = [
                 NodeSet(node for node in vacant if allowed is None or node in allowed) for allowed in nodes
             ]
-    return state.ledger.could_reserve(shapes, group.spec.strategy, group.pool.number, nodes, after)
+    return shapes, group.spec.strategy, group.pool.number, nodes
 
 
 def give_back(state: State, group: Group) -> None:
@@ -103,6 +113,7 @@ def give_back(state: State, group: Group) -> None:
 def announce(state: State, group: Group) -> None:
     queues.dequeue(state, group)
     group.state = GroupState.CREATED
+    group.inside.waitlist.wake_all()
     state.unsettled[group.inside] = None
     _tell_waiters(state, group, True)
 
@@ -129,7 +140,7 @@ def remove(state: State, group: Group) -> None:
             actors.end(state, user, actors.group_removed(user))
         elif isinstance(user, Group):
             remove(state, user)
-    for worker in workers.idle_holders(inside):
+    for worker in list(inside.kept.values()):
         workers.kill(state, worker)
     state.removed_groups[spec.id] = group
     _forget_oldest(state)
@@ -141,6 +152,8 @@ def give_back_if_empty(state: State, pool: Pool) -> None:
     while pool.removed and pool.number is not None and not pool.holders and not pool.reservations:
         assert pool.group is not None
         give_back(state, pool.group)
+        if pool.group.pool.waitlist.has_sleepers:
+            pool.group.pool.waitlist.wake_sleepers(queues.resources_of(pool.group))
         pool = pool.group.pool
         state.unsettled[pool] = None
 

@@ -5,9 +5,9 @@ make way. The caller then hears how many of its calls started, and sends the res
 """
 
 from aliquot._control.state import queues
-from aliquot._control.state.records import Client, Lane, Lease, Node, Worker
+from aliquot._control.state.records import Client, Lane, Lease, Node, Pool, Request, Worker
 from aliquot._control.state.state import State
-from aliquot._control.work import workers
+from aliquot._control.work import nesting, workers
 from aliquot._core import WHOLE, FrameError
 from aliquot._wire import messages
 from aliquot._wire.payloads import Payload, failure, group_removed
@@ -60,8 +60,11 @@ def on_lease_done(state: State, worker: Worker, message: messages.LeaseDone) -> 
     if message.spent:
         workers.mark_ending(state, worker)
     if lease := state.leases.get(message.lease):
+        went_unused = message.started == 0 and not lease.closed
         _tell_closed(state, lease, message.started)
         _finish(state, lease)
+        if went_unused:
+            _ask_for_recount(state, lease.lane.client)
 
 
 def on_blocked(state: State, worker: Worker, message: messages.Blocked) -> None:
@@ -71,7 +74,8 @@ def on_blocked(state: State, worker: Worker, message: messages.Blocked) -> None:
     elif worker.lease and worker.lease.id == message.lease and worker.blocked != message.blocked:
         worker.blocked = message.blocked
         (state.ledger.lend if message.blocked else state.ledger.reclaim)(worker.grants[0])
-        state.unsettled[worker.lease.lane.pool] = None
+        workers.relist(state, worker)
+        nesting.count_blocked(state, worker.lease)
         state.review_soon()
 
 
@@ -113,20 +117,35 @@ def begin(state: State, lane: Lane, grant: int) -> None:
 def forget(state: State, lease: Lease) -> None:
     del state.leases[lease.id], lease.lane.leases[lease.id]
     lease.worker.lease = None
+    unasked = lease.lane.pool.unasked
+    if unasked.get(lease.lane, {}).pop(lease.id, None) and not unasked[lease.lane]:
+        del unasked[lease.lane]
+    admit(state, nesting.count_ended(state, lease))
     if not lease.worker.pid:
         _stop_waiting_for_start(state, lease.lane)
 
 
-def ask_to_make_way(state: State, lease: Lease) -> None:
-    if not lease.asked_to_end:
-        lease.asked_to_end = True
-        state.tell(lease.worker, messages.EndLease(lease.id, False))
+def ask_to_make_way(state: State, pool: Pool, exempt: Request | None) -> None:
+    """Have the pool's leases end at the next break between their tasks. Each is asked once."""
+    for lane in [lane for lane in pool.unasked if lane is not exempt]:
+        for lease in pool.unasked.pop(lane).values():
+            state.tell(lease.worker, messages.EndLease(lease.id, False))
+
+
+def defer(state: State, lane: Lane) -> None:
+    queues.dequeue(state, lane)
+    nesting.defer(state, lane)
+
+
+def admit(state: State, deferred: list[Lane]) -> None:
+    for lane in deferred:
+        _update_queue(state, lane, keep_age=True)
 
 
 def close_lane(state: State, lane: Lane, cause: Payload) -> None:
     """Fail a lane's tasks, running and waiting, with no retry."""
     lane.waiting = 0
-    queues.dequeue(state, lane)
+    _update_queue(state, lane)
     del lane.client.lanes[lane.number], lane.pool.users[lane]
     state.tell(lane.client, messages.LaneFailed(lane.number, cause))
     for lease in list(lane.leases.values()):
@@ -144,9 +163,10 @@ def _kept_key(lane: Lane) -> tuple[object, ...]:
 def _lend_worker(state: State, lane: Lane, worker: Worker, grant: int) -> None:
     lease = worker.lease = Lease(next(state.numbers), lane, worker, lane.name)
     state.leases[lease.id] = lane.leases[lease.id] = lease
-    workers.charge(worker, lane, [grant])
+    workers.charge(state, worker, lane, [grant])
+    worker.depth = lane.client.depth + 1
     workers.add_caller(worker, lane.client)
-    lane.pool.transient[worker.id] = worker
+    lane.pool.unasked.setdefault(lane, {})[lease.id] = lease
     node = worker.node.spec
     state.tell(worker, messages.BeginLease(lease.id, workers.describe_grant(state, lane.spec.needs, [grant])))
     state.tell(lane.client, messages.Leased(lane.number, lease.id, worker.id, node.id, node.address))
@@ -161,8 +181,17 @@ def _lend_worker(state: State, lane: Lane, worker: Worker, grant: int) -> None:
 def _update_queue(state: State, lane: Lane, keep_age: bool = False) -> None:
     if not lane.waiting or (lane.starting >= MOST_STARTING and _needs_little(lane)):
         queues.dequeue(state, lane)
-    elif lane.queue is None:
+        nesting.stop_deferring(state, lane)
+    elif lane.queue is None and lane.deferred_by is None:
         queues.enqueue(state, lane, lane.spec.needs, keep_age)
+
+
+def _ask_for_recount(state: State, client: Client) -> None:
+    """A suspended caller would be given lease after lease, and leave each unused until it ran out."""
+    for lane in client.lanes.values():
+        lane.waiting = 0
+        _update_queue(state, lane)
+    state.tell(client, messages.Recount())
 
 
 def _needs_little(lane: Lane) -> bool:

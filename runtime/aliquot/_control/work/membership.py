@@ -19,6 +19,8 @@ def add_node(state: State, message: messages.NodeJoined) -> None:
         raise FrameError(str(error)) from None
     state.nodes[node.spec.id] = state.nodes_by_number[node.number] = node
     state.node_sets.clear()
+    state.cluster.cpus += node.spec.amounts.get("CPU", 0)
+    state.cluster.waitlist.wake_sleepers()
     state.unsettled[state.cluster] = None
 
 
@@ -34,13 +36,16 @@ def on_node_lost(state: State, node: Node, message: messages.NodeLost) -> None:
     if node.spec.guest:
         return
     del state.nodes_by_number[node.number]
+    state.cluster.cpus -= node.spec.amounts.get("CPU", 0)
     state.lost_nodes.append(node)
     state.node_sets.clear()
     damaged = set(state.ledger.remove_node(node.number))
     for group in state.groups.values():
         if group.inside.number in damaged:
             groups.lose_bundles(state, group)
-    state.unsettled.update(dict.fromkeys(state.pools()))
+    for pool in state.pools():
+        pool.waitlist.wake_all()
+        state.unsettled[pool] = None
     state.review_soon()
 
 

@@ -1,62 +1,121 @@
-"""Grants the oldest request that fits, and makes way for the oldest that does not."""
+"""Grants the oldest request that fits, and makes way for the oldest that does not.
+
+A pass has the same effects as if it tried every queue of the pool, oldest first. It leaves out the queues
+for which the pool's waitlist shows that nothing would happen.
+"""
 
 import heapq
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import chain, islice
 
 from aliquot._control.state import queues
-from aliquot._control.state.records import Actor, Group, Lane, Pool, Queue, Request, Worker
+from aliquot._control.state.records import Actor, Group, Lane, Pool, Queue, Request
 from aliquot._control.state.state import State
-from aliquot._control.work import actors, groups, leases, workers
+from aliquot._control.state.waitlist import Measure
+from aliquot._control.work import actors, groups, leases, nesting, refusals, workers
 from aliquot._core import NodeSet
-from aliquot._wire.payloads import failure
 
 
 def settle_pool(state: State, pool: Pool) -> None:
     if pool.removed:
         groups.give_back_if_empty(state, pool)
     elif pool.queues and pool.number is not None:
-        _Pass(state, pool, pool.number).run()
+        while not _Pass(state, pool, pool.number).run():
+            pass
     state.unsettled.pop(pool, None)  # The pass saw its own changes.
 
 
 class _Pass:
-    """One walk over a pool's queues, oldest first."""
+    """One walk over a pool's queues. "Later" is once the tasks that are not blocked have ended."""
 
     def __init__(self, state: State, pool: Pool, number: int) -> None:
         self.state, self.ledger, self.pool, self.number = state, state.ledger, pool, number
-        self.starved: Request | None = None  # The one request that may hold room back.
-        self.held_back = 0
-        self.awaited: list[int] = []  # The grants whose end will let it in.
+        self.starved: Queue | None = None  # The oldest that fits only later. It alone holds room back.
+        self.exempt: Request | None = None  # A lane that waits alone need not make way for itself.
+        self.awaited: list[int] | None = None  # The grants whose end will let the starved request in.
+        self.overtakers: list[int] = []  # The grants of the tasks that were let past a starved group.
+        self.failed: dict[Queue, bool] = {}  # For each, whether it is known not to fit later either.
 
-    def run(self) -> None:
-        heap = [(queue.head.age, id(queue), queue) for queue in self.pool.queues.values()]
-        heapq.heapify(heap)
-        while heap:
-            queue = heapq.heappop(heap)[2]
-            if not self._place(queue) and not self._refuse_if_hopeless(queue):
-                self._make_way(queue)
-            elif remaining := self.pool.queues.get(queue.key):
-                heapq.heappush(heap, (remaining.head.age, id(remaining), remaining))
-        if self.held_back:
-            self.ledger.release(self.held_back)
+    def run(self) -> bool:
+        """Return False if the pass ended workers, and so must begin again: older queues may gain by it."""
+        is_whole = all(map(self._try, self._queues_in_turn()))
+        if self.starved is not None:
+            leases.ask_to_make_way(self.state, self.pool, self.exempt)
+        for queue, is_stuck in self.failed.items():
+            self._set_aside(queue, is_stuck and is_whole)
+        return is_whole
+
+    # Which queues to try.
+
+    def _queues_in_turn(self) -> Iterator[Queue]:
+        waitlist = self.pool.waitlist
+        awake = [(queue.head.age, id(queue), queue) for queue in waitlist.awake]
+        heapq.heapify(awake)
+        covered = waitlist.oldest_covered(self._useful_supply)
+        while awake or covered:
+            if covered and not (awake and awake[0][0] < covered.head.age):
+                queue = covered
+                waitlist.wake(queue)
+            else:
+                queue = heapq.heappop(awake)[2]
+            yield queue
+            if queue not in self.failed and (remaining := self.pool.queues.get(queue.key)):
+                heapq.heappush(awake, (remaining.head.age, id(remaining), remaining))
+            if covered:  # Supply only falls during a pass, so once none is covered, none will be.
+                covered = waitlist.oldest_covered(self._useful_supply)
+
+    def _useful_supply(self, measure: Measure) -> int:
+        """A queue that needs more than this would get no grant, and would have nobody make way."""
+        could_evict = bool(self.pool.kept) and (measure.resource != "CPU" or bool(self.pool.ending))
+        return self._supply(measure, later=could_evict or not self._all_make_way())
+
+    def _all_make_way(self) -> bool:
+        return self.starved is not None and self.exempt is None
+
+    def _supply(self, measure: Measure, later: bool) -> int:
+        return self.ledger.supply(self.number, measure.resource, later)[measure.in_all]
+
+    def _shortage(self, queue: Queue, later: bool) -> tuple[Measure, int] | None:
+        for measure, amount in queues.minimums(queue):
+            if self._supply(measure, later) < amount:
+                return measure, amount
+        return None
+
+    def _set_aside(self, queue: Queue, is_stuck: bool) -> None:
+        if queue.needs is not None and len(queue.needs.bundles) > 1:
+            return  # Bundles that trade indices change its prospects, and no amount shows that.
+        if shortage := self._shortage(queue, later=True):
+            self.pool.waitlist.mark_short(queue, *shortage, queue.head.age)
+        elif is_stuck:
+            self.pool.waitlist.put_to_sleep(queue, queues.resources_of(queue.head))
+        elif shortage := self._shortage(queue, later=False):
+            self.pool.waitlist.mark_short(queue, *shortage, queue.head.age)
+
+    # Granting.
+
+    def _try(self, queue: Queue) -> bool:
+        """Return False if this ended workers."""
+        if self._place(queue):
+            return True
+        if refusals.refuse_if_hopeless(self.state, queue):
+            return False
+        self.failed[queue] = not self._fits_later(queue)
+        return self.failed[queue] or self._make_way(queue)
 
     def _place(self, queue: Queue) -> bool:
         request = queue.head
-        if isinstance(request, Group):
-            return self._place_group(request)
-        if (
-            isinstance(request, Lane)
-            and self.starved is None
-            and leases.reuse_kept_worker(self.state, request)
-        ):
-            return True
-        grants = self._grant(queue)
-        if not grants:
-            return False
-        if isinstance(request, Lane):
-            leases.begin(self.state, request, grants[0])
-        elif isinstance(request, Actor):
-            actors.begin(self.state, request, grants)
-        return True
+        if isinstance(request, Lane) and nesting.must_wait(request):
+            if has_room := self._fit_after(queue, []) is not None:
+                leases.defer(self.state, request)
+            return has_room
+        if self.starved is None:
+            if isinstance(request, Lane) and leases.reuse_kept_worker(self.state, request):
+                return True
+        elif self._shortage(queue, later=False):
+            return False  # Without the work of holding room back.
+        with self._room_held_back():
+            return self._place_group(request) if isinstance(request, Group) else self._place_work(queue)
 
     def _place_group(self, group: Group) -> bool:
         is_new = group.inside.number is None
@@ -68,14 +127,21 @@ class _Pass:
         groups.announce(self.state, group)
         return True
 
-    def _grant(self, queue: Queue) -> list[int]:
-        prefer = self._preferred_node(queue)
-        for nodes in queues.nodes_to_try(self.state, queue):
-            if grants := self._grant_among(queue, nodes, prefer):
-                return grants
-        return []
+    def _place_work(self, queue: Queue) -> bool:
+        assert queue.needs is not None
+        request, prefer = queue.head, self._preferred_node(queue)
+        attempts = (self._grant(queue, nodes, prefer) for nodes in queues.nodes_to_try(self.state, queue))
+        if not (grants := next(filter(None, attempts), None)):
+            return False
+        self.state.spread_turn += queue.needs.spread
+        if isinstance(request, Lane):
+            leases.begin(self.state, request, grants[0])
+            self.overtakers += grants if self.starved else ()
+        elif isinstance(request, Actor):
+            actors.begin(self.state, request, grants)
+        return True
 
-    def _grant_among(self, queue: Queue, nodes: NodeSet | None, prefer: int) -> list[int]:
+    def _grant(self, queue: Queue, nodes: NodeSet | None, prefer: int) -> list[int]:
         assert queue.needs is not None and queue.shape is not None
         grants = []
         for bundle in queue.needs.bundles or (-1,):
@@ -93,75 +159,69 @@ class _Pass:
         assert queue.needs is not None
         if queue.needs.spread:
             numbers = list(self.state.nodes_by_number) or [-1]
-            self.state.spread_turn += 1
-            return numbers[self.state.spread_turn % len(numbers)]
+            return numbers[(self.state.spread_turn + 1) % len(numbers)]
         home = queue.head.client.node
         return home.number if isinstance(queue.head, Lane) and not home.death else -1
 
+    # Making way.
+
+    def _make_way(self, queue: Queue) -> bool:
+        """See that running tasks do end, and that the oldest waiter is next. Return False after a kill."""
+        pool = self.pool
+        with self._room_held_back(needed=bool(pool.kept)):
+            evicted = self._fit_after(queue, [*pool.ending, *pool.kept]) if pool.kept else None
+        victims = [pool.kept[grant] for grant in evicted or () if grant in pool.kept]
+        for worker in victims:
+            workers.kill(self.state, worker)
+        request, self.exempt = queue.head, None
+        if self.starved is None:
+            self.starved = queue
+            if isinstance(request, Lane) and request.leases and len(queue.requests) == 1:
+                self.exempt = request
+        return not victims
+
+    @contextmanager
+    def _room_held_back(self, needed: bool = True) -> Iterator[None]:
+        """Take the free part of the starved request's future place out of younger requests' reach."""
+        starved, held = self.starved, 0
+        if needed and starved is not None and starved.shape is not None:
+            if self.awaited is None:
+                self.awaited = self._first_to_make_room(starved)
+            bundle, nodes = self._short_bundle(starved), queues.allowed_nodes(self.state, starved)
+            held = self.ledger.hold_back(starved.shape, self.number, bundle, nodes, self.awaited)
+        yield
+        if held:
+            self.ledger.release(held)
+
+    def _first_to_make_room(self, queue: Queue) -> list[int]:
+        """The first few grants are usually enough, and a cluster can have very many."""
+        pool, count = self.pool, 16
+        while True:
+            grants = list(islice(chain(pool.ending, pool.kept, pool.running), count))
+            if (enough := self._fit_after(queue, grants)) is not None or len(grants) < count:
+                return enough or []
+            count *= 16
+
     def _starved_group_is_shut_out(self) -> bool:
         """A group cannot hold back part of its room, so each younger grant is checked against it."""
-        starved = self.starved
-        return isinstance(starved, Group) and not groups.could_reserve(self.state, starved, self.awaited)
+        if self.starved is None or not isinstance(group := self.starved.head, Group):
+            return False
+        for grant in self.overtakers:
+            self.ledger.expect_end(grant, False)
+        fits = groups.could_reserve_later(self.state, group)
+        for grant in self.overtakers:
+            self.ledger.expect_end(grant, True)
+        return not fits
 
-    def _refuse_if_hopeless(self, queue: Queue) -> bool:
-        request = queue.head
-        reason = self._hopeless_because(queue)
-        if reason and isinstance(request, Lane):
-            text = f"The task {request.name} can never run: {reason}."
-            leases.close_lane(self.state, request, failure("TaskUnschedulableError", text))
-        elif reason and isinstance(request, Actor):
-            text = f"The actor {request.name} can never start: {reason}."
-            actors.end(self.state, request, actors.failure_of(request, "ActorUnschedulableError", text))
-        return bool(reason)
-
-    def _hopeless_because(self, queue: Queue) -> str:
-        """Only what no new node could cure."""
-        needs = queue.needs
-        if needs is None or queue.shape is None:
-            return ""
-        if needs.node and not needs.soft:
-            if needs.node not in self.state.nodes:
-                return f"it is bound to the node {needs.node}, which is not in the cluster"
-            nodes = queues.allowed_nodes(self.state, queue)
-            if not self.ledger.could_ever_fit(queue.shape, self.number, -1, nodes):
-                return f"it is bound to the node {needs.node}, which is too small or has the wrong labels"
-        if len({self.ledger.bundle_node(self.number, bundle) for bundle in needs.bundles} - {-1}) > 1:
-            return f"it spans the bundles {list(needs.bundles)}, which are not on one node"
-        return ""
-
-    def _make_way(self, queue: Queue) -> None:
-        """If the request will fit once running tasks end, see that they do end and that it is next."""
-        ending, kept, running = self._transient_holders()
-        awaited = _grants_of(ending + kept + running)
-        if not awaited or self._fit_after(queue, awaited) is None:
-            return
-        evicted = self._fit_after(queue, _grants_of(ending + kept)) if ending or kept else None
-        for worker in kept:
-            if evicted is not None and worker.grants[0] in evicted:
-                workers.kill(self.state, worker)
-        alone = queue.head if len(queue.requests) == 1 else None  # A lane need not make way for itself.
-        for worker in running:
-            if worker.lease is not None and worker.lease.lane is not alone:
-                leases.ask_to_make_way(self.state, worker.lease)
-        if self.starved is None:
-            self._hold_back(queue, awaited)
-
-    def _hold_back(self, queue: Queue, awaited: list[int]) -> None:
-        self.starved, self.awaited = queue.head, awaited
-        if queue.needs is not None and queue.shape is not None and len(self.pool.queues) > 1:
-            bundle, nodes = self._short_bundle(queue), queues.allowed_nodes(self.state, queue)
-            self.held_back = self.ledger.hold_back(queue.shape, self.number, bundle, nodes, awaited)
-
-    def _transient_holders(self) -> tuple[list[Worker], list[Worker], list[Worker]]:
-        ending, kept, running = [], [], []
-        for worker in self.pool.transient.values():
-            if worker.ending:
-                ending.append(worker)
-            elif worker.idle_since is not None:
-                kept.append(worker)
-            elif not worker.blocked:
-                running.append(worker)
-        return ending, kept, running
+    def _fits_later(self, queue: Queue) -> bool:
+        pool, request = self.pool, queue.head
+        if not (pool.running or pool.ending or pool.kept) or self._shortage(queue, later=True):
+            return False
+        if isinstance(request, Group):
+            return groups.could_reserve_later(self.state, request)
+        assert queue.shape is not None
+        nodes = queues.allowed_nodes(self.state, queue)
+        return self.ledger.fits_later(queue.shape, self.number, self._short_bundle(queue), nodes)
 
     def _fit_after(self, queue: Queue, grants: list[int]) -> list[int] | None:
         request = queue.head
@@ -178,7 +238,3 @@ class _Pass:
             if self.ledger.fit_after(queue.shape, self.number, bundle, None, ()) is None:
                 return bundle
         return queues.bundle_of(queue.needs)
-
-
-def _grants_of(holders: list[Worker]) -> list[int]:
-    return [grant for worker in holders for grant in worker.grants]

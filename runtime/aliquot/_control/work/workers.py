@@ -54,11 +54,29 @@ def introduce(state: State, job: Job, node: Node) -> None:
         state.tell_agent(node, messages.AddJob(job.id, job.spec, job.public_id))
 
 
-def charge(worker: Worker, request: Request, grants: list[int]) -> None:
+def charge(state: State, worker: Worker, request: Request, grants: list[int]) -> None:
     worker.pool, worker.grants = request.pool, grants
     worker.parent, worker.label = request.client, request.name
     request.pool.holders[worker.id] = worker
     worker.node.uses += 1
+    _list_in(state, worker, request.pool.running if worker.actor is None else None)
+
+
+def relist(state: State, worker: Worker) -> None:
+    """Call when a holder blocks or resumes, falls idle, or begins to end."""
+    pool = worker.pool
+    if pool is None:
+        return
+    was_expected = worker.listed_in is not None
+    if worker.ending:
+        _list_in(state, worker, pool.ending)
+    elif worker.idle_since is not None:
+        _list_in(state, worker, pool.kept)
+    else:
+        _list_in(state, worker, pool.running if worker.actor is None and not worker.blocked else None)
+    if worker.listed_in is not None and not was_expected:
+        _wake_sleepers(state, worker, pool)
+    state.unsettled[pool] = None
 
 
 def add_caller(worker: Worker, caller: Client) -> None:
@@ -76,11 +94,13 @@ def release(state: State, worker: Worker) -> None:
     pool, worker.pool = worker.pool, None
     if pool is None:
         return
+    if worker.listed_in is None:
+        _wake_sleepers(state, worker, pool)
+    _list_in(state, worker, None)
     for grant in worker.grants:
         state.ledger.release(grant)
     worker.grants, worker.blocked = [], False
     del pool.holders[worker.id]
-    pool.transient.pop(worker.id, None)
     state.unsettled[pool] = None
 
 
@@ -101,7 +121,7 @@ def park(state: State, worker: Worker) -> None:
     if not worker.blocked:
         state.ledger.lend(worker.grants[0])
     worker.blocked = False
-    state.unsettled[worker.pool] = None
+    relist(state, worker)
 
 
 def unpark(state: State, worker: Worker) -> None:
@@ -120,9 +140,7 @@ def mark_ending(state: State, worker: Worker, cause: Payload = None, retriable: 
     if cause is not None and (worker.cause is None or not retriable):
         worker.cause = cause
     worker.ending, worker.retriable = True, worker.retriable and retriable
-    if worker.pool is not None:
-        worker.pool.transient[worker.id] = worker
-        state.unsettled[worker.pool] = None
+    relist(state, worker)
 
 
 def kill(state: State, worker: Worker, cause: Payload = None, retriable: bool = True) -> None:
@@ -146,9 +164,23 @@ def retire_surplus(state: State, node: Node) -> None:
         retire(state, worker)
 
 
-def idle_holders(pool: Pool) -> list[Worker]:
-    """Workers kept for their GPUs. What they hold counts as available."""
-    return [worker for worker in pool.transient.values() if worker.idle_since is not None]
+def _list_in(state: State, worker: Worker, listing: dict[int, Worker] | None) -> None:
+    if listing is worker.listed_in:
+        return
+    for grant in worker.grants:
+        if worker.listed_in is not None:
+            del worker.listed_in[grant]
+        if listing is not None:
+            listing[grant] = worker
+        state.ledger.expect_end(grant, listing is not None)
+    worker.listed_in = listing
+
+
+def _wake_sleepers(state: State, worker: Worker, pool: Pool) -> None:
+    """The worker's grants were not expected back. A task's CPUs always are: it lends them if it blocks."""
+    if pool.waitlist.has_sleepers:
+        held = {name for grant in worker.grants for name in state.ledger.grant_amounts(grant)}
+        pool.waitlist.wake_sleepers(name for name in held if name != "CPU" or worker.actor is not None)
 
 
 def _idle_allowance(node: Node) -> int:

@@ -85,4 +85,10 @@ class Head:
         """A ledger that is half changed could grant a GPU twice, so nothing more is decided from it."""
         log.error("aliquot: the controller has failed, and the runtime is ending", exc_info=error)
         self.failure = f"its controller failed with {error!r}"
+        notice = messages.HeadFailed(
+            f"The runtime has ended, because {self.failure}. This is a bug in aliquot: please report it, "
+            f"with the traceback that the head printed. Call shutdown(), then init(), to start again."
+        )
+        clients = self.controller.state.clients.values()
+        self._perform([Send(client.node.spec.id, client.id, notice) for client in clients])
         self._perform([Send(node, 0, messages.Dismiss()) for node in self._nodes])

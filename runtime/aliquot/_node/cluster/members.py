@@ -8,6 +8,7 @@ import socket
 from contextlib import closing
 from typing import Any
 
+from aliquot._core import FrameError
 from aliquot._node.agent.peer import Peer
 from aliquot._node.cluster import heartbeat
 from aliquot._node.cluster.head import Head
@@ -79,8 +80,12 @@ class _Member:
         if self._peer.closed:
             self._lose("it left while it was joining")
             return
+        try:
+            self._members.head.add_node(self._spec, self.deliver)  # Its first orders go out in a later turn.
+        except FrameError as error:
+            self.refuse(str(error))
+            return
         self._peer.send(messages.Admitted(""))
-        self._members.head.add_node(self._spec, self.deliver)
         self.on_beat()
 
     def refuse(self, reason: str) -> None:
@@ -102,8 +107,12 @@ class _Member:
             return
         try:
             self._members.head.submit(self._spec.id, routed.client, message)
-        except Exception:  # One client's fault must not cost the whole node its connection.
-            log.exception("aliquot: a message from the node %s could not be handled", self._spec.host)
+        except FrameError as error:
+            if not routed.client:
+                raise
+            log.warning("aliquot: closing a client's connection on the node %s: %s", self._spec.host, error)
+            self.deliver(0, messages.Disconnect(routed.client))
+            return
         if type(message) is messages.CreateActor and message.spec.detached:
             self._members.code.keep_for(routed.client, message.spec.runtime_env)
 

@@ -45,7 +45,11 @@ class Neighbours:
         self.agent, agent.remote = agent, self
         self._fetcher = BlobFetcher(agent.store, lambda address: self.dial(address, {"purpose": "blobs"}))
         agent.workers.code = shipping.CodeCopies(agent.spec.address, lambda hello: self.dial(head, hello))
-        agent.from_controller |= {messages.Located: self._on_located, messages.AgentGone: self.forget}
+        agent.from_controller |= {
+            messages.Located: self._on_located,
+            messages.AgentGone: self.forget,
+            messages.Disconnect: self._disconnect,
+        }
 
     async def dial(self, address: str, hello: Hello) -> socket.socket:
         async with self._dials.setdefault(address, asyncio.Semaphore(_MOST_DIALS)):
@@ -115,6 +119,10 @@ class Neighbours:
             self._locating[blob] = asyncio.get_running_loop().create_future()
             self.agent.report(messages.Locate(blob))
         return self._locating[blob]
+
+    def _disconnect(self, message: messages.Disconnect) -> None:
+        if peer := self.agent.clients.get(message.client):
+            peer.close()
 
     def _on_located(self, message: messages.Located) -> None:
         self._locating.pop(message.blob).set_result(message)
