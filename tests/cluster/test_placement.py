@@ -6,7 +6,9 @@ import numpy as np
 import pytest
 
 import aliquot
-from aliquot.exceptions import TaskUnschedulableError
+from aliquot._client.queries import ask
+from aliquot._wire import queries
+from aliquot.exceptions import ActorDiedError, TaskUnschedulableError
 from aliquot.util import placement_group, placement_group_table, remove_placement_group
 from aliquot.util.scheduling_strategies import (
     NodeAffinitySchedulingStrategy,
@@ -167,3 +169,18 @@ def test_a_flood_of_prints_from_another_node_cannot_fill_the_head(three_nodes, t
         output = driver.stdout.read()
     assert len(output) < 200_000_000
     assert b"prints were dropped" in output
+
+
+def test_a_refused_message_costs_its_sender_the_connection_and_the_node_nothing():
+    @aliquot.remote(resources={"a": 1})
+    class Rogue:
+        def garble(self):
+            ask(queries.ReportPlan({"starting": 1}))
+
+    bystander = Notebook.options(resources={"a": 1}).remote()
+    aliquot.get(bystander.add.remote("before"))
+
+    with pytest.raises(ActorDiedError):
+        aliquot.get(Rogue.remote().garble.remote())
+
+    assert aliquot.get(bystander.add.remote("after")) == ["before", "after"]

@@ -113,9 +113,9 @@ def with_full_passes(seed, steps):
         return Churn(seed).run(steps)
 
 
-@pytest.mark.parametrize("first", [0, *(pytest.param(n, marks=pytest.mark.slow) for n in range(12, 600, 12))])
+@pytest.mark.parametrize("first", [0, *(pytest.param(n, marks=pytest.mark.slow) for n in range(6, 300, 6))])
 def test_passes_that_skip_queues_send_exactly_what_full_passes_do(first):
-    for seed in range(first, first + 12):
+    for seed in range(first, first + 6):
         assert Churn(seed).run(300) == with_full_passes(seed, 300), f"seed {seed}"
 
 

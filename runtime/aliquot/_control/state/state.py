@@ -62,6 +62,8 @@ class State:
         self.actor_names: dict[tuple[str, str], Actor] = {}
         self.group_names: dict[tuple[str, str], Group] = {}
         self.objects: dict[int, SharedObject] = {}
+        self.inline_bytes = 0  # Of the small values that those hold.
+        self.agents_keep_small_values = False
 
         # What one module leaves for a later one, which it cannot import; `settle` carries these out.
         self.unreferenced_actors: list[Actor] = []

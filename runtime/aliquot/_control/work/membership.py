@@ -10,16 +10,18 @@ from aliquot._wire.specs import Identity
 
 
 def add_node(state: State, message: messages.NodeJoined) -> None:
-    if message.spec.guest:
-        state.nodes[message.spec.id] = Node(message.spec, -1)
-        return
+    spec = message.spec
     try:
-        node = Node(message.spec, state.ledger.add_node(message.spec.amounts))
+        node = state.nodes[spec.id] = Node(spec, -1 if spec.guest else state.ledger.add_node(spec.amounts))
     except (TypeError, ValueError) as error:
         raise FrameError(str(error)) from None
-    state.nodes[node.spec.id] = state.nodes_by_number[node.number] = node
+    if state.agents_keep_small_values:
+        state.tell_agent(node, messages.KeepSmallValues(True))
+    if spec.guest:
+        return
+    state.nodes_by_number[node.number] = node
     state.node_sets.clear()
-    state.cluster.cpus += node.spec.amounts.get("CPU", 0)
+    state.cluster.cpus += spec.amounts.get("CPU", 0)
     state.cluster.waitlist.wake_sleepers()
     state.unsettled[state.cluster] = None
 

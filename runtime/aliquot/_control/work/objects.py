@@ -6,7 +6,10 @@ from aliquot._control.state.records import Asker, Client, Node, SharedObject
 from aliquot._control.state.state import State
 from aliquot._core import FrameError
 from aliquot._wire import messages
-from aliquot._wire.payloads import Payload, failure, references_in
+from aliquot._wire.payloads import Payload, failure, inline_size, references_in
+
+# Past this, agents put small values in their stores, which have a limit, until half of it is free again.
+MOST_INLINE_BYTES = 32 << 20
 
 
 def on_share(state: State, client: Client, message: messages.Share) -> None:
@@ -117,6 +120,7 @@ def resolve(state: State, id: int, payload: Payload) -> None:
         return
     record.producer.promised.discard(id)
     record.producer, record.payload = None, payload
+    _count_inline(state, inline_size(payload))
     pin(state, references_in(payload))
     for fetcher in record.fetchers:
         state.tell(fetcher, messages.Answer(id, payload))
@@ -150,6 +154,15 @@ def forget_node(state: State, node: Node) -> None:
     node.blobs.clear()
 
 
+def _count_inline(state: State, change: int) -> None:
+    state.inline_bytes += change
+    limit = MOST_INLINE_BYTES // 2 if state.agents_keep_small_values else MOST_INLINE_BYTES
+    if (keep := state.inline_bytes > limit) != state.agents_keep_small_values:
+        state.agents_keep_small_values = keep
+        for node in state.nodes.values():
+            state.tell_agent(node, messages.KeepSmallValues(keep))
+
+
 def _unpinned(state: State, ids: Iterable[int]) -> list[int]:
     known = [id for id in ids if id in state.objects]
     for id in known:
@@ -164,6 +177,7 @@ def _free_unused(state: State, candidates: list[int]) -> None:
         if record is None or record.holders or record.pins:
             continue
         del state.objects[id]
+        _count_inline(state, -inline_size(record.payload))
         if record.producer is not None:
             record.producer.promised.discard(id)
         for node in record.locations:

@@ -133,7 +133,8 @@ class _Pass:
         attempts = (self._grant(queue, nodes, prefer) for nodes in queues.nodes_to_try(self.state, queue))
         if not (grants := next(filter(None, attempts), None)):
             return False
-        self.state.spread_turn += queue.needs.spread
+        if queue.needs.spread:
+            self.state.spread_turn += 1
         if isinstance(request, Lane):
             leases.begin(self.state, request, grants[0])
             self.overtakers += grants if self.starved else ()
