@@ -149,6 +149,11 @@ class Caller:
             if worker == message.worker:
                 self.actors[actor] = 0
 
+    def on_Recount(self, message):
+        for lane in self.lanes.values():
+            lane.reported = 0
+            self.pump(lane)
+
     def on_LaneFailed(self, message):
         if lane := self.lanes_by_number.pop(message.lane, None):
             del self.lanes[lane.spec]

@@ -6,7 +6,7 @@ from types import UnionType
 from typing import Any, get_args, get_origin
 
 from aliquot._core import FrameError
-from aliquot._wire.payloads import FAILURE, Payload
+from aliquot._wire.payloads import FAILURE, PICKLED, Payload
 from aliquot._wire.queries import Query, Question
 
 Test = Callable[[Any], bool]
@@ -67,7 +67,9 @@ def _fixed_tuple(tests: list[Test]) -> Test:
 
 def _is_payload(value: Any) -> bool:
     return type(value) is not tuple or (
-        _is_envelope(value) and (value[0] != FAILURE or _is_failure(value[1]))
+        _is_envelope(value)
+        and (value[0] != FAILURE or _is_failure(value[1]))
+        and (value[0] != PICKLED or type(value[1]) is bytes)
     )
 
 
