@@ -38,7 +38,8 @@ def nodes(state: State) -> list[Row]:
 
 def waiting(state: State, reasons: Reasons) -> list[Row]:
     queues = sorted((q for pool in state.pools() for q in pool.queues.values()), key=lambda q: q.head.age)
-    waiters = [*(queue.requests for queue in queues), *(blocked.deferred for blocked in state.deferring)]
+    waiters: list[Iterable[Request]] = [queue.requests for queue in queues]
+    waiters += (blocked.deferred for blocked in state.deferring)
     rows = list(islice((row for each in waiters for row in _rows(state, each, reasons)), MOST_WAITING))
     unready = Counter(a.name for a in state.actors.values() if a.state is ActorState.DEPENDENCIES_UNREADY)
     for name, count in unready.items():
