@@ -1,12 +1,12 @@
 """The settings of a sweep."""
 
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, InitVar, dataclass
 from datetime import timedelta
 from typing import Any
 
-from aliquot.tune._checks import (
+from aliquot.tune._common.checks import (
     check_arguments,
     check_count,
     check_instance,
@@ -14,10 +14,13 @@ from aliquot.tune._checks import (
     check_objective,
     refuse,
 )
-from aliquot.tune._session import DEFAULT_METRIC
+from aliquot.tune._trial.session import DEFAULT_METRIC
+from aliquot.tune.callback import Callback
 from aliquot.tune.experiment import Trial
+from aliquot.tune.progress_reporter import ProgressReporter
 from aliquot.tune.schedulers._scheduler import Scheduler
 from aliquot.tune.search._searcher import Searcher
+from aliquot.tune.search.basic_variant import BasicVariantGenerator
 from aliquot.tune.stopper import _Stop
 
 
@@ -29,7 +32,8 @@ class TuneConfig:
         mode: "min" or "max".
         metric: The reported value by which trials are compared.
         search_alg: `OptunaSearch()`, or by default grid and random search.
-        scheduler: `ASHAScheduler()` or `MedianStoppingRule()`, to stop poor trials early.
+        scheduler: `ASHAScheduler()` or `MedianStoppingRule()`, to stop poor trials early, or
+            `PopulationBasedTraining(...)`.
         num_samples: How many times the space, with its whole grid, is sampled. -1 has no limit.
         max_concurrent_trials: A limit beyond what the resources set.
         time_budget_s: When to stop the running trials and start no more, counted from each `fit`.
@@ -54,13 +58,22 @@ class TuneConfig:
     def __post_init__(self) -> None:
         check_objective(self.metric, self.mode)
         check_instance("search_alg", self.search_alg, Searcher, "an OptunaSearch or BasicVariantGenerator")
-        check_instance("scheduler", self.scheduler, Scheduler, "an ASHAScheduler or MedianStoppingRule")
+        check_instance("scheduler", self.scheduler, Scheduler, "one of aliquot.tune.schedulers")
         check_count("num_samples", self.num_samples, 0, endless=True)
         check_count("max_concurrent_trials", self.max_concurrent_trials or 0, 0)
         if not isinstance(self.time_budget_s, timedelta | None):
             check_number("time_budget_s", self.time_budget_s, 0)
         for name in ("trial_name_creator", "trial_dirname_creator"):
             check_instance(name, getattr(self, name), Callable, "a function of the trial")
+        if self.scheduler and self.scheduler._needs_population:
+            self._check_population(type(self.scheduler).__name__)
+
+    def _check_population(self, scheduler: str) -> None:
+        if self.num_samples == -1:
+            raise ValueError(f"{scheduler} trains all its trials side by side, so num_samples cannot be -1.")
+        searcher = getattr(self.search_alg, "searcher", self.search_alg)  # Inside a ConcurrencyLimiter.
+        if not isinstance(searcher, BasicVariantGenerator | None):
+            raise ValueError(f"{scheduler} changes configs itself, so it takes no search_alg. Remove it.")
 
     def _objective(self) -> tuple[str | None, str | None]:
         """The sweep's metric and mode; failing those, its searcher's or its scheduler's."""
@@ -92,22 +105,25 @@ class FailureConfig:
 
 @dataclass
 class CheckpointConfig:
-    """Which of a trial's checkpoints stay on disk. The newest always does.
+    """When a `Trainable` is saved, and which of a trial's checkpoints stay on disk. The newest always does.
 
     Args:
         num_to_keep: How many, or None for all.
         checkpoint_score_attribute: The metric that ranks them. Without one, newer is better.
         checkpoint_score_order: "max" or "min".
+        checkpoint_frequency: Saves a `Trainable` after every so many iterations, unless it is 0.
+        checkpoint_at_end: Whether a `Trainable` is saved when it stops. By default, `Tuner` does so if the
+            class has a `save_checkpoint`, and `tune.run` does not.
     """
 
     num_to_keep: int | None = None
     checkpoint_score_attribute: str | None = None
     checkpoint_score_order: str = "max"
-    checkpoint_frequency: InitVar[int] = 0
-    checkpoint_at_end: InitVar[bool | None] = None
+    checkpoint_frequency: int = 0
+    checkpoint_at_end: bool | None = None
 
-    def __post_init__(self, frequency: int, at_end: bool | None) -> None:
-        refuse("CheckpointConfig", checkpoint_frequency=frequency, checkpoint_at_end=at_end)
+    def __post_init__(self) -> None:
+        check_count("checkpoint_frequency", self.checkpoint_frequency or 0, 0)
         if self.num_to_keep is not None:
             check_count("num_to_keep", self.num_to_keep, 1)
         check_instance("checkpoint_score_attribute", self.checkpoint_score_attribute, str, "a metric's name")
@@ -125,6 +141,10 @@ class RunConfig:
         stop: Limits such as `{"training_iteration": 10}`, any of which stops a trial that reaches it; a
             function of the trial's id and result; or a `Stopper`.
         verbose: 0 shows nothing, 1 (the default) each trial's start and end, 2 or more every result too.
+        failure_config: What follows a trial's failure.
+        checkpoint_config: Which checkpoints are made and kept.
+        callbacks: Instances of `Callback`, which are told of each event in this order.
+        progress_reporter: A `CLIReporter` or another `ProgressReporter`, in place of the usual output.
     """
 
     name: str | None = None
@@ -134,19 +154,23 @@ class RunConfig:
     checkpoint_config: CheckpointConfig | None = None
     stop: _Stop = None
     verbose: int | None = None
-    callbacks: InitVar[Any] = None
+    callbacks: Sequence[Callback] | None = None
+    progress_reporter: ProgressReporter | None = None
     log_to_file: InitVar[Any] = False
-    progress_reporter: InitVar[Any] = None
     storage_filesystem: InitVar[Any] = None
     sync_config: InitVar[Any] = None
 
     def __post_init__(self, *unsupported: Any) -> None:
-        names = ("callbacks", "log_to_file", "progress_reporter", "storage_filesystem", "sync_config")
+        names = ("log_to_file", "storage_filesystem", "sync_config")
         refuse("RunConfig", **dict(zip(names, unsupported, strict=True)))
         check_instance("name", self.name, str, "a string")
         check_instance("storage_path", self.storage_path, str | os.PathLike, "a folder's path")
         check_instance("failure_config", self.failure_config, FailureConfig, "a FailureConfig")
         check_instance("checkpoint_config", self.checkpoint_config, CheckpointConfig, "a CheckpointConfig")
+        check_instance("callbacks", self.callbacks, list | tuple, "a list of Callback instances")
+        for callback in self.callbacks or ():
+            check_instance("Each of callbacks", callback, Callback, "an instance of a Callback")
+        check_instance("progress_reporter", self.progress_reporter, ProgressReporter, "a ProgressReporter")
         check_instance("verbose", self.verbose, int, "0, 1 or 2")
         check_instance("stop", self.stop, (Mapping, Callable), "a dict of limits, a function or a Stopper")
         if callable(self.stop):

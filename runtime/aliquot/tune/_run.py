@@ -5,17 +5,16 @@ from collections.abc import Callable
 from typing import Any
 
 from aliquot._spelling import hint
-from aliquot.tune._checks import refuse
-from aliquot.tune._config import FailureConfig, RunConfig, TuneConfig
-from aliquot.tune._trainable import Resources, with_resources
+from aliquot.tune._common.checks import refuse
+from aliquot.tune._config import CheckpointConfig, FailureConfig, RunConfig, TuneConfig
+from aliquot.tune._running.spec import Resources, with_resources
 from aliquot.tune.analysis import ExperimentAnalysis
 from aliquot.tune.error import TuneError
 from aliquot.tune.tuner import Tuner, _Resumption
 
 _ABSENT = {
-    *("callbacks", "checkpoint_at_end", "checkpoint_freq", "checkpoint_score_attr", "export_formats"),
-    *("keep_checkpoints_num", "local_dir", "log_to_file", "progress_reporter", "restore", "resume_config"),
-    *("storage_filesystem", "sync_config"),
+    *("checkpoint_score_attr", "export_formats", "keep_checkpoints_num", "local_dir", "log_to_file"),
+    *("restore", "resume_config", "storage_filesystem", "sync_config"),
 }
 _RESUME = {  # Whether failed trials run again, and whether from the start.
     True: (False, False),
@@ -32,24 +31,37 @@ def run(
     resources_per_trial: Resources | None = None,
     resume: bool | str | None = None,
     raise_on_failed_trial: bool = True,
+    checkpoint_freq: int = 0,
+    checkpoint_at_end: bool = False,
     **options: Any,
 ) -> ExperimentAnalysis:
     """Run a sweep: `tune.run(train, config=space, num_samples=8, metric="loss", mode="min")`.
 
     Args:
-        run_or_experiment: A function of one config, which calls `tune.report`.
+        run_or_experiment: A function of one config, which calls `tune.report`, or a `Trainable`.
         config: The search space.
         resources_per_trial: A dict such as `{"cpu": 2, "gpu": 0.5}`, or a `PlacementGroupFactory`.
         resume: True goes on with the sweep called `name`; "AUTO" does if there is one. "AUTO+ERRORED" and
             "AUTO+RESTART_ERRORED" also run its failed trials again.
         raise_on_failed_trial: Whether to raise `TuneError` at the end if any trial failed.
+        checkpoint_freq: The same as `CheckpointConfig(checkpoint_frequency=...)`.
+        checkpoint_at_end: The same as `CheckpointConfig(checkpoint_at_end=...)`.
         options: Any field of `TuneConfig`, `RunConfig` or `FailureConfig`, such as `num_samples`,
             `metric`, `mode`, `scheduler`, `stop`, `name`, `storage_path` or `max_failures`.
+
+    Raises:
+        TuneError: A trial failed, or there is no sweep to resume.
     """
     trainable = run_or_experiment
     if resources_per_trial is not None:
         trainable = with_resources(trainable, resources_per_trial)
     tune_config, run_config = _configs_from(options)
+    keep = run_config.checkpoint_config or CheckpointConfig()
+    run_config.checkpoint_config = dataclasses.replace(
+        keep,
+        checkpoint_frequency=checkpoint_freq or keep.checkpoint_frequency,
+        checkpoint_at_end=bool(checkpoint_at_end or keep.checkpoint_at_end),
+    )
     tuner = Tuner(trainable, param_space=config, tune_config=tune_config, run_config=run_config)
     if resume:
         tuner._resumption = _resumption(tuner, resume)

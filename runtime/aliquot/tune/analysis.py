@@ -3,10 +3,11 @@
 import os
 from typing import Any
 
-from aliquot.tune import _frames, _journal, _ranking
 from aliquot.tune._checkpoint import Checkpoint
-from aliquot.tune._checks import check_objective
-from aliquot.tune._history import History
+from aliquot.tune._common.checks import check_objective
+from aliquot.tune._results import frames, ranking
+from aliquot.tune._storage import journal
+from aliquot.tune._storage.history import History
 from aliquot.tune.experiment import Trial
 
 __all__ = ["ExperimentAnalysis"]
@@ -28,14 +29,14 @@ class ExperimentAnalysis:
     ) -> None:
         check_objective(default_metric, default_mode)
         source = experiment_checkpoint_path
-        self._history = source if isinstance(source, History) else History.load(_journal.locate(source))
+        self._history = source if isinstance(source, History) else History.load(journal.locate(source))
         self.default_metric = default_metric or self._history.metric
         self.default_mode = default_mode or self._history.mode
         self.trials = self._history.trials
         self.experiment_path = str(self._history.path.parent)
 
     def _objective(self, metric: str | None, mode: str | None) -> tuple[str, str]:
-        return _ranking.objective(self._history, metric or self.default_metric, mode or self.default_mode)
+        return ranking.objective(self._history, metric or self.default_metric, mode or self.default_mode)
 
     def get_best_trial(
         self,
@@ -45,7 +46,7 @@ class ExperimentAnalysis:
         filter_nan_and_inf: bool = True,
     ) -> Trial | None:
         """The best trial, or None if none has a value. The arguments are `ResultGrid.get_best_result`'s."""
-        return _ranking.best_trial(self.trials, *self._objective(metric, mode), scope, filter_nan_and_inf)
+        return ranking.best_trial(self.trials, *self._objective(metric, mode), scope, filter_nan_and_inf)
 
     def get_best_config(
         self, metric: str | None = None, mode: str | None = None, scope: str = "last"
@@ -57,7 +58,7 @@ class ExperimentAnalysis:
         self, trial: Trial, metric: str | None = None, mode: str | None = None
     ) -> Checkpoint | None:
         return next(
-            iter(_ranking.ranked_checkpoints(trial._checkpointed(), *self._objective(metric, mode))), None
+            iter(ranking.ranked_checkpoints(trial._checkpointed(), *self._objective(metric, mode))), None
         )
 
     def get_last_checkpoint(self, trial: Trial | None = None) -> Checkpoint | None:
@@ -70,7 +71,7 @@ class ExperimentAnalysis:
     @property
     def best_trial(self) -> Trial:
         if (best := self.get_best_trial()) is None:
-            raise RuntimeError(_ranking.why_no_best(self.trials, self._objective(None, None)[0]))
+            raise RuntimeError(ranking.why_no_best(self.trials, self._objective(None, None)[0]))
         return best
 
     @property
@@ -87,7 +88,7 @@ class ExperimentAnalysis:
 
     @property
     def best_dataframe(self) -> Any:
-        return _frames.frame(self.best_trial.results)
+        return frames.frame(self.best_trial.results)
 
     @property
     def results(self) -> dict[str, dict[str, Any]]:
@@ -102,10 +103,10 @@ class ExperimentAnalysis:
     @property
     def trial_dataframes(self) -> dict[str, Any]:
         """A DataFrame of each trial's results, by its id."""
-        return {trial.trial_id: _frames.frame(trial.results) for trial in self.trials}
+        return {trial.trial_id: frames.frame(trial.results) for trial in self.trials}
 
     def dataframe(self, metric: str | None = None, mode: str | None = None) -> Any:
         """A pandas DataFrame of each trial's last result, or of its best by the given metric and mode."""
-        return _frames.frame_of_trials(
+        return frames.frame_of_trials(
             self._history, *(self._objective(metric, mode) if metric or mode else (None, None))
         )

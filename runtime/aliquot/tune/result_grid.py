@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from aliquot.tune import _frames, _ranking
 from aliquot.tune._checkpoint import Checkpoint
-from aliquot.tune._checks import check_objective
-from aliquot.tune._history import History
+from aliquot.tune._common.checks import check_objective
+from aliquot.tune._results import frames, ranking
+from aliquot.tune._storage.history import History
 from aliquot.tune.experiment import Trial
 
 __all__ = ["Result", "ResultGrid"]
@@ -36,11 +36,11 @@ class Result:
     @property
     def metrics_dataframe(self) -> Any:
         """A pandas DataFrame with a row for each result."""
-        return _frames.frame(self._results)
+        return frames.frame(self._results)
 
     def get_best_checkpoint(self, metric: str, mode: str) -> Checkpoint:
         check_objective(metric, mode)
-        for checkpoint in _ranking.ranked_checkpoints(self.best_checkpoints, metric, mode):
+        for checkpoint in ranking.ranked_checkpoints(self.best_checkpoints, metric, mode):
             return checkpoint
         raise RuntimeError(f"The trial in {self.path} reported no checkpoint with a number as {metric!r}.")
 
@@ -99,15 +99,15 @@ class ResultGrid(Sequence[Result]):
                 "last-10-avg".
             filter_nan_and_inf: False lets an infinite value win. NaN never does.
         """
-        metric, mode = _ranking.objective(self._history, metric, mode)
+        metric, mode = ranking.objective(self._history, metric, mode)
         trials = self._history.trials
-        if (best := _ranking.best_trial(trials, metric, mode, scope, filter_nan_and_inf)) is None:
-            raise RuntimeError(_ranking.why_no_best(trials, metric))
+        if (best := ranking.best_trial(trials, metric, mode, scope, filter_nan_and_inf)) is None:
+            raise RuntimeError(ranking.why_no_best(trials, metric))
         return self._results[trials.index(best)]
 
     def get_dataframe(self, filter_metric: str | None = None, filter_mode: str | None = None) -> Any:
         """A pandas DataFrame of each trial's last result, or of its best by the given metric and mode."""
-        return _frames.frame_of_trials(self._history, filter_metric, filter_mode)
+        return frames.frame_of_trials(self._history, filter_metric, filter_mode)
 
     def __repr__(self) -> str:
         return f"<ResultGrid of {len(self)} trials, {self.num_errors} failed, in {self.experiment_path}>"

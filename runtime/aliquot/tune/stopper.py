@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from aliquot.tune._data import number_in
+from aliquot.tune._common.data import number_in
 
 __all__ = ["Stopper"]
 

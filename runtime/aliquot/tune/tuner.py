@@ -5,20 +5,24 @@ import os
 import random
 import sys
 import time
-from collections.abc import Callable
+import warnings
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import aliquot
-from aliquot.tune import _journal, _progress, _settings
-from aliquot.tune._checks import check_instance
-from aliquot.tune._config import RunConfig, TuneConfig
-from aliquot.tune._driver import Driver
-from aliquot.tune._history import History
-from aliquot.tune._queue import TrialQueue, safe_name
-from aliquot.tune._store import Store, new_header, requeue
-from aliquot.tune._trainable import as_trainable
+from aliquot.tune._common.checks import check_instance
+from aliquot.tune._config import CheckpointConfig, RunConfig, TuneConfig
+from aliquot.tune._running import progress
+from aliquot.tune._running.callbacks import Callbacks
+from aliquot.tune._running.driver import Driver, cleanup_seconds
+from aliquot.tune._running.queue import TrialQueue, safe_name
+from aliquot.tune._running.spec import as_spec
+from aliquot.tune._running.sweep import Sweep
+from aliquot.tune._storage import journal, settings
+from aliquot.tune._storage.history import History
+from aliquot.tune._storage.store import Store, new_header, requeue
 from aliquot.tune.error import TuneError
 from aliquot.tune.experiment import Trial
 from aliquot.tune.result_grid import ResultGrid
@@ -45,9 +49,11 @@ class Tuner:
     """A sweep: `Tuner(train, param_space={"lr": tune.loguniform(1e-4, 1e-1)}).fit()`.
 
     Args:
-        trainable: A function of one config, which calls `tune.report`. Each trial gets one CPU, unless
-            the function is wrapped in `with_resources`.
+        trainable: A function of one config, which calls `tune.report`, or a subclass of `Trainable`. Each
+            trial gets one CPU, unless it is wrapped in `with_resources`.
         param_space: The config, with grids and domains at any depth in place of values.
+        tune_config: What to search for, and how.
+        run_config: Where the sweep is stored, when its trials stop, and what is shown.
     """
 
     def __init__(
@@ -65,11 +71,13 @@ class Tuner:
             raise ValueError(
                 "A grid_search cannot be the whole space. Name it: {'x': tune.grid_search(...)}."
             )
-        self._trainable = as_trainable(trainable)
+        self._trainable = as_spec(trainable)
         self._trainable.check_signature()
-        self._space = param_space or {}
         self._tune_config = tune_config or TuneConfig()
+        self._scheduler = self._tune_config.scheduler or FIFOScheduler()
+        self._space = self._scheduler._complete(param_space or {})
         self._run_config = run_config or RunConfig()
+        self._check_checkpoints()
         self._resumption: _Resumption | None = None
         self._history: History | None = None
 
@@ -77,7 +85,7 @@ class Tuner:
     def can_restore(cls, path: str | os.PathLike[str]) -> bool:
         """Whether a sweep has begun in this folder."""
         try:
-            with _journal.locate(path).open("rb") as file:
+            with journal.locate(path).open("rb") as file:
                 return file.readline().endswith(b"\n")
         except (FileNotFoundError, NotADirectoryError):
             return False
@@ -102,17 +110,26 @@ class Tuner:
             resume_errored: Whether failed trials do.
             restart_errored: Whether failed trials start over.
             param_space: The space again. Needed only if it holds references, which end with their runtime.
+
+        Raises:
+            TuneError: The folder holds no sweep, is damaged, or does not match the given space.
         """
         if resume_errored and restart_errored:
             raise ValueError("A failed trial can resume or restart. Set only one of the two options.")
-        history = History.load(_journal.locate(path))
-        tune_config, run_config = _settings.load(history, "tune_config", "run_config")
-        space = _settings.load(history, "param_space")[0] if param_space is None else param_space
-        trainable = as_trainable(trainable)
+        history = History.load(journal.locate(path))
+        tune_config, run_config, left_out = settings.load(history, "tune_config", "run_config", "left_out")
+        if left_out:
+            warnings.warn(
+                f"The sweep goes on without {', '.join(left_out)}, which could not be pickled. "
+                "To give them again, use tune.run(..., resume=True).",
+                stacklevel=2,
+            )
+        space = settings.load(history, "param_space")[0] if param_space is None else param_space
+        trainable = as_spec(trainable)
         if trainable.resources is None:
-            trainable = replace(trainable, resources=_settings.load(history, "resources")[0])
+            trainable = replace(trainable, resources=settings.load(history, "resources")[0])
         tuner = cls(trainable, param_space=space, tune_config=tune_config, run_config=run_config)
-        _settings.rebuild_configs(history, space)
+        settings.rebuild_configs(history, tuner._space)
         errored = resume_errored or restart_errored
         tuner._resumption = _Resumption(history.path, resume_unfinished, errored, restart_errored)
         tuner._history = history
@@ -140,43 +157,88 @@ class Tuner:
 
     def _prepare(self, stack: contextlib.ExitStack) -> Driver:
         """Check all that can be checked. A new sweep touches the disk only after that."""
+        cleanup_seconds()  # Raises now if it is set wrongly.
         if self._resumption:
             store = stack.enter_context(contextlib.closing(Store.reopen(self._resumption.path)))
             history, (metric, mode) = store.history, self._tune_config._objective()
             history.metric, history.mode = metric or history.metric, mode or history.mode
-            _settings.rebuild_configs(history, self._space)
+            settings.rebuild_configs(history, self._space)
             again = _requeue_interrupted(store, self._resumption)
         else:
             header = new_header(self._trainable.name, *self._tune_config._objective(), _new_seed())
             history, again = History(self._new_path(header["id"]), header), []
         search, schedule = self._begin_search(history)
         queue = TrialQueue(self._trainable, self._tune_config, history, search)
-        queue.first.extend(again)
+        queue.ahead.extend(again)
         queue.check_ahead()
-        function = aliquot.put(self._trainable.function)
+        if self._scheduler._needs_population:
+            schedule.enrol(queue.draw_all())
+        trainable = aliquot.put(self._trainable.function)
         if not self._resumption:
-            settings = _settings.pack(
-                param_space=self._space,
-                tune_config=self._tune_config,
-                run_config=self._run_config,
-                resources=self._trainable.resources,
-            )
-            store = stack.enter_context(contextlib.closing(Store.create(history.path, header, settings)))
+            store = stack.enter_context(contextlib.closing(Store.create(history.path, header, self._pack())))
         self._history = store.history
-        progress = _progress.show(store.history, search.total, self._run_config.verbose)
-        progress.open()
-        stack.callback(progress.close)
-        return Driver(function, queue, search, schedule, store, progress, self._tune_config, self._run_config)
+        return Driver(
+            trainable, self._open(stack, store, queue, search, schedule), queue, search, self._tune_config
+        )
+
+    def _open(
+        self, stack: contextlib.ExitStack, store: Store, queue: TrialQueue, search: Search, schedule: Schedule
+    ) -> Sweep:
+        config = self._run_config
+        keep = config.checkpoint_config or CheckpointConfig()
+        if keep.checkpoint_at_end is None:
+            config = replace(config, checkpoint_config=replace(keep, checkpoint_at_end=True))
+        shown = progress.show(store.history, search.total, config)
+        shown.open()
+        stack.callback(shown.close)
+        callbacks = Callbacks(config.callbacks or (), store.history)
+        samples = self._tune_config.num_samples
+        callbacks.open(stop=config.stop, num_samples=samples, total_num_samples=search.total)
+        stack.callback(callbacks.close)
+        names = _names_relied_on(self._tune_config, config)
+        return Sweep(store, queue, search, schedule, shown, callbacks, config, names)
+
+    def _check_checkpoints(self) -> None:
+        trainable, keep = self._trainable, self._run_config.checkpoint_config or CheckpointConfig()
+        needs = [name for name in ("checkpoint_frequency", "checkpoint_at_end") if getattr(keep, name)]
+        if needs and not trainable.is_class:
+            raise ValueError(
+                f"{needs[0]} is for a Trainable, and {trainable.name} is a function. "
+                "Pass checkpoint= to tune.report."
+            )
+        needs += [type(self._scheduler).__name__] if self._scheduler._needs_population else []
+        if needs and trainable.is_class and not trainable.can_save:
+            raise ValueError(
+                f"{needs[0]} needs {trainable.name} to have save_checkpoint and load_checkpoint."
+            )
+
+    def _pack(self) -> bytes:
+        """A callback may well hold a file or a connection. That must not keep the sweep from running."""
+        config = self._run_config
+        watchers = [*(config.callbacks or ()), config.progress_reporter]
+        left_out = [each for each in watchers if not settings.is_storable(each)]
+        stored = replace(
+            config,
+            callbacks=config.callbacks and [each for each in config.callbacks if each not in left_out],
+            progress_reporter=None if config.progress_reporter in left_out else config.progress_reporter,
+        )
+        return settings.pack(
+            param_space=self._space,
+            tune_config=self._tune_config,
+            run_config=stored,
+            resources=self._trainable.resources,
+            left_out=[type(each).__name__ for each in left_out],
+        )
 
     def _new_path(self, sweep_id: str = "") -> Path:
         usual = f"{safe_name(self._trainable.name)}_{time.strftime('%Y-%m-%d_%H-%M-%S')}_{sweep_id}"
         storage = os.path.expanduser(self._run_config.storage_path or "~/aliquot_results")
-        return Path(os.path.abspath(storage), self._run_config.name or usual, _journal.FILE_NAME)
+        return Path(os.path.abspath(storage), self._run_config.name or usual, journal.FILE_NAME)
 
     def _begin_search(self, history: History) -> tuple[Search, Schedule]:
         config, earlier = self._tune_config, {trial._index: trial for trial in history.trials}
         problem = Problem(self._space, config.num_samples, *config._objective(), history.seed, earlier)
-        schedule = (config.scheduler or FIFOScheduler())._begin(*config._objective())
+        schedule = self._scheduler._begin(*config._objective())
         for trial in earlier.values():
             for result in trial.results:
                 schedule.stops(trial, result)
@@ -199,6 +261,17 @@ def _requeue_interrupted(store: Store, resumption: _Resumption) -> list[Trial]:
             records[trial] = requeue(trial, failures=trial.num_failures - died_with_driver)
     store.write(*records.values())
     return list(records)
+
+
+def _names_relied_on(tune_config: TuneConfig, run_config: RunConfig) -> set[str]:
+    """The reported values that the settings name. Misspelt, one would silently do nothing."""
+    names = [
+        getattr(part, "metric", None) for part in (tune_config, tune_config.search_alg, tune_config.scheduler)
+    ]
+    names.append(getattr(tune_config.scheduler, "time_attr", None))
+    names.append(getattr(run_config.checkpoint_config, "checkpoint_score_attribute", None))
+    names.extend(run_config.stop if isinstance(run_config.stop, Mapping) else ())
+    return set(filter(None, names))
 
 
 def _new_seed() -> int:

@@ -47,3 +47,12 @@ def test_every_class_in_the_settings_of_version_1_still_loads(sample):
     assert tuner._tune_config.time_budget_s == datetime.timedelta(hours=1)
     assert tuner._tune_config.scheduler == tune.schedulers.MedianStoppingRule()
     assert tuner._run_config.failure_config == tune.FailureConfig(max_failures=1)
+
+
+def test_going_on_with_version_1_raises_its_version_and_changes_no_other_byte(sample, slurm_job):
+    results = sample("version-1/finished") / "results.jsonl"
+    before = results.read_bytes()
+
+    tune.Tuner.restore(results.parent, go_on).fit()
+
+    assert results.read_bytes().startswith(before.replace(b'"version": 1', b'"version": 2'))

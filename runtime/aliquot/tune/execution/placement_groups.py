@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Mapping, Sequence
 
-from aliquot.tune._checks import check_instance, check_number
+from aliquot.tune._common.checks import check_instance, check_number
 
 __all__ = ["PlacementGroupFactory"]
 

@@ -1,18 +1,46 @@
 """What the driver asks of a scheduler, and the link to Optuna's pruners."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
-from aliquot.tune import _optuna
-from aliquot.tune._data import number_in
+from aliquot.tune._common.data import number_in
+from aliquot.tune._common.optuna import load_optuna, new_study
 from aliquot.tune.experiment import Trial
 
 
+class Exploit(NamedTuple):
+    """A paused trial is to go on from another's checkpoint, with a new config."""
+
+    trial: Trial
+    source: Trial
+    config: dict[str, Any]
+    is_announced: bool
+
+
 class Schedule:
-    """One sweep's early stopping. This one stops nothing."""
+    """One sweep's decisions to stop or pause trials. This one lets every trial run to its end."""
+
+    def enrol(self, trials: Sequence[Trial]) -> None:
+        """Learn of every trial that is to run, if the scheduler `_needs_population`."""
 
     def stops(self, trial: Trial, result: dict[str, Any]) -> bool:
         return False
+
+    def is_due(self, trial: Trial, result: dict[str, Any]) -> bool:
+        """Whether `pauses` will want a checkpoint of this result."""
+        return False
+
+    def pauses(self, trial: Trial, others_wait: bool) -> bool:
+        """Whether the trial gives up its slot after its last result, to go on later from a checkpoint."""
+        return False
+
+    def holds_back(self, trial: Trial) -> bool:
+        """Whether a paused trial must not go on yet."""
+        return False
+
+    def take_exploits(self) -> list[Exploit]:
+        """Asked after each pause and each end."""
+        return []
 
     def finished(self, trial: Trial) -> None:
         """Learn from a trial that has ended for good."""
@@ -23,6 +51,11 @@ class Scheduler:
 
     metric: str | None = None
     mode: str | None = None
+    _needs_population = False
+
+    def _complete(self, space: dict[str, Any]) -> dict[str, Any]:
+        """The search space, with any variables that the scheduler adds."""
+        return space
 
     def _begin(self, metric: str | None, mode: str | None) -> Schedule:
         return Schedule()
@@ -36,9 +69,9 @@ class Pruning(Schedule):
     """Deals the trials out among the pruners, each of which compares only its own."""
 
     def __init__(self, pruners: Sequence[Any], metric: str, mode: str) -> None:
-        self._optuna = _optuna.load("Early stopping")
+        self._optuna = load_optuna("Early stopping")
         sampler = self._optuna.samplers.RandomSampler()
-        self._studies = [_optuna.new_study(mode, pruner=pruner, sampler=sampler) for pruner in pruners]
+        self._studies = [new_study(mode, pruner=pruner, sampler=sampler) for pruner in pruners]
         self._metric = metric
         self._asked: dict[int, Any] = {}
         self._last_step: dict[int, int] = {}

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import Any
 
-from aliquot.tune import _optuna
-from aliquot.tune._checks import check_count, check_number, check_objective, objective_of
+from aliquot.tune._common.checks import check_count, check_number, check_objective, objective_of
+from aliquot.tune._common.optuna import load_optuna
 from aliquot.tune.experiment import Trial
 from aliquot.tune.schedulers._scheduler import Pruning, Schedule, Scheduler, progress_in
 
@@ -36,7 +36,7 @@ class ASHAScheduler(Scheduler):
     stop_last_trials: bool = True
 
     def __post_init__(self) -> None:
-        _optuna.load("ASHAScheduler")
+        load_optuna("ASHAScheduler")
         check_objective(self.metric, self.mode)
         check_count("grace_period", self.grace_period, 1)
         check_number("max_t", self.max_t, self.grace_period)
@@ -52,7 +52,7 @@ AsyncHyperBandScheduler = ASHAScheduler
 
 class _Halving(Pruning):
     def __init__(self, settings: ASHAScheduler, metric: str, mode: str) -> None:
-        pruner = _optuna.load("ASHAScheduler").pruners.SuccessiveHalvingPruner
+        pruner = load_optuna("ASHAScheduler").pruners.SuccessiveHalvingPruner
         shared = {"min_resource": settings.grace_period, "reduction_factor": settings.reduction_factor}
         pruners = [pruner(**shared, min_early_stopping_rate=bracket) for bracket in range(settings.brackets)]
         super().__init__(pruners, metric, mode)

@@ -3,8 +3,8 @@
 from dataclasses import InitVar, dataclass
 from typing import Any
 
-from aliquot.tune import _optuna
-from aliquot.tune._checks import check_count, check_number, check_objective, objective_of, refuse
+from aliquot.tune._common.checks import check_count, check_number, check_objective, objective_of, refuse
+from aliquot.tune._common.optuna import load_optuna
 from aliquot.tune.experiment import Trial
 from aliquot.tune.schedulers._scheduler import Pruning, Schedule, Scheduler, progress_in
 
@@ -33,10 +33,10 @@ class MedianStoppingRule(Scheduler):
     hard_stop: InitVar[bool] = True
 
     def __post_init__(self, min_time_slice: float, hard_stop: bool) -> None:
-        _optuna.load("MedianStoppingRule")
+        load_optuna("MedianStoppingRule")
         refuse("MedianStoppingRule", min_time_slice=min_time_slice)
         if not hard_stop:
-            raise ValueError("aliquot never pauses a trial, so it does not support hard_stop=False.")
+            raise ValueError("MedianStoppingRule does not support hard_stop=False on aliquot. Leave it out.")
         check_objective(self.metric, self.mode)
         check_number("grace_period", self.grace_period, 0)
         check_count("min_samples_required", self.min_samples_required, 1)
@@ -47,7 +47,7 @@ class MedianStoppingRule(Scheduler):
 
 class _Median(Pruning):
     def __init__(self, settings: MedianStoppingRule, metric: str, mode: str) -> None:
-        pruner, least = _optuna.load("MedianStoppingRule").pruners.MedianPruner, settings.min_samples_required
+        pruner, least = load_optuna("MedianStoppingRule").pruners.MedianPruner, settings.min_samples_required
         super().__init__([pruner(n_startup_trials=least, n_min_trials=least)], metric, mode)
         self._settings = settings
 

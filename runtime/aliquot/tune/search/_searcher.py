@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from aliquot.tune._checks import check_count, check_instance, refuse
+from aliquot.tune._common.checks import check_count, check_instance, refuse
 from aliquot.tune.experiment import Trial
 from aliquot.tune.search._space import Variant
 

@@ -5,7 +5,6 @@ chosen, or what `sample_from` gave. Draws are small and can be stored, whatever 
 """
 
 import copy
-import inspect
 import itertools
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
@@ -126,8 +125,7 @@ class _Resolver:
             circle = " needs ".join([*self._calling[self._calling.index(path) :], path])
             raise ValueError(f"These sample_from functions depend on each other: {circle}.")
         self._calling.append(path)
-        func = function.func
-        value = func(_View(self, self._space, "")) if _takes_argument(func) else func()
+        value = function._call(_View(self, self._space, ""))
         self._calling.pop()
         if isinstance(value, _View):
             return self.value(value._node, value._path)
@@ -136,14 +134,6 @@ class _Resolver:
                 f"The sample_from at {path!r} returned a grid_search. Put the grid in the space."
             )
         return self.value(value, f"{path}/()")
-
-
-def _takes_argument(function: Callable[..., Any]) -> bool:
-    try:
-        parameters = list(inspect.signature(function).parameters.values())
-    except ValueError:  # Built-ins such as random.random may have no signature.
-        return False
-    return bool(parameters) and parameters[0].kind < inspect.Parameter.KEYWORD_ONLY
 
 
 class _View(Mapping[Any, Any]):

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from aliquot.tune._checks import check_count, check_points
+from aliquot.tune._common.checks import check_count, check_points
 from aliquot.tune.search._searcher import Problem, Search, Searcher
 from aliquot.tune.search._space import Draws, Variant, draws_of, grid_cells, resolve
 

@@ -8,8 +8,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import KW_ONLY, InitVar, dataclass
 from typing import Any
 
-from aliquot.tune import _optuna
-from aliquot.tune._checks import (
+from aliquot.tune._common.checks import (
     check_count,
     check_instance,
     check_objective,
@@ -17,7 +16,9 @@ from aliquot.tune._checks import (
     objective_of,
     refuse,
 )
+from aliquot.tune._common.optuna import load_optuna, new_study
 from aliquot.tune.experiment import Trial
+from aliquot.tune.search._exhaustive import Exhaustive, is_exhaustive
 from aliquot.tune.search._searcher import Problem, Search, Searcher
 from aliquot.tune.search._space import Draws, Variant, draws_of, is_grid, resolve, variables
 from aliquot.tune.search.sample import Categorical, Domain, Float, Function, Integer, Normal
@@ -33,7 +34,8 @@ class OptunaSearch(Searcher):
         metric: What to optimise, by default the sweep's.
         mode: "min" or "max", by default the sweep's.
         points_to_evaluate: Configs, or parts of them, to try first. Each counts as a sample.
-        sampler: Any Optuna sampler. The default is TPE.
+        sampler: Any Optuna sampler. The default is TPE. `GridSampler` and `BruteForceSampler` try each
+            point once, and the sweep ends when they have, or after `num_samples` trials.
         seed: A seed for the default sampler.
     """
 
@@ -49,7 +51,7 @@ class OptunaSearch(Searcher):
     evaluated_rewards: InitVar[Any] = None
 
     def __post_init__(self, space: Any, study_name: Any, storage: Any, rewards: Any) -> None:
-        optuna = _optuna.load("OptunaSearch")
+        optuna = load_optuna("OptunaSearch")
         refuse("OptunaSearch", space=space, study_name=study_name, storage=storage, evaluated_rewards=rewards)
         check_objective(self.metric, self.mode)
         check_points(self.points_to_evaluate)
@@ -64,13 +66,16 @@ class OptunaSearch(Searcher):
                 raise ValueError(f"OptunaSearch cannot run the grid_search at {path!r}. Use tune.choice.")
             if isinstance(variable, Normal):
                 raise ValueError(f"OptunaSearch needs bounds, which {path!r} lacks. Use tune.uniform.")
-        return _Study(self, problem)
+        points = [draws_of(problem.space, point) for point in self.points_to_evaluate or ()]
+        if is_exhaustive(self.sampler):
+            return Exhaustive(self.sampler, points, problem)
+        return _Study(self, points, problem)
 
     def _sampler_for(self, problem: Problem) -> Any:
         """A restored sweep gets another seed, or it would draw its first configs over again."""
         if self.sampler is None:
             seed = (problem.seed if self.seed is None else self.seed) + len(problem.earlier)
-            return _optuna.load("OptunaSearch").samplers.TPESampler(seed=seed % 2**32)
+            return load_optuna("OptunaSearch").samplers.TPESampler(seed=seed % 2**32)
         sampler = copy.deepcopy(self.sampler)
         if problem.earlier:
             sampler.reseed_rng()
@@ -80,11 +85,11 @@ class OptunaSearch(Searcher):
 class _Study(Search):
     learns = True
 
-    def __init__(self, settings: OptunaSearch, problem: Problem) -> None:
+    def __init__(self, settings: OptunaSearch, points: list[Draws], problem: Problem) -> None:
         self._problem = problem
         self._metric, mode = objective_of(settings, problem.metric, problem.mode)
-        self._study = _optuna.new_study(mode, sampler=settings._sampler_for(problem))
-        self._points = dict(enumerate(draws_of(problem.space, p) for p in settings.points_to_evaluate or ()))
+        self._study = new_study(mode, sampler=settings._sampler_for(problem))
+        self._points = dict(enumerate(points))
         self._asked: dict[int, Any] = {}
         if problem.num_samples != -1:
             self.total = max(problem.num_samples, len(self._points))
@@ -112,7 +117,7 @@ class _Study(Search):
         asked, values = self._asked.pop(trial._index), trial._values(self._metric)
         if trial.status == Trial.ERROR or not values or math.isnan(values[-1]):
             # TPE ranks a pruned trial last. It ignores a failed one, and would return to that spot for ever.
-            self._study.tell(asked, state=_optuna.load("OptunaSearch").trial.TrialState.PRUNED)
+            self._study.tell(asked, state=load_optuna("OptunaSearch").trial.TrialState.PRUNED)
         else:
             self._study.tell(asked, values[-1])
 

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from decimal import Decimal
 from typing import Any
 
-from aliquot.tune._checks import check_number
+from aliquot._signature import signature_of
+from aliquot.tune._common.checks import check_number
 
 __all__ = [
     "choice",
@@ -114,9 +115,22 @@ class Function(Domain):
     func: Callable[..., Any]
 
     def sample(self) -> Any:
-        from aliquot.tune.search._space import resolve  # That module imports this one.
+        return _sampled(self._call({}))
 
-        return resolve({"value": self}, {}, lambda _, domain: domain._draw(random.Random())).config["value"]
+    def _call(self, config: Any) -> Any:
+        try:
+            first = next(iter(signature_of(self.func).parameters.values()), None)
+        except ValueError:  # Built-ins such as random.random may have no signature.
+            first = None
+        return self.func(config) if first and first.kind < first.KEYWORD_ONLY else self.func()
+
+
+def _sampled(value: Any) -> Any:
+    if type(value) is dict:
+        return {key: _sampled(item) for key, item in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(map(_sampled, value))
+    return value.sample() if isinstance(value, Domain) else value
 
 
 def _times(count: int, q: float) -> float:

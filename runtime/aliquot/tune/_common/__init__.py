@@ -1,0 +1,1 @@
+"""Checks and conversions that every part of a sweep uses."""

@@ -1,0 +1,1 @@
+"""Rank results, and put them into words and tables."""

@@ -1,0 +1,1 @@
+"""Run a sweep from the driver: place its trials, and act on what they report."""

@@ -1,0 +1,1 @@
+"""What runs in a trial's process. Keep its imports few: every trial pays for them."""
