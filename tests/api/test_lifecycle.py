@@ -1,10 +1,13 @@
 import gc
+import http.client
+import json
 import os
 import pickle
 import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 
 import psutil
 import pytest
@@ -130,3 +133,20 @@ def test_a_reference_pickled_in_one_runtime_names_nothing_in_the_next(start):
     pickle.dumps(aliquot.put("new"))
     with pytest.raises(ObjectLostError, match="shut down"):
         aliquot.get(pickle.loads(stale))
+
+
+def test_include_dashboard_serves_the_page_at_the_printed_link_until_shutdown(
+    start, tmp_path, monkeypatch, capsys
+):
+    monkeypatch.setenv("ALIQUOT_TOKEN_FILE", str(tmp_path / "token"))
+    session = start(include_dashboard=True, dashboard_port=0, _node_name="mine")
+    link, _, token = capsys.readouterr().err.split()[-1].partition("#")
+    assert link == f"http://{session.dashboard_url}/"
+
+    with closing(http.client.HTTPConnection(session.dashboard_url)) as connection:
+        connection.request("GET", "/state", headers={"Authorization": f"Bearer {token}"})
+        assert json.load(connection.getresponse())["nodes"][0]["name"] == "mine"
+    aliquot.shutdown()
+
+    with pytest.raises(ConnectionRefusedError):
+        connection.connect()

@@ -65,6 +65,8 @@ def test_a_supervised_program_gets_signals_and_gives_its_status():
     [
         (["run"], "Name a program"),
         (["run", "-uI", "job.py"], "ignores PYTHONPATH"),
+        (["run", "sh", "train.sh"], "aliquot run -- sh"),
+        (["run", "train.sh"], "aliquot run -- bash train.sh"),
         (["rnu"], "Did you mean 'run'?"),
         (["job.py"], "aliquot run job.py"),
     ],
@@ -74,3 +76,24 @@ def test_a_wrong_command_line_shows_the_right_one(arguments, message):
 
     assert result.exit_code == 2
     assert message in result.output
+
+
+def test_a_command_runs_with_our_ray_and_python_and_gives_its_status(tmp_path):
+    (tmp_path / "ray").write_text("#!/bin/sh\necho another\n")
+    (tmp_path / "ray").chmod(0o755)
+    script = 'ray --version; command -v python; yes | head -1; echo "$1"; exit 7'
+    path = f"{tmp_path}:/usr/bin:/bin"
+
+    status, output, errors = python("-m", "aliquot", "run", "--", "sh", "-c", script, "sh", "a b", PATH=path)
+
+    version, interpreter, *rest = output.splitlines()
+    assert (status, rest, errors) == (7, ["y", "a b"], "")  # `yes` complains if SIGPIPE stays ignored.
+    assert version.startswith("ray, version 2.61.0 (aliquot")
+    assert os.path.dirname(interpreter) == os.path.dirname(sys.executable)
+
+
+def test_after_two_dashes_a_python_script_still_runs_and_a_missing_command_gives_127(tmp_path):
+    (tmp_path / "job.py").write_text("print('ran')")
+
+    assert python("-m", "aliquot", "run", "--", "job.py", cwd=tmp_path) == (0, "ran\n", "")
+    assert python("-m", "aliquot", "run", "--", "no-such-command", cwd=tmp_path)[0] == 127
