@@ -52,6 +52,6 @@ wait_until() {
     local deadline=$((SECONDS + 120))
     until "$@" >"$ENGINE_DIR/wait.log" 2>&1; do
         ((SECONDS < deadline)) || { echo "Gave up waiting for: $*" >&2; return 1; }
-        sleep 0.3
+        sleep 0.1
     done
 }

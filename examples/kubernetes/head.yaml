@@ -84,6 +84,9 @@ spec:
             capabilities: {drop: [ALL]}
           volumeMounts:
             - {name: config, mountPath: /run/config, readOnly: true}
+            - {name: shm, mountPath: /dev/shm}
       volumes:
         - name: config
           configMap: {name: aliquot-config}
+        - name: shm
+          emptyDir: {medium: Memory}

@@ -1,15 +1,17 @@
 """What each provider sends to its engine. tests/engines has the real ones."""
 
+import contextlib
 import json
 import os
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 import yaml
 
 from aliquot.autoscaler._config import load_config
-from aliquot.autoscaler._providers import ProviderError, kubernetes
+from aliquot.autoscaler._providers import ProviderError, kubernetes, slurm
 from aliquot.autoscaler._state import Instance
 
 AWKWARD = 'a\'b "$(HOME)"; `c`'
@@ -64,7 +66,49 @@ def test_a_users_own_way_of_asking_for_gpus_replaces_ours(tmp_path, command):
     assert "--gres" not in (tmp_path / "options").read_text()
 
 
-def test_only_this_clusters_jobs_are_listed_and_an_ended_one_until_it_is_cleared(tmp_path, command):
+@pytest.fixture
+def clock(monkeypatch):
+    clock = SimpleNamespace(now=0, monotonic=lambda: clock.now)
+    monkeypatch.setattr(slurm, "time", clock)
+    return clock
+
+
+@pytest.mark.parametrize("answers", [True, False])
+def test_squeue_is_asked_ever_more_rarely_until_something_happens(
+    tmp_path, command, clock, monkeypatch, answers
+):
+    provider, kind = make(tmp_path, {"type": "slurm"})
+    asked = []
+
+    def run(name, *arguments, **options):
+        if name == "squeue":
+            asked.append(clock.now)
+            if not answers:
+                raise ProviderError("Socket timed out")
+        return "7"
+
+    monkeypatch.setattr(slurm, "slurm", run)
+
+    for clock.now in range(200):
+        if clock.now == 190:
+            provider.launch("gpu-1", kind)
+        with contextlib.nullcontext() if answers else pytest.raises(ProviderError):
+            provider.instances()
+
+    assert asked[:9] == [0, 2, 6, 14, 30, 62, 122, 182, 190]
+
+
+def test_a_job_is_listed_as_soon_as_it_is_submitted(tmp_path, command, clock):
+    provider, kind = make(tmp_path, {"type": "slurm"})
+    command("squeue", "true")
+    assert provider.instances() == []
+
+    provider.launch("gpu-1", kind)
+
+    assert provider.instances() == [Instance("gpu-1", detail="job 7 is submitted")]
+
+
+def test_only_this_clusters_jobs_are_listed_and_an_ended_one_until_it_is_cleared(tmp_path, command, clock):
     provider, kind = make(tmp_path, {"type": "slurm"})
     provider.launch("gpu-1", kind)
     jobs = [
@@ -77,6 +121,7 @@ def test_only_this_clusters_jobs_are_listed_and_an_ended_one_until_it_is_cleared
 
     assert provider.instances() == [Instance("gpu-1", ended=True, detail="job 7 is TIMEOUT, TimeLimit")]
     provider.terminate("gpu-1")
+    clock.now += 2
     assert provider.instances() == []
     assert (tmp_path / "cancelled").read_text() == "--quiet 7\n"
 
@@ -111,6 +156,21 @@ def test_a_pod_asks_for_its_node_and_has_the_token_only_by_reference(pod):
     assert agent["env"][-1]["valueFrom"] == {"secretKeyRef": {"name": "aliquot-token", "key": "token"}}
     assert "$$(HOME)" in " ".join(agent["args"])
     assert spec["automountServiceAccountToken"] is False
+
+
+def test_a_pod_gets_shared_memory_and_headroom_unless_its_template_has_its_own(pod):
+    threshold = {"name": "ALIQUOT_MEMORY_THRESHOLD", "value": "0.8"}
+    own = {"env": [threshold], "volumeMounts": [{"name": "mine", "mountPath": "/dev/shm/"}]}
+
+    usual, given = pod(), pod(pod={"spec": {"containers": [own]}})
+
+    assert usual["volumes"] == [{"name": "aliquot-shm", "emptyDir": {"medium": "Memory"}}]
+    assert usual["containers"][0]["volumeMounts"] == [{"name": "aliquot-shm", "mountPath": "/dev/shm"}]
+    assert {**threshold, "value": "0.9"} in usual["containers"][0]["env"]
+    assert "volumes" not in given and given["containers"][0]["volumeMounts"] == own["volumeMounts"]
+    assert [each for each in given["containers"][0]["env"] if each["name"] == threshold["name"]] == [
+        threshold
+    ]
 
 
 def test_a_pod_keeps_what_its_template_says(pod):

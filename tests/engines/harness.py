@@ -23,7 +23,7 @@ def eventually(condition, seconds=60):
     deadline = time.monotonic() + seconds
     while not (result := condition()):
         assert time.monotonic() < deadline, "the condition never held"
-        time.sleep(0.1)
+        time.sleep(0.05)
     return result
 
 
@@ -66,7 +66,9 @@ class ScaledCluster(ExitStack):
 
     def autoscale(self, provider, node_types, environment=None, **settings):
         config = {"address": self.address, "provider": provider, "node_types": node_types}
-        (self.folder / "cluster.yaml").write_text(yaml.safe_dump({"idle_timeout_s": 2, **config, **settings}))
+        (self.folder / "cluster.yaml").write_text(
+            yaml.safe_dump({"idle_timeout_s": 0.5, **config, **settings})
+        )
         with self.log.open("a") as log:
             options = {"cwd": self.folder, "stderr": log, "env": {**os.environ, **(environment or {})}}
             return self.enter_context(running(*ALIQUOT, "autoscale", "cluster.yaml", **options))

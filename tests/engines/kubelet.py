@@ -38,9 +38,9 @@ class Kubelet:
         self.api = client.CoreV1Api()
         self.running = {}
         for name, gpus in NODES.items():
-            room = {"cpu": "16", "memory": "64Gi", "pods": "16", "nvidia.com/gpu": str(len(gpus))}
+            amounts = {"cpu": "16", "memory": "64Gi", "pods": "16", "nvidia.com/gpu": str(len(gpus))}
             self.api.create_node(
-                {"metadata": {"name": name}, "status": {"capacity": room, "allocatable": room}}
+                {"metadata": {"name": name}, "status": {"capacity": amounts, "allocatable": amounts}}
             )
 
     def sync(self):
@@ -118,6 +118,8 @@ class Kubelet:
             pod.metadata.namespace,
         )
         for mount in pod.spec.containers[0].volume_mounts or ():
+            if volumes[mount.name].empty_dir:
+                continue  # /dev/shm, for which this machine's own does.
             if source := volumes[mount.name].config_map:
                 files = self.api.read_namespaced_config_map(source.name, namespace).data
             else:
@@ -165,4 +167,4 @@ if __name__ == "__main__":
     kubelet = Kubelet()
     while True:
         kubelet.sync()
-        time.sleep(0.3)
+        time.sleep(0.15)

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import secrets
 import subprocess
 import sys
@@ -95,48 +96,43 @@ def test_a_quota_holds_nodes_back_only_until_it_is_raised(namespace, cluster, au
     eventually(lambda: len(cluster.instances()) == 2)
 
 
-@pytest.mark.parametrize(
-    ("spec", "reason"),
-    [
-        (
-            {"nodeSelector": {"zone": "nowhere"}},
-            "did not join in 6 s (Unschedulable: 0/2 nodes are available",
+def test_types_whose_pods_never_start_are_reported_and_another_stands_in(namespace, cluster, autoscale):
+    faults = {
+        "nowhere": (
+            {"nodeSelector": {"zone": "x"}},
+            r"did not join in 6 s \(Unschedulable: 0/2 nodes are available",
         ),
-        ({"containers": [{"image": "missing"}]}, "did not join in 6 s (ImagePullBackOff)"),
-        (
+        "no-image": ({"containers": [{"image": "missing"}]}, r"did not join in 6 s \(ImagePullBackOff\)"),
+        "crash": (
             {"containers": [{"env": [{"name": "ALIQUOT_TLS_CA", "value": "x"}]}]},
-            "ended before it joined (Error",
+            r"before it joined \(Error",
         ),
-        ({"nodeSelecter": {"zone": "a"}}, "nodeSelecter"),
-    ],
-    ids=["unschedulable", "no-image", "crash", "misspelt"],
-)
-def test_a_type_whose_pods_never_start_is_reported_and_another_stands_in(
-    namespace, cluster, autoscale, spec, reason
-):
-    autoscale({"cheap": {**PAIR, "cost": 0.5, "pod": {"spec": spec}}, "pair": PAIR}, start_timeout_s=6)
+        "misspelt": ({"nodeSelecter": {"zone": "a"}}, "nodeSelecter"),
+    }
+    one = {"resources": {"CPU": 1, "GPU": 1}, "max_workers": 1}
+    cheap = {name: {**one, "cost": 0.5, "pod": {"spec": spec}} for name, (spec, _) in faults.items()}
+    autoscale({**cheap, "sound": {**one, "max_workers": 4}}, start_timeout_s=6)
 
-    request_resources(bundles=[{"GPU": 1}])
+    request_resources(bundles=[{"GPU": 1}] * 4)
 
-    (instance,) = eventually(cluster.instances)
-    assert instance.startswith("pair-") and reason in cluster.log.read_text()
-    eventually(lambda: len(namespace.pods()) == 1)
+    eventually(lambda: [instance.partition("-")[0] for instance in cluster.instances()] == ["sound"] * 4)
+    for name, (_, reason) in faults.items():
+        assert re.search(f"Launches of {name} are paused: .*{reason}", cluster.log.read_text())
+    eventually(lambda: len(namespace.pods()) == 4)
 
 
-@pytest.mark.parametrize(
-    "action", ["get secrets", "create pods --subresource=exec", "patch pods", "list pods -n default"]
-)
-def test_the_autoscalers_account_has_no_other_rights(namespace, action):
+def test_the_autoscalers_account_has_no_other_rights(namespace):
     account = f"--as=system:serviceaccount:{namespace.name}:aliquot-autoscaler"
 
-    with pytest.raises(subprocess.CalledProcessError) as refused:
-        namespace.kubectl("auth", "can-i", account, *action.split())
+    for action in ("get secrets", "create pods --subresource=exec", "patch pods", "list pods -n default"):
+        with pytest.raises(subprocess.CalledProcessError) as refused:
+            namespace.kubectl("auth", "can-i", account, *action.split())
 
-    assert refused.value.stdout.strip() == "no"
+        assert refused.value.stdout.strip() == "no", action
 
 
 def test_the_manifests_bring_up_a_cluster_that_scales(namespace):
-    manifest = (MANIFESTS / "head.yaml").read_text().replace("idle_timeout_s: 120", "idle_timeout_s: 2")
+    manifest = (MANIFESTS / "head.yaml").read_text().replace("idle_timeout_s: 120", "idle_timeout_s: 0.5")
     namespace.kubectl(
         "label", "--overwrite", "namespace", namespace.name, "pod-security.kubernetes.io/enforce=restricted"
     )

@@ -12,14 +12,14 @@ LOCAL = {"type": "local"}
 
 
 def test_a_program_gets_gpu_nodes_survives_losing_one_and_gives_them_back(cluster):
-    autoscaler = psutil.Process(cluster.autoscale(LOCAL, {"pair": PAIR}, idle_timeout_s=1).pid)
+    autoscaler = psutil.Process(cluster.autoscale(LOCAL, {"pair": PAIR}).pid)
 
     grow_survive_and_shrink([sys.executable], lambda: len(autoscaler.children()))
 
 
 @pytest.mark.slow
 def test_a_node_stays_while_it_has_the_only_copy_of_an_object(cluster):
-    cluster.autoscale(LOCAL, {"pair": PAIR}, idle_timeout_s=1)
+    cluster.autoscale(LOCAL, {"pair": PAIR})
     large = aliquot.remote(lambda: bytes(10**7)).remote()
     aliquot.wait([large], fetch_local=False)
     holder = cluster.instances()

@@ -110,6 +110,14 @@ def test_run_spans_a_batch_job_and_uses_only_its_cpus_and_gpus(tmp_path, options
     assert all(gpu != "0" for _, gpu in result["places"])
 
 
+def test_parts_of_gpus_are_refused_across_nodes_and_explained_on_one():
+    several = subprocess.run(["salloc", "-N2", "--gres=shard:1", *RUN], capture_output=True, text=True)
+    one = subprocess.run(["srun", "--gres=shard:1", *RUN], capture_output=True, text=True, check=True)
+
+    assert several.returncode == 1 and "this job has parts of GPUs (--gres=shard)" in several.stderr
+    assert "this job has part of a GPU" in one.stderr and len(json.loads(one.stdout)["places"]) == 1
+
+
 def allocated_gpus(details):
     places = []
     for nodes, first, last in re.findall(r" Nodes=(\S+) .*\(IDX:(\d)-?(\d?)\)", details):

@@ -17,6 +17,7 @@ _KEYS = ("version", "address", "provider", "node_types", "idle_timeout_s", "star
 _TYPE_KEYS = ("resources", "cost", "min_workers", "max_workers", "labels")
 _MISTAKEN = {"cpu": "CPU", "gpu": "GPU", "mem": "memory", "memory": "memory", "nvidia.com/gpu": "GPU"}
 _SIZE = re.compile(r"(\d+(?:\.\d+)?) ?([KMGT])(i?)B?")
+_BYTES = ("memory", "object_store_memory")
 _MAX_GPUS = 1024
 
 
@@ -103,7 +104,7 @@ def _resources(entry: Entry) -> dict[str, int]:
             amount.fail(f"this would be a custom resource. Did you mean {meant!r}?")
         if name == "GPU" and amount.count() > _MAX_GPUS:
             amount.fail(f"a node has at most {_MAX_GPUS} GPUs, not {amount.value}.")
-        units |= _units(name, _in_bytes(amount) if name == "memory" else amount)
+        units |= _units(name, _in_bytes(amount.unquoted()) if name in _BYTES else amount.unquoted())
     if not units:
         entry.fail("give what one node has, such as {CPU: 16, GPU: 1}.")
     return units

@@ -2,17 +2,20 @@
 
 import re
 import sys
-from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterator, Mapping
+from dataclasses import dataclass, replace
 from numbers import Real
 from pathlib import Path
 from typing import Any, NoReturn, TypeVar
 
 from aliquot._spelling import hint
+from aliquot.autoscaler import _foreign
 
 T = TypeVar("T")
 Keys = tuple[Any, ...]
 
+_INTEGER = re.compile(r"[-+]?[0-9][0-9_]{0,30}(?<!_)$")
+_DECIMAL = re.compile(r"[-+]?(\.[0-9]+|[0-9]+\.?[0-9]*)([eE][-+]?[0-9]+)?$")
 _MAX_BYTES = 1 << 20
 _MAX_VALUES = 100_000  # With aliases, a small file can stand for an enormous or endless one.
 
@@ -86,25 +89,33 @@ class Entry:
         )
         return self.texts()
 
+    def unquoted(self) -> "Entry":
+        """For where a number is expected: templates and Kubernetes habits put quotes around one."""
+        text = self.value.strip() if isinstance(self.value, str) else ""
+        if _INTEGER.match(text):
+            return replace(self, value=int(text.replace("_", "")))
+        return replace(self, value=float(text)) if _DECIMAL.match(text) else self
+
     def count(self) -> int:
-        self._expect(
-            self._is_number() and self.value >= 0 and self.value % 1 == 0, "a whole number, 0 or more"
-        )
-        return int(self.value)
+        value = self.unquoted().value
+        self._expect(_is_number(value) and value >= 0 and value % 1 == 0, "a whole number, 0 or more")
+        return int(value)
 
     def positive(self) -> float:
-        self._expect(self._is_number() and self.value > 0, "a number above 0")
-        return float(self.value)
-
-    def _is_number(self) -> bool:
-        is_real = isinstance(self.value, Real) and not isinstance(self.value, bool)
-        return is_real and abs(self.value) <= sys.float_info.max  # Not so NaN, infinity or a vast int.
+        value = self.unquoted().value
+        self._expect(_is_number(value) and value > 0, "a number above 0")
+        return float(value)
 
     def checked(self, check: Callable[[Any], T]) -> T:
         try:
             return check(self.value)
         except (TypeError, ValueError) as error:
             self.fail(str(error))
+
+
+def _is_number(value: Any) -> bool:
+    is_real = isinstance(value, Real) and not isinstance(value, bool)
+    return is_real and abs(value) <= sys.float_info.max  # Not so NaN, infinity or a vast int.
 
 
 def read_yaml(path: Path) -> Entry:
@@ -118,12 +129,7 @@ def read_yaml(path: Path) -> Entry:
     if len(content) > _MAX_BYTES:
         raise ConfigError(f"{path} is larger than 1 MiB, so it is not a cluster config.")
     try:
-        loader = _loader(content)
-        root = loader.get_single_node()
-        if root is None:
-            raise ConfigError(f"{path} is empty. A cluster config has an address, a provider and node_types.")
-        lines = _lines(root, str(path))
-        return Entry(loader.construct_document(root), (), str(path), lines)
+        return _only_config(path, list(_documents(_loader(content), str(path))))
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         raise ConfigError(f"{path}, line {line}: not valid YAML: {error.problem}.") from None
@@ -131,6 +137,24 @@ def read_yaml(path: Path) -> Entry:
         raise ConfigError(f"{path} is not text in UTF-8 or UTF-16: {error.reason}.") from None
     except RecursionError:
         raise ConfigError(f"{path} is nested too deeply to be a cluster config.") from None
+
+
+def _documents(loader: Any, file: str) -> Iterator[Entry]:
+    while loader.check_node():
+        lines = _lines(root := loader.get_node(), file)
+        if (value := loader.construct_document(root)) is not None:
+            yield Entry(value, (), file, lines)
+
+
+def _only_config(path: Path, documents: list[Entry]) -> Entry:
+    for document in documents:
+        if explanation := _foreign.explain(document.value):
+            raise ConfigError(f"{path} {explanation}")
+    if not documents:
+        raise ConfigError(f"{path} is empty. A cluster config has an address, a provider and node_types.")
+    if len(documents) > 1:
+        documents[1].fail("a second YAML document begins here, and a cluster config is only one.")
+    return documents[0]
 
 
 def _loader(content: bytes) -> Any:
@@ -143,12 +167,9 @@ def _loader(content: bytes) -> Any:
             for start, rules in yaml.SafeLoader.yaml_implicit_resolvers.items()
         }
 
-    Loader.add_implicit_resolver(
-        "!integer", re.compile(r"[-+]?[0-9][0-9_]{0,30}(?<!_)$"), list("-+0123456789")
-    )
+    Loader.add_implicit_resolver("!integer", _INTEGER, list("-+0123456789"))
     Loader.add_constructor("!integer", lambda loader, node: int(node.value.replace("_", "")))
-    decimal = re.compile(r"[-+]?(\.[0-9]+|[0-9]+\.?[0-9]*)([eE][-+]?[0-9]+)?$")
-    Loader.add_implicit_resolver("tag:yaml.org,2002:float", decimal, list("-+.0123456789"))
+    Loader.add_implicit_resolver("tag:yaml.org,2002:float", _DECIMAL, list("-+.0123456789"))
     return Loader(content)
 
 

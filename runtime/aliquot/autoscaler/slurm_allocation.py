@@ -6,6 +6,7 @@ import re
 import signal
 import socket
 import subprocess
+import sys
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -27,6 +28,12 @@ def span_allocation() -> Iterator[dict[str, str]]:
     Yield nothing where there is nothing to span. Each agent takes the CPUs and GPUs that Slurm gives it.
     """
     if not _has_other_nodes(os.environ):
+        if kind := _gpu_sharing(os.environ):
+            print(
+                f"Warning: this job has part of a GPU (--gres={kind}), and other jobs may use the rest. "
+                "num_gpus=1 means all of this job's part.",
+                file=sys.stderr,
+            )
         yield {}
         return
     here = os.environ.get("SLURMD_NODENAME")  # Unset on a login node, where salloc's shell may run.
@@ -57,6 +64,13 @@ def _has_other_nodes(environ: Mapping[str, str]) -> bool:
     return int(environ.get("SLURM_JOB_NUM_NODES", 1)) > 1 or "SLURMD_NODENAME" not in environ
 
 
+def _gpu_sharing(environ: Mapping[str, str]) -> str | None:
+    """How Slurm shares this job's GPU with other jobs, if it does."""
+    if "SLURM_SHARDS_ON_NODE" in environ:
+        return "shard"
+    return "mps" if {"SLURM_JOB_ID", "CUDA_MPS_ACTIVE_THREAD_PERCENTAGE"} <= environ.keys() else None
+
+
 def _allocated_nodes() -> dict[str, str]:
     """Each node's name and network address."""
     table = slurm("sinfo", "-ahN", f"--nodes={os.environ['SLURM_JOB_NODELIST']}", "--format=%N %o")
@@ -65,6 +79,12 @@ def _allocated_nodes() -> dict[str, str]:
 
 def _allocated_gpus() -> dict[str, int]:
     details = slurm("scontrol", "--details", "show", "job", os.environ["SLURM_JOB_ID"])
+    if shared := re.search(r"^ +Nodes=.* GRES=(?:\S*,)?(shard|mps)\b", details, re.MULTILINE):
+        raise SystemExit(
+            f"Error: this job has parts of GPUs (--gres={shared[1]}), and aliquot spans only whole ones. "
+            "Ask for --gres=gpu:N, and divide them with num_gpus=0.5. Or use `srun aliquot run`, which "
+            "starts one runtime for each task."
+        )
     return {
         node: sum(map(int, re.findall(r"(?:^|,)gpu:(?:[^:,(]+:)?(\d+)\(", gres)))
         for nodes, gres in re.findall(r"^ +Nodes=(\S+) .*GRES=(\S*)", details, re.MULTILINE)

@@ -16,6 +16,7 @@ from aliquot.autoscaler._loop import Autoscaler, log
 from aliquot.autoscaler._providers import ProviderError
 
 _TICK_SECONDS = 1.0
+_SHORTEST_TICK_SECONDS = 0.1
 
 
 @click.command()
@@ -52,11 +53,12 @@ def _run(config: Config) -> None:
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, lambda *_: stop.set())
     log.info("Scaling the cluster at %s.", config.address)
+    tick = min(max(config.idle_timeout_s / 4, _SHORTEST_TICK_SECONDS), _TICK_SECONDS)
     head_is_lost = False
     try:
         while not stop.is_set():
             autoscaler.tick()
-            stop.wait(_TICK_SECONDS)
+            stop.wait(tick)
     except aliquot.exceptions.RaySystemError as error:
         head_is_lost = True
         raise click.ClickException(f"The head at {config.address} is gone: {error}") from None

@@ -15,6 +15,8 @@ CLUSTER_LABEL = "aliquot/cluster"
 
 _OWN_NAMESPACE = Path("/var/run/secrets/kubernetes.io/serviceaccount/namespace")
 _REQUEST_TIMEOUT_S = 20
+# When a container runs out of memory, Kubernetes kills all of it. So the agent must act well before.
+_MEMORY_THRESHOLD = {"name": "ALIQUOT_MEMORY_THRESHOLD", "value": "0.9"}
 
 Json = dict[str, Any]
 
@@ -50,7 +52,9 @@ class KubernetesProvider(Provider):
         for ours in (spec.get("restartPolicy"), agent.get("command"), agent.get("args")):
             if ours.value is not None:
                 ours.fail("the autoscaler sets this itself. Remove it; provider.command names the program.")
-        agent.get("env", []).elements()
+        for listed in (agent.get("env", []), agent.get("volumeMounts", []), spec.get("volumes", [])):
+            for element in listed.elements():
+                element.mapping()
         for kind in ("requests", "limits"):
             agent.get("resources", {}).get(kind, {}).entries()
         return {"pod": _without_nulls(pod.value)}
@@ -75,6 +79,7 @@ class KubernetesProvider(Provider):
         spec.setdefault("automountServiceAccountToken", False)
         spec["containers"] = spec.get("containers") or [{}]
         self._make_agent(spec["containers"][0], instance_id, node_type)
+        _add_shared_memory(spec)
         return pod
 
     def _make_agent(self, container: Json, instance_id: str, node_type: NodeType) -> None:
@@ -85,7 +90,10 @@ class KubernetesProvider(Provider):
         arguments = self.agent_arguments(instance_id, node_type)
         container["args"] = [*(text.replace("$", "$$") for text in arguments), "--host=$(POD_IP)"]
         token = {"secretKeyRef": {"name": self.options["token_secret"], "key": "token"}}
-        container.setdefault("env", []).extend(
+        variables = container.setdefault("env", [])
+        if all(variable.get("name") != _MEMORY_THRESHOLD["name"] for variable in variables):
+            variables.append(dict(_MEMORY_THRESHOLD))
+        variables.extend(
             [
                 {"name": "POD_IP", "valueFrom": {"fieldRef": {"fieldPath": "status.podIP"}}},
                 {"name": "ALIQUOT_TOKEN", "valueFrom": token},
@@ -129,6 +137,15 @@ def _connect(context: str | None) -> tuple[Any, str]:
         raise ProviderError(f"No Kubernetes cluster is set up here: {error} Set KUBECONFIG.") from None
     chosen = next((entry for entry in contexts if entry["name"] == context), current)
     return api, chosen["context"].get("namespace", "default")
+
+
+def _add_shared_memory(spec: Json) -> None:
+    """A pod's own /dev/shm is 64 MB, which is too little for NCCL and for PyTorch's DataLoader."""
+    agent = spec["containers"][0]
+    mounted = {str(mount.get("mountPath")).rstrip("/") for mount in agent.get("volumeMounts", ())}
+    if "/dev/shm" not in mounted and not spec.get("hostIPC"):
+        agent.setdefault("volumeMounts", []).append({"name": "aliquot-shm", "mountPath": "/dev/shm"})
+        spec.setdefault("volumes", []).append({"name": "aliquot-shm", "emptyDir": {"medium": "Memory"}})
 
 
 def _add_resources(resources: Json, node_type: NodeType) -> None:

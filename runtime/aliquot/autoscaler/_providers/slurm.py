@@ -5,6 +5,7 @@ import os
 import shlex
 import shutil
 import subprocess
+import time
 from collections.abc import Mapping
 from typing import Any
 
@@ -19,6 +20,8 @@ _ENDED = {
 _OUR_OPTIONS = ("--job-name", "--nodes", "--array", "--wrap", "--wait", "--test-only", "--clusters")
 _FILTERS = ("SQUEUE_", "SCANCEL_", "SINFO_")
 _COMMAND_TIMEOUT_S = 60
+# A loop of squeue can overload Slurm's controller. The head sees nodes come and go, so little waits for it.
+_SHORTEST_POLL_S, _LONGEST_POLL_S = 2, 60
 
 
 class SlurmProvider(Provider):
@@ -30,6 +33,9 @@ class SlurmProvider(Provider):
         if not shutil.which("sbatch"):
             raise ProviderError("sbatch is not on PATH. Run the autoscaler where you can submit Slurm jobs.")
         self._jobs: dict[str, str] = {}
+        self._listed: dict[str, Instance] = {}
+        self._trouble: str | None = None
+        self._polled_at, self._poll_s = -math.inf, 0
 
     @classmethod
     def read_options(cls, section: Entry) -> dict[str, Any]:
@@ -59,9 +65,30 @@ class SlurmProvider(Provider):
             "sbatch", "--parsable", f"--job-name={self.cluster}-{instance_id}", *options, input=script
         )
         self._jobs[instance_id] = answer.strip().partition(";")[0]
+        self._listed[instance_id] = Instance(
+            instance_id, detail=f"job {self._jobs[instance_id]} is submitted"
+        )
+        self._poll_s = _SHORTEST_POLL_S
 
     def instances(self) -> list[Instance]:
-        instances = []
+        if time.monotonic() - self._polled_at >= self._poll_s:
+            self._poll()
+        if self._trouble:
+            raise ProviderError(self._trouble)
+        return list(self._listed.values())
+
+    def _poll(self) -> None:
+        """Wait twice as long before the next time, unless something has changed."""
+        before = self._listed
+        try:
+            self._listed, self._trouble = self._read_queue(), None
+        except ProviderError as error:
+            self._trouble = str(error)
+        longer = min(2 * self._poll_s, _LONGEST_POLL_S) if self._listed == before else 0
+        self._polled_at, self._poll_s = time.monotonic(), max(longer, _SHORTEST_POLL_S)
+
+    def _read_queue(self) -> dict[str, Instance]:
+        instances = {}
         table = slurm("squeue", "--me", "--all", "--noheader", "--states=all", "--format=%i|%T|%r|%j")
         for job, state, reason, name in (
             row.split("|", 3) for row in table.splitlines() if row.count("|") >= 3
@@ -71,13 +98,14 @@ class SlurmProvider(Provider):
             if instance_id and not cluster and (state not in _ENDED or instance_id in self._jobs):
                 self._jobs[instance_id] = job
                 detail = f"job {job} is {state}" + ("" if reason == "None" else f", {reason}")
-                instances.append(Instance(instance_id, state in _ENDED, detail))
+                instances[instance_id] = Instance(instance_id, state in _ENDED, detail)
         return instances
 
     def terminate(self, instance_id: str) -> None:
         if job := self._jobs.get(instance_id):
             slurm("scancel", "--quiet", job)
             del self._jobs[instance_id]
+            self._poll_s = _SHORTEST_POLL_S
 
 
 def _job_options(node_type: NodeType, given: list[str]) -> list[str]:

@@ -1,4 +1,5 @@
 import codecs
+import re
 
 import pytest
 
@@ -54,8 +55,10 @@ def test_a_config_gives_its_node_types_in_ledger_units(load):
         CONFIG.replace("64GiB", "64Gi"),
         CONFIG.replace("CPU: 16", "CPU: 016"),
         CONFIG.replace("    cost: 2.5\n", "    <<: {cost: 2.5, max_workers: 1}\n"),
+        re.sub(r": ([\d.]+)\n", r': "\1"\n', "version: 1\n" + CONFIG.replace("64GiB", str(64 * 2**30))),
+        CONFIG + "---\n",
     ],
-    ids=["crlf", "bom", "utf-16", "header", "exponent", "suffix", "leading-zero", "merge"],
+    ids=["crlf", "bom", "utf-16", "header", "exponent", "suffix", "leading-zero", "merge", "quoted", "end"],
 )
 def test_a_file_as_people_save_it_reads_like_a_clean_one(load, content):
     assert load(content) == load(CONFIG)
@@ -78,6 +81,9 @@ def test_a_file_as_people_save_it_reads_like_a_clean_one(load, content):
         ("GPU: 4", "TPU: -1", "line 8: node_types.gpu.resources.TPU: "),
         ("64GiB", "lots", "line 9: node_types.gpu.resources.memory: expected bytes or a size"),
         ("2.5", "2,5", "line 10: node_types.gpu.cost: expected a number above 0, not '2,5'"),
+        ("2.5", "'nan'", "line 10: node_types.gpu.cost: expected a number above 0, not 'nan'"),
+        ("GPU: 4", "GPU: '0.5'", "line 8: node_types.gpu.resources.GPU: expected a whole number"),
+        ("node_types", "---\nnode_types", "line 5: a second YAML document begins here"),
         ("cost: 2.5", "min_workers: 9", "line 10: node_types.gpu.min_workers: 9 is more than max_workers"),
         ("cost: 2.5", "max_workers: 1", "line 11: node_types.gpu.max_workers: this key is also on line 10"),
         ("    max_workers: 8\n", "", "line 5: node_types.gpu.max_workers: a whole number"),
@@ -104,3 +110,42 @@ def test_a_mistake_is_reported_with_its_key_and_line(load, right, wrong, message
 def test_a_file_that_is_no_config_is_refused(load, content, message):
     with pytest.raises(ConfigError, match=message):
         load(content)
+
+
+WORKERS = "workerGroupSpecs: [{maxReplicas: 4, template: {spec: {containers: [{image: ray}]}}}]"
+
+
+@pytest.mark.parametrize(
+    ("content", "kind", "keys"),
+    [
+        (
+            "cluster_name: a\nidle_timeout_minutes: 5\navailable_node_types: {ray.gpu: {max_workers: 2}}",
+            "a file for Ray's cluster launcher",
+            ["available_node_types", "available_node_types.*.max_workers", "idle_timeout_minutes"],
+        ),
+        (
+            "kind: ConfigMap\n---\napiVersion: ray.io/v1\nkind: RayCluster\nspec: {headGroupSpec: {}}",
+            "a KubeRay RayCluster manifest",
+            ["headGroupSpec"],
+        ),
+        (
+            f"apiVersion: ray.io/v1\nkind: RayJob\nspec:\n  rayClusterSpec:\n    {WORKERS}",
+            "a KubeRay RayJob manifest",
+            [
+                f"workerGroupSpecs{rest}"
+                for rest in ("", ".*.maxReplicas", ".*.template", ".*.template.spec.containers.*.image")
+            ],
+        ),
+        (
+            "head: {}\nworker: {minReplicas: 1}",
+            "the values of KubeRay's",
+            ["head", "worker", "worker.minReplicas"],
+        ),
+    ],
+    ids=["launcher", "cluster", "job", "chart"],
+)
+def test_one_of_rays_files_is_named_with_what_its_keys_are_called_here(load, content, kind, keys):
+    with pytest.raises(ConfigError, match=f"cluster.yaml is {kind}") as raised:
+        load(content)
+
+    assert re.findall(r"(\S+) -> \S", str(raised.value)) == keys
