@@ -18,6 +18,7 @@ from aliquot import __version__
 from aliquot._core import FrameError
 from aliquot._node.agent.inspector import Inspector
 from aliquot._node.agent.peer import Peer
+from aliquot._node.agent.printing import Printing
 from aliquot._node.agent.workers import Workers
 from aliquot._node.machine.exits import watch_exit
 from aliquot._node.machine.resources import Offer
@@ -28,8 +29,6 @@ from aliquot._wire.payloads import failure
 from aliquot._wire.specs import Identity
 from aliquot.exceptions import ObjectLostError
 
-MOST_UNSENT_OUTPUT = 8 << 20  # Past this, workers' prints wait for the driver to read.
-MOST_KEPT_OUTPUT = 128 << 20  # Workers on other nodes do not wait, so past this their prints are dropped.
 ACCEPT_PAUSE_SECONDS = 0.1
 
 
@@ -55,23 +54,28 @@ class Agent:
             self.spec.id, offer.store_bytes, spill_directory, self._fetch, self.clients, uplink
         )
         self.store = self.store_service.store
-        self.workers = Workers(self)
+        self.workers = Workers(
+            offer, self.store_service, self.report, self.add_client, self.complete, self.spawn
+        )
+        self._printing = Printing(self.workers.hold_output)
+        inspector = Inspector(
+            self.inventory, self.workers.running, self.workers.supervisor, self.store.stats, self.report
+        )
         self._loop = asyncio.get_running_loop()
         self._tasks: set[asyncio.Task[None]] = set()
-        self._slow_readers: set[Peer] = set()
-        self._overrun: set[Peer] = set()
         self._listener, self.address = local.listen(role)
         self.from_controller: dict[type, Callable[[Any], object]] = {
-            messages.AddJob: self.workers.add_job,
-            messages.DropJob: self.workers.drop_job,
+            messages.AddJob: self.workers.jobs.add,
+            messages.DropJob: self.workers.jobs.drop,
             messages.StartWorker: self.workers.start,
             messages.KillWorker: self.workers.kill,
             **self.store_service.from_controller,
-            messages.Inquiry: Inspector(self).on_inquiry,
+            messages.Inquiry: lambda inquiry: self.spawn(inspector.answer(inquiry)),
             messages.Dismiss: lambda message: self.finished.set(),
         }
         self._from_clients: dict[type, Callable[[int, Any], None]] = {
             messages.Connect: self._on_connect,
+            messages.OutputBacklog: self._printing.on_backlog,
             messages.Prefetch: self._on_prefetch,
             **self.store_service.from_clients,
         }
@@ -105,17 +109,12 @@ class Agent:
         if (peer := self.clients.get(client)) is None:
             return
         if kind is messages.Welcome:
+            self._printing.add_driver(client, message.identity.job, peer)
             self._welcome(peer, message.identity)
-        elif kind is messages.Output and peer.unsent > MOST_KEPT_OUTPUT:
-            if peer not in self._overrun:
-                self._overrun.add(peer)
-                peer.send(
-                    messages.Output("", 2, ("aliquot: some of the workers' prints were dropped, unread.",))
-                )
+        elif kind is messages.Output:
+            self._printing.send(client, message)
         else:
             _send_if_it_fits(peer, message)
-        if kind is messages.Output and peer.unsent > MOST_UNSENT_OUTPUT:
-            self.wait_for_reader(peer)
 
     def complete(self, identity: Identity) -> Identity:
         as_given = str if self.inventory.from_list else int
@@ -143,6 +142,7 @@ class Agent:
                 os.close(exited)
             del self.clients[id]
             self.store_service.forget_client(id)
+            self._printing.forget(id)
             self.report(messages.DriverLeft(id))
             if on_left is not None:
                 on_left()
@@ -183,6 +183,10 @@ class Agent:
             self._loop.add_reader(self._listener.fileno(), self._accept)
 
     def _on_greeting(self, id: int, peer: Peer, message: Any) -> None:
+        if type(message) is messages.KeepSnapshot:
+            check_form(message)
+            self.spawn(self._keep_snapshot(peer, message, peer.take_descriptor()))
+            return
         if type(message) is not messages.Join:
             raise FrameError("A driver must begin with Join.")
         if message.version != __version__:
@@ -196,6 +200,16 @@ class Agent:
         environ = {name: value for name, value in message.job.environ.items() if name != "ALIQUOT_TOKEN"}
         job = message.job._replace(origin=self.spec.address, environ=environ) if self.remote else message.job
         self.uplink(id, message._replace(job=job))
+
+    async def _keep_snapshot(self, peer: Peer, message: messages.KeepSnapshot, fd: int) -> None:
+        try:
+            archive = os.fdopen(fd, "rb") if message.has_archive else None
+            await self.workers.setups.archives.keep(message.job, message.uri, archive)
+        except (RayError, OSError, ValueError) as error:
+            peer.send(messages.Answer(0, f"The program's files could not be handed to the cluster: {error}"))
+        else:
+            self.workers.jobs.on_snapshot(message.job, message.uri)
+            peer.send(messages.Answer(0, None))
 
     def _welcome(self, peer: Peer, identity: Identity) -> None:
         try:
@@ -244,16 +258,14 @@ class Agent:
             raise ObjectLostError("The object is no longer in the store.")
         await self.remote.fetch(blob)
 
-    def wait_for_reader(self, peer: Peer) -> None:
-        def resume() -> None:
-            peer.on_drained = None
-            self._slow_readers.discard(peer)
-            self._overrun.discard(peer)
-            if not self._slow_readers:
-                self.workers.supervisor.resume_output()
+    def wait_for_reader(self, uplink: Peer) -> None:
+        """Pause every worker's output until the connection to the head has caught up."""
 
-        self._slow_readers.add(peer)
-        peer.on_drained = resume
+        def resume() -> None:
+            uplink.on_drained = None
+            self.workers.supervisor.resume_output()
+
+        uplink.on_drained = resume
         self.workers.supervisor.pause_output()
 
 

@@ -5,34 +5,31 @@ from __future__ import annotations
 import asyncio
 import heapq
 import time
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
-from aliquot._core import Board
-from aliquot._node.machine.devices import DeviceMonitor
+from aliquot._node.agent.workers import LocalWorker
+from aliquot._node.machine.devices import DeviceMonitor, Inventory
+from aliquot._node.processes.supervisor import Supervisor
 from aliquot._wire import messages, queries
 from aliquot._wire.calls import CallRecord
 
-if TYPE_CHECKING:
-    from aliquot._node.agent.agent import Agent
-
-
-def final_history(board: Board) -> tuple[tuple[Any, ...], ...]:
-    """A dead worker's recorded calls. Those that it left unfinished have failed just now."""
-    now = time.time()
-    return tuple(call if call[4] else (*call[:4], now, True) for call in board.history() if call[2])
-
 
 class Inspector:
-    def __init__(self, agent: Agent) -> None:
-        self._agent = agent
-        self._monitor = DeviceMonitor(agent.inventory)
+    def __init__(
+        self,
+        inventory: Inventory,
+        workers: Mapping[int, LocalWorker],
+        supervisor: Supervisor,
+        store_stats: Callable[[], object],
+        report: Callable[[messages.Finding], None],
+    ) -> None:
+        self._inventory, self._workers, self._supervisor = inventory, workers, supervisor
+        self._store_stats, self._report = store_stats, report
+        self._monitor = DeviceMonitor(inventory)
         self._sampling: asyncio.Future[list[dict[str, Any] | None]] | None = None
 
-    def on_inquiry(self, inquiry: messages.Inquiry) -> None:
-        self._agent.spawn(self._answer(inquiry))
-
-    async def _answer(self, inquiry: messages.Inquiry) -> None:
+    async def answer(self, inquiry: messages.Inquiry) -> None:
         value: object = None
         match inquiry.question:
             case queries.RunningCalls(workers):
@@ -41,7 +38,7 @@ class Inspector:
                 value = await self._recent(most)
             case queries.NodeLoad():
                 value = await self._load()
-        self._agent.report(messages.Finding(inquiry.asker, inquiry.reply, value))
+        self._report(messages.Finding(inquiry.asker, inquiry.reply, value))
 
     async def _running(self, workers: Sequence[int]) -> dict[int, list[tuple[int, str, float]]]:
         """For each worker, the id, name and age of the calls that it is in, oldest first."""
@@ -54,7 +51,7 @@ class Inspector:
     async def _recent(self, most: int) -> list[tuple[int, Any]]:
         """(worker, call) for the running calls and the newest finished ones."""
         newest: list[tuple[int, Any]] = []
-        for id in list(self._agent.workers.running):
+        for id in list(self._workers):
             newest += [(id, call) for call in await self._history(id) if call[2]]
             if len(newest) > 2 * most:
                 newest = heapq.nlargest(most, newest, key=_recency)
@@ -63,16 +60,16 @@ class Inspector:
     async def _load(self) -> dict[str, Any]:
         gpus = await self._sample()
         owners = self._owners({pid for gpu in gpus if gpu for pid in gpu["processes"]})
-        return {"store": self._agent.store.stats(), "gpus": gpus, "owners": owners}
+        return {"store": self._store_stats(), "gpus": gpus, "owners": owners}
 
     async def _history(self, worker: int) -> Sequence[Any]:
         await asyncio.sleep(0)  # A full board takes a millisecond to read, and there may be thousands.
-        found = self._agent.workers.running.get(worker)
+        found = self._workers.get(worker)
         return found.board.history() if found else ()
 
     async def _sample(self) -> list[dict[str, Any] | None]:
         """NVML can stall, so it gets a thread; one at a time, however many are watching."""
-        if not any(device.uuid for device in self._agent.inventory.devices):
+        if not any(device.uuid for device in self._inventory.devices):
             return self._monitor.sample()
         if self._sampling is None or self._sampling.done():
             self._sampling = asyncio.ensure_future(asyncio.to_thread(self._monitor.sample))
@@ -80,11 +77,10 @@ class Inspector:
 
     def _owners(self, pids: set[int]) -> dict[int, int]:
         """The worker to whose process tree each pid belongs, if any."""
-        workers = self._agent.workers
-        owners = {pid: id for id in workers.running if (pid := workers.supervisor.pid(id)) and pid in pids}
-        for id in workers.running:
+        owners = {pid: id for id in self._workers if (pid := self._supervisor.pid(id)) and pid in pids}
+        for id in self._workers:
             if len(owners) < len(pids):
-                owners |= dict.fromkeys(pids.intersection(workers.supervisor.tree_pids(id)), id)
+                owners |= dict.fromkeys(pids.intersection(self._supervisor.tree_pids(id)), id)
         return owners
 
 

@@ -36,6 +36,10 @@ class Peer:
             self._flush_due = True
             self._loop.call_soon(self.flush)
 
+    def take_descriptor(self) -> int:
+        """The one that came with the message being handled, or -1 if this process had no room for it."""
+        return self._channel.take_descriptor()
+
     def flush(self) -> None:
         self._flush_due = False
         if self.closed:

@@ -8,136 +8,91 @@ import os
 import resource
 import signal
 import socket
-from collections.abc import Mapping
+import time
+from collections.abc import Callable, Coroutine, Mapping
 from contextlib import ExitStack
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
 
-from aliquot._core import BOARD_SIZE, Board, decode_message, encode_message, memfd_create
-from aliquot._node.agent.inspector import final_history
+from aliquot._core import BOARD_SIZE, Board, encode_message, memfd_create
+from aliquot._node.agent.jobs import Jobs, LocalJob, Waiter
 from aliquot._node.agent.peer import Peer
+from aliquot._node.code.setups import Setup, Setups
 from aliquot._node.forking.channel import close_all
-from aliquot._node.forking.environment import WORKER_ENTRY, inherited_from, launch_for
+from aliquot._node.forking.environment import WORKER_ENTRY
 from aliquot._node.machine.devices import device_environment
 from aliquot._node.machine.memory_watch import MemoryWatch
-from aliquot._node.processes.supervisor import Exit, Launch, Supervisor
-from aliquot._runtime_env import DEVICE_VARIABLES, chooses_own_devices, variables
+from aliquot._node.machine.resources import Offer
+from aliquot._node.processes.supervisor import Exit, Supervisor
+from aliquot._node.store.service import StoreService
+from aliquot._runtime_env import DEVICE_VARIABLES, chooses_own_devices
 from aliquot._wire import messages
-from aliquot._wire.specs import Identity, JobSpec
-from aliquot.exceptions import RuntimeEnvSetupError
-
-if TYPE_CHECKING:
-    from aliquot._node.agent.agent import Agent
-    from aliquot._node.code.shipping import CodeCopies
+from aliquot._wire.payloads import failure
+from aliquot._wire.specs import Identity
 
 _KEPT_DESCRIPTORS = 32  # No new worker gets these, so that callers can still reach the present ones.
 
 
 @dataclass
-class LocalJob:
-    spec: JobSpec
-    public_id: int
-    launches: dict[bytes, tuple[Launch, Mapping[str, Any]]] = field(default_factory=dict)
-
-
-@dataclass
 class LocalWorker:
+    job: LocalJob
     peer: Peer
     board: Board
     unspawned: list[int]  # Its descriptors, until it is forked.
+    setup: Setup | None = None
     lease: int = 0
     kill_timer: asyncio.TimerHandle | None = None
 
 
 class Workers:
-    def __init__(self, agent: Agent) -> None:
-        self._agent = agent
+    def __init__(
+        self,
+        offer: Offer,
+        store: StoreService,
+        report: Callable[[Any], None],
+        add_client: Callable[[int, int], Peer],
+        complete: Callable[[Identity], Identity],
+        spawn: Callable[[Coroutine[Any, Any, None]], None],
+    ) -> None:
+        self._inventory, self._store, self._report = offer.inventory, store, report
+        self._add_client, self._complete = add_client, complete
         self.supervisor = Supervisor(WORKER_ENTRY, self._on_output, self._on_exit)
+        self.setups = Setups(offer.spec, self.supervisor, self._venvs_in_use)
+        self.jobs = Jobs(offer.spec, self.supervisor, self.setups, spawn)
         self.running: dict[int, LocalWorker] = {}
-        self.code: CodeCopies | None = None
         self._newest = 0  # Workers start in the order of their ids.
         self._news = asyncio.Event()
-        self._jobs: dict[int, LocalJob] = {}
-        self._memory = MemoryWatch(
-            lambda used, limit: agent.report(messages.MemoryShort(used, limit)), os.environ
-        )
-
-    def add_job(self, message: messages.AddJob) -> None:
-        job = self._jobs[message.job] = LocalJob(message.spec, message.public_id)
-        if not self._agent.spec.guest and not self._needs_code(job, job.spec.runtime_env):
-            self.supervisor.warm(self._launch(job, job.spec.runtime_env)[0])
-
-    def drop_job(self, message: messages.DropJob) -> None:
-        gone = self._jobs.pop(message.job)
-        if self.code is not None and all(job.public_id != gone.public_id for job in self._jobs.values()):
-            self._agent.spawn(self.code.discard(gone.public_id))
-        dropped = {launch for launch, _ in gone.launches.values()}
-        in_use = {launch for job in self._jobs.values() for launch, _ in job.launches.values()}
-        for launch in dropped - in_use:
-            self.supervisor.retire(launch)
+        self._memory = MemoryWatch(lambda used, limit: report(messages.MemoryShort(used, limit)), os.environ)
 
     def start(self, message: messages.StartWorker) -> None:
-        id, job = message.worker, self._jobs[message.job]
+        id, job = message.worker, self.jobs[message.job]
         self._newest = id
         self._news.set()
         try:
             ours, board, theirs = self._connections()
         except OSError as error:
             reason = f"the agent could not open its connections: {error.strerror}. Raise `ulimit -n`."
-            self._agent.report(messages.WorkerExited(id, 0, None, None, "", reason, 0, b"", ()))
+            self._report(messages.WorkerExited(id, 0, None, None, "", reason, 0, b"", ()))
             return
-        self.running[id] = LocalWorker(self._agent.add_client(id, ours), board, theirs)
-        if self._needs_code(job, message.runtime_env):
-            self._agent.spawn(self._spawn_with_code(job, message))
-        else:
-            self._spawn(job, message)
+        self.running[id] = LocalWorker(job, self._add_client(id, ours), board, theirs)
+        waiter = Waiter(partial(self._say, id), partial(self._spawn, message), partial(self._fail_setup, id))
+        self.jobs.set_up(job, message.runtime_env, waiter)
 
     async def heard_of(self, worker: int) -> None:
         while self._newest < worker:
             self._news.clear()
             await self._news.wait()
 
-    def _needs_code(self, job: LocalJob, encoded: bytes) -> bool:
-        return job.spec.origin != self._agent.spec.address and encoded not in job.launches
-
-    async def _spawn_with_code(self, job: LocalJob, message: messages.StartWorker) -> None:
-        assert self.code is not None
-        if message.worker not in self.running:
+    def hold_output(self, job_id: int, held: bool) -> None:
+        """Make a job's workers wait when they next print, or let them go on."""
+        job = self.jobs.get(job_id)
+        if job is None or job.output_held == held:
             return
-        try:
-            spec, runtime_env = await self.code.localise(
-                job.public_id,
-                job.spec,
-                decode_message(message.runtime_env),
-                lambda text: self._on_output(message.worker, 0, 2, [f"aliquot: {text}"]),
-            )
-        except RuntimeEnvSetupError as error:
-            self._abandon(message.worker, Exit(0, None, None, "", str(error)))
-            return
-        job.launches.setdefault(message.runtime_env, (launch_for(spec, runtime_env), runtime_env))
-        if message.worker in self.running:
-            self._spawn(job, message)
-
-    def _abandon(self, id: int, exit: Exit) -> None:
-        if (worker := self.running.get(id)) and worker.unspawned:
-            close_all(worker.unspawned)
-            self._on_exit(id, exit)
-
-    def _spawn(self, job: LocalJob, message: messages.StartWorker) -> None:
-        id, worker = message.worker, self.running[message.worker]
-        theirs, worker.unspawned = worker.unspawned, []
-        launch, runtime_env = self._launch(job, message.runtime_env)
-        asked = variables(runtime_env, inherited_from(job.spec))
-        keeps_list = _keeps_device_list({**job.spec.environ, **asked}, asked, message.visible_gpus)
-        visible = tuple(range(len(self._agent.inventory.devices))) if keeps_list else message.visible_gpus
-        identity = self._agent.complete(
-            Identity(id, id, job.public_id, job.spec.namespace, message.runtime_env, visible_gpus=visible)
-        )
-        env = {**self._variables(job, message, keeps_list), **asked}
-        cwd = job.spec.cwd if os.path.isdir(job.spec.cwd) else None
-        payload = encode_message((identity, message.is_actor, runtime_env))  # With this node's paths.
-        self.supervisor.spawn(id, launch, env, cwd, payload, theirs)
-        self._memory.start()
+        job.output_held = held
+        for id, worker in self.running.items():
+            if worker.job is job:
+                self.supervisor.hold_output(id, held)
 
     def kill(self, message: messages.KillWorker) -> None:
         self._abandon(message.worker, Exit(0, None, int(signal.SIGKILL), "", None))
@@ -156,19 +111,55 @@ class Workers:
 
     def close_lease(self, id: int, lease: int) -> None:
         if (worker := self.running.get(id)) and (started := worker.board.close_lease(lease)) >= 0:
-            self._agent.report(messages.LeaseClosed(id, lease, started))
+            self._report(messages.LeaseClosed(id, lease, started))
 
     async def close(self) -> None:
         self._memory.stop()
+        await self.jobs.stop_preparing()
         await self.supervisor.close()
-        if self.code is not None:
-            self.code.close()
+        self.setups.close()
+
+    def _say(self, id: int, lines: list[str]) -> bool:
+        if id in self.running:
+            self._report(messages.Printed(id, 0, 2, tuple(lines)))
+        return id in self.running
+
+    def _fail_setup(self, id: int, reason: str) -> None:
+        if worker := self.running.get(id):  # It ends as one would whose own setup hook had failed.
+            worker.peer.on_message(messages.Ending(failure("RuntimeEnvSetupError", reason)))
+            self._abandon(id, Exit(0, 1, None, "", None))
+
+    def _abandon(self, id: int, exit: Exit) -> None:
+        if (worker := self.running.get(id)) and worker.unspawned:
+            close_all(worker.unspawned)
+            self._on_exit(id, exit)
+
+    def _spawn(self, message: messages.StartWorker, setup: Setup) -> None:
+        id, worker = message.worker, self.running.get(message.worker)
+        if worker is None:  # It was killed while it waited.
+            return
+        job, asked = worker.job, setup.variables
+        theirs, worker.unspawned, worker.setup = worker.unspawned, [], setup
+        keeps_list = _keeps_device_list({**job.spec.environ, **asked}, asked, message.visible_gpus)
+        visible = tuple(range(len(self._inventory.devices))) if keeps_list else message.visible_gpus
+        identity = self._complete(
+            Identity(id, id, job.public_id, job.spec.namespace, message.runtime_env, visible_gpus=visible)
+        )
+        env = {**self._variables(job, message, keeps_list), "RAY_ADDRESS": identity.address, **asked}
+        cwd = job.spec.cwd if os.path.isdir(job.spec.cwd) else None
+        payload = encode_message((identity, message.is_actor, setup.env))
+        self.supervisor.spawn(id, setup.launch, env, cwd, payload, theirs)
+        self._memory.start()
+
+    def _venvs_in_use(self) -> set[object]:
+        setups = (*self.jobs.own_setups(), *(worker.setup for worker in self.running.values()))
+        return {setup.venv for setup in setups if setup}
 
     def _connections(self) -> tuple[int, Board, list[int]]:
         """Our end of the worker's socket, its board, and the descriptors that it gets."""
         with ExitStack() as undo:
             ours, theirs = map(undo.enter_context, socket.socketpair())
-            arena = os.dup(self._agent.store.fd)
+            arena = os.dup(self._store.store.fd)
             undo.callback(os.close, arena)
             memory = memfd_create("aliquot-board")
             undo.callback(os.close, memory)
@@ -180,16 +171,10 @@ class Workers:
             undo.pop_all()
         return ours.detach(), board, [theirs.detach(), arena, memory]
 
-    def _launch(self, job: LocalJob, encoded: bytes) -> tuple[Launch, Mapping[str, Any]]:
-        if encoded not in job.launches:
-            runtime_env = decode_message(encoded)
-            job.launches[encoded] = launch_for(job.spec, runtime_env), runtime_env
-        return job.launches[encoded]
-
     def _variables(
         self, job: LocalJob, message: messages.StartWorker, keeps_list: bool
     ) -> dict[str, str | None]:
-        inventory = self._agent.inventory
+        inventory = self._inventory
         env: dict[str, str | None]
         if keeps_list:  # The machine's own, even if the driver is the child of a worker that saw less.
             env = {name: os.environ.get(name) for name in DEVICE_VARIABLES} | inventory.env
@@ -197,11 +182,13 @@ class Workers:
             env = device_environment(inventory, message.visible_gpus)
         if "OMP_NUM_THREADS" not in job.spec.environ:
             env["OMP_NUM_THREADS"] = str(message.threads)
-        return {**env, "RAY_ADDRESS": self._agent.address, "ALIQUOT_ADDRESS": None}
+        return {**env, "ALIQUOT_ADDRESS": None}
 
     def _on_output(self, id: int, pid: int, stream: int, lines: list[str]) -> None:
-        call = self.running[id].board.latest_name()
-        self._agent.report(messages.Printed(id, pid, stream, tuple(lines), call))
+        worker = self.running[id]
+        self._report(messages.Printed(id, pid, stream, tuple(lines), worker.board.latest_name()))
+        if worker.job.output_held:
+            self.supervisor.hold_output(id, True)
 
     def _on_exit(self, id: int, exit: Exit) -> None:
         worker = self.running.pop(id)
@@ -210,9 +197,9 @@ class Workers:
             worker.kill_timer.cancel()
         if not self.running:
             self._memory.stop()
-        self._agent.store_service.forget_client(id)
+        self._store.forget_client(id)
         board = worker.board
-        self._agent.report(
+        self._report(
             messages.WorkerExited(
                 id,
                 exit.pid,
@@ -222,10 +209,16 @@ class Workers:
                 exit.start_error,
                 board.close_lease(worker.lease),
                 board.last_replies(),
-                final_history(board),
+                _final_history(board),
                 worker.lease,
             )
         )
+
+
+def _final_history(board: Board) -> tuple[tuple[Any, ...], ...]:
+    """A dead worker's recorded calls. Those that it left unfinished have failed just now."""
+    now = time.time()
+    return tuple(call if call[4] else (*call[:4], now, True) for call in board.history() if call[2])
 
 
 def _keeps_device_list(settings: Mapping[str, str], asked: Mapping[str, str], gpus: tuple[int, ...]) -> bool:

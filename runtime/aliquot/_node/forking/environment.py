@@ -6,10 +6,12 @@ import os
 import socket
 import sys
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from aliquot._node.forking.launch import Launch, needs_fresh_interpreter
-from aliquot._runtime_env import DEVICE_VARIABLES, interpreter, variables
+from aliquot._runtime_env.checks import DRIVER_CODE
+from aliquot._runtime_env.driver_code import program_folders
+from aliquot._runtime_env.variables import DEVICE_VARIABLES, WORKING_DIR_VARIABLE, expand
 
 if TYPE_CHECKING:
     from aliquot._wire.specs import JobSpec
@@ -31,18 +33,75 @@ _OF_THE_MACHINE_PREFIXES = (
 _READ_BY_LAUNCHERS = ("PATH", "UV_", "VIRTUAL_ENV", "NSYS_")
 
 
-def launch_for(job: JobSpec, runtime_env: Mapping[str, Any]) -> Launch:
+class Interpreter(NamedTuple):
+    """A Python, and what activating its environment would do."""
+
+    command: tuple[str, ...]
+    foreign: bool = True  # It has its own library and packages, so it gets only the program's folders.
+    wrapper: tuple[str, ...] = ()  # Goes before the command.
+    variables: Mapping[str, str] = {}
+    programs: tuple[str, ...] = ()  # Folders that lead PATH.
+    cwd: str = ""
+
+
+def plain_interpreter(job: JobSpec, env: Mapping[str, Any]) -> Interpreter:
+    """The `py_executable`, or else the driver's Python, or else, where a node lacks that, the agent's."""
+    if "py_executable" in env:
+        import shlex
+
+        return Interpreter(tuple(shlex.split(env["py_executable"])), cwd=env.get("working_dir", ""))
+    return Interpreter((job.python if os.path.exists(job.python) else sys.executable,), foreign=False)
+
+
+def first_launch(job: JobSpec, env: Mapping[str, Any]) -> Launch:
+    """What to start before any of the job's files are in place. Usually its workers can use it."""
+    if "working_dir" in env:  # Such a command may read the folder, as `uv run` does.
+        env = {key: value for key, value in env.items() if key != "py_executable"}
+    return launch_for(job, env, plain_interpreter(job, env))
+
+
+def launch_for(job: JobSpec, env: Mapping[str, Any], python: Interpreter) -> Launch:
     """Workers with equal launches share a fork server, so this holds only what must precede the fork."""
-    environ = inherited_from(job)
-    python = interpreter(runtime_env)
-    for name, value in variables(runtime_env, environ).items():
-        if needs_fresh_interpreter(name) or (python and name.startswith(_READ_BY_LAUNCHERS)):
+    environ, profiler = _activated(inherited_from(job), python), _profiler(env)
+    for name, value in asked_variables(job, env, python).items():
+        is_wrapped = python.foreign or profiler
+        if needs_fresh_interpreter(name) or (is_wrapped and name.startswith(_READ_BY_LAUNCHERS)):
             environ[name] = value
-    if python is None or "py_executable" not in runtime_env:
-        own = (job.python if os.path.exists(job.python) else sys.executable,)
-        return Launch(python or own, tuple(environ.items()), job.sys_path, job.preload)
-    # Another interpreter has its own library and packages; it gets only the program's folders.
-    return Launch(python, tuple(environ.items()), program_folders(job), job.preload)
+    return Launch(
+        python=(*python.wrapper, *profiler, *python.command),
+        env=tuple(environ.items()),
+        sys_path=program_folders(job.sys_path) if python.foreign else job.sys_path,
+        preload=job.preload,
+        argv=job.argv if job.preload else (),
+        reloads=env[DRIVER_CODE][0] if job.preload and DRIVER_CODE in env else 0,
+        python_version=job.python_version,
+        cwd=python.cwd,
+    )
+
+
+def asked_variables(job: JobSpec, env: Mapping[str, Any], python: Interpreter) -> dict[str, str]:
+    """An environment's `env_vars`. They cannot undo the activation, as a copy of the driver's would."""
+    if "env_vars" not in env:
+        return {}
+    inherited = {**inherited_from(job), WORKING_DIR_VARIABLE: env.get("working_dir", "")}
+    asked = expand(env["env_vars"], inherited)
+    return {name: value for name, value in _activated(asked, python).items() if name in asked}
+
+
+def _activated(environ: dict[str, str], python: Interpreter) -> dict[str, str]:
+    if not python.programs:
+        return environ
+    path = os.pathsep.join([*python.programs, environ.get("PATH", os.defpath)])
+    return {**environ, **python.variables, "PATH": path}
+
+
+def _profiler(env: Mapping[str, Any]) -> list[str]:
+    if "nsight" not in env:
+        return []
+    words = ["nsys", "profile"]
+    for option, value in env["nsight"].items():
+        words += [f"-{option}", value] if len(option) == 1 else [f"--{option}={value}"]
+    return words
 
 
 def inherited_from(job: JobSpec) -> dict[str, str]:
@@ -54,11 +113,3 @@ def inherited_from(job: JobSpec) -> dict[str, str]:
 
 def _travels(name: str) -> bool:
     return name not in _OF_THE_MACHINE and not name.startswith(_OF_THE_MACHINE_PREFIXES)
-
-
-def program_folders(job: JobSpec) -> tuple[str, ...]:
-    return tuple(
-        path
-        for path in job.sys_path
-        if not any(part in path for part in ("site-packages", "dist-packages", f"{os.sep}lib{os.sep}python"))
-    )

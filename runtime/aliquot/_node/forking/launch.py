@@ -8,11 +8,14 @@ import resource
 import signal
 import socket
 import subprocess
+import sys
 from dataclasses import dataclass
 
+from aliquot import __version__
 from aliquot._node.forking import channel
 
 _BOOT_SCRIPT = os.path.join(os.path.dirname(os.path.abspath(__file__)), "boot.py")
+_PACKAGE_ROOT = _BOOT_SCRIPT.rsplit(os.sep, 4)[0]
 
 _STARTUP_PREFIXES = ("LD_", "PYTHON", "MALLOC_", "LC_", "ASAN_", "TCMALLOC_", "MIMALLOC_", "OPENSSL_")
 _STARTUP_NAMES = frozenset({"GLIBC_TUNABLES", "GCONV_PATH", "LANG", "LOCPATH", "TZ", "TZDIR"})
@@ -26,6 +29,11 @@ class Launch:
     env: tuple[tuple[str, str], ...]  # The complete environment.
     sys_path: tuple[str, ...]  # Goes in front of the interpreter's own.
     preload: tuple[str, ...] = ()
+    argv: tuple[str, ...] = ()  # What the preloaded modules see.
+    reloads: int = 0  # How often the driver has reloaded a module, which may be a preloaded one.
+    python_version: str = ""  # The driver's, as in "3.12". Any other is refused.
+    cwd: str = ""
+    entry: str = ""  # The function that its processes run, if they are not workers.
 
 
 def needs_fresh_interpreter(name: str) -> bool:
@@ -78,11 +86,12 @@ def start_fork_server(entry: str, launch: Launch) -> Booting:
         try:
             pipe = os.pipe()
             ours.setblocking(False)
-            ours.send(channel.encode((entry, launch.sys_path, launch.preload, os.getpid())))
+            ours.send(channel.encode(_boot_settings(entry, launch)))
             _kill_owner_on_hangup(theirs)
             process = subprocess.Popen(
                 [*launch.python, _BOOT_SCRIPT],
                 env=dict(launch.env),
+                cwd=launch.cwd or None,
                 stdin=theirs.fileno(),  # The one way in that every wrapper passes on.
                 stdout=pipe[1],
                 stderr=pipe[1],
@@ -95,6 +104,19 @@ def start_fork_server(entry: str, launch: Launch) -> Booting:
         os.close(pipe[1])
         fcntl.fcntl(theirs, fcntl.F_SETOWN, -process.pid)
     return Booting(process, ours, pipe[0])
+
+
+def _boot_settings(entry: str, launch: Launch) -> dict[str, object]:
+    return {
+        "entry": launch.entry or entry,
+        "sys_path": launch.sys_path,
+        "preload": launch.preload,
+        "argv": launch.argv,
+        "python_version": launch.python_version,
+        "version": __version__,
+        "agent_pid": os.getpid(),
+        "agents_path": [_PACKAGE_ROOT, *filter(None, sys.path)],
+    }
 
 
 def _kill_owner_on_hangup(sock: socket.socket) -> None:

@@ -21,6 +21,7 @@ from aliquot._node.processes.server_link import ServerLink
 _MOST_FORKING = 8
 _MOST_SPARES = 8  # While workers come and go. A quiet pool keeps one.
 _QUIET_AFTER = 1.0
+IDLE_SECONDS = 10.0  # A fork server with no worker ends after this, unless it is kept warm.
 _MOST_LOSSES = 3 * _MOST_FORKING  # In a row, of processes that died before they could be used.
 
 
@@ -49,21 +50,22 @@ class Pool:
         self._running = 0
         self._wants_spare = False
         self._losses = 0
+        self._kept_warm = False
         self._trim_timer: asyncio.TimerHandle | None = None
+        self._idle_timer: asyncio.TimerHandle | None = None
 
     @property
     def unused(self) -> bool:
         return not (self.lifetimes or self._waiting)
 
-    def warm(self, booting: Booting | None = None) -> None:
-        self.retiring = False
-        self._wants_spare = True
-        if booting and self._server:
-            self._link(booting).hang_up()
-        elif booting:
-            self._server = self._link(booting)
-        elif not self._server:
+    def warm(self) -> None:
+        self.retiring, self._kept_warm, self._wants_spare = False, True, True
+        if not self._server:
             self._start_server()
+        self._advance()
+
+    def adopt(self, booting: Booting) -> None:
+        self._server, self._wants_spare = self._link(booting), True
         self._advance()
 
     def submit(self, worker: Worker) -> None:
@@ -77,7 +79,7 @@ class Pool:
             self._loop.call_soon(self._report_unstarted, worker.id, exit)
 
     def retire(self) -> None:
-        self.retiring = True
+        self.retiring, self._kept_warm = True, False
         self._advance()
 
     def spare_ready(self, keeper: KeeperLink) -> None:
@@ -118,6 +120,7 @@ class Pool:
         if self.retiring and not self._waiting and not self._running:
             self._shut_down()
             return
+        self._time_idleness()
         if self._waiting and not self._server:
             self._start_server()
         while self._server and self._server.serving and len(self._forking) < self._forks_wanted():
@@ -131,6 +134,14 @@ class Pool:
             else:
                 self._keepers.add(keeper)
                 self._forking.add(keeper)
+
+    def _time_idleness(self) -> None:
+        is_idle = self._server is not None and not (self._waiting or self._running or self._kept_warm)
+        if is_idle and self._idle_timer is None:
+            self._idle_timer = self._loop.call_later(IDLE_SECONDS, self._shut_down)
+        elif not is_idle and self._idle_timer is not None:
+            self._idle_timer.cancel()
+            self._idle_timer = None
 
     def _forks_wanted(self) -> int:
         spare = self._wants_spare and not self._spares and not self.retiring
@@ -223,6 +234,7 @@ class Pool:
         if self._server:
             self._server.hang_up()
             self._server = None
+        self._time_idleness()
 
 
 def _explain_launch_error(launch: Launch, error: Exception) -> str:

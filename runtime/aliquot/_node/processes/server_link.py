@@ -149,10 +149,9 @@ class ServerLink:
         if code == -signal.SIGKILL:
             return None  # Someone else's doing, so another try may well succeed.
         how = f"exited with code {code}" if code >= 0 else f"died of signal {-code}"
-        return (
-            f"`{shlex.join(self._launch.python)}` {how} before it could run a worker. It must run a script "
-            f"in a Python that can import aliquot, and pass stdin on.\n{self._output.tail()}"
-        ).rstrip()
+        advice = "It must run a script in Python, and pass stdin on."
+        command = shlex.join(self._launch.python)
+        return f"`{command}` {how} before it could run a worker.\n{self._output.tail() or advice}"
 
 
 def _relay(lines: list[str]) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import itertools
 import signal
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
@@ -46,18 +47,21 @@ class Supervisor:
         self._orphans = Orphans()
         self._pools: dict[Launch, Pool] = {}
         self._workers: dict[int, tuple[Worker, Pool]] = {}
+        self._errand_ids = itertools.count(-1, -1)  # Below every worker's.
+        self._errands: dict[int, asyncio.Future[Exit]] = {}
         self._closing = False
         self._all_exited = asyncio.Event()
         allow_more_descriptors()
 
     def warm(self, launch: Launch) -> None:
-        """Start a fork server ahead of its first worker. If that fails, the first spawn will say why."""
+        """Start a fork server, and keep it until `retire`. If that fails, the first spawn will say why."""
         if not self._closing:
             self._pool(launch).warm()
 
     def adopt(self, launch: Launch, fd: int) -> None:
         """Take over the fork server that `launch.prestart` started in this process."""
-        self._pool(launch).warm(take_prestarted(fd))
+        if booting := take_prestarted(fd):
+            self._pool(launch).adopt(booting)
 
     def retire(self, launch: Launch) -> None:
         """End a fork server as soon as it has no workers. A later spawn starts another."""
@@ -74,18 +78,27 @@ class Supervisor:
         fds: Sequence[int],
     ) -> None:
         """Start a worker, which takes over `fds`. Any failure arrives as the `start_error` of its exit."""
-        worker = Worker(worker_id, b"", tuple(fds), self._on_output)
+        self._submit(Worker(worker_id, b"", tuple(fds), self._on_output), launch, env, cwd, payload)
+
+    async def run(
+        self,
+        launch: Launch,
+        env: Mapping[str, str],
+        cwd: str | None,
+        payload: bytes,
+        on_lines: Callable[[list[str]], None],
+    ) -> Exit:
+        """Run `launch.entry` once, in a tree that ends as a worker's does. Cancelling this kills it."""
+        id = next(self._errand_ids)
+        exited = self._errands[id] = self._loop.create_future()
+        errand = Worker(id, b"", (), lambda id, pid, stream, lines: on_lines(lines))
+        self._submit(errand, launch, env, cwd, payload)
+        self.retire(launch)
         try:
-            if self._closing:
-                raise ValueError("the node is shutting down")
-            worker.request = channel.encode((dict(env), cwd, payload))
-        except ValueError as error:
-            worker.release_request()
-            self._loop.call_soon(self._on_exit, worker_id, Exit(0, None, None, "", f"{error}."))
-            return
-        pool = self._pool(launch)
-        self._workers[worker_id] = worker, pool
-        pool.submit(worker)
+            return await asyncio.shield(exited)
+        finally:
+            self.kill(id)
+            await exited
 
     def kill(self, worker_id: int) -> None:
         """SIGKILL a worker and all its descendants, whether it is yet to start, running or gone."""
@@ -117,9 +130,10 @@ class Supervisor:
     def resume_output(self) -> None:
         self._outputs.resume()
 
-    def drain_output(self) -> None:
-        """Deliver now, paused or not, every whole line that workers have written."""
-        self._outputs.drain()
+    def hold_output(self, worker_id: int, held: bool) -> None:
+        """Pause or resume the output of one worker."""
+        for stream in self._workers[worker_id][0].streams if worker_id in self._workers else ():
+            self._outputs.hold(stream, held)
 
     async def close(self) -> None:
         """Kill every worker and report its exit. No process of ours is left when this returns."""
@@ -135,6 +149,21 @@ class Supervisor:
         self._outputs.close()
         self._orphans.close()
 
+    def _submit(
+        self, worker: Worker, launch: Launch, env: Mapping[str, str | None], cwd: str | None, payload: bytes
+    ) -> None:
+        try:
+            if self._closing:
+                raise ValueError("the node is shutting down")
+            worker.request = channel.encode((dict(env), cwd, payload))
+        except ValueError as error:
+            worker.release_request()
+            self._loop.call_soon(self._announce, worker.id, Exit(0, None, None, "", f"{error}."))
+            return
+        pool = self._pool(launch)
+        self._workers[worker.id] = worker, pool
+        pool.submit(worker)
+
     def _pool(self, launch: Launch) -> Pool:
         pool = self._pools.get(launch)
         if pool is None:
@@ -146,4 +175,10 @@ class Supervisor:
         del self._workers[worker_id]
         if self._closing and not self._workers:
             self._all_exited.set()
-        self._on_exit(worker_id, exit)
+        self._announce(worker_id, exit)
+
+    def _announce(self, worker_id: int, exit: Exit) -> None:
+        if worker_id >= 0:
+            self._on_exit(worker_id, exit)
+        elif not (exited := self._errands.pop(worker_id)).cancelled():
+            exited.set_result(exit)

@@ -1,35 +1,29 @@
-"""Check, merge and apply runtime environments.
+"""Checks and merges runtime environments.
 
 A merged environment is plain data, and can be given again as a child: programs read their own from
 `get_runtime_context()` and pass it on.
 """
 
 import os
-import sys
 from collections.abc import Callable, Mapping
-from importlib import import_module
+from functools import partial
 from types import ModuleType
 from typing import Any
 
+from aliquot._runtime_env.uris import is_snapshot
 from aliquot._spelling import hint
 
-DEVICE_LISTS = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES")
-DEVICE_VARIABLES = (*DEVICE_LISTS, "GPU_DEVICE_ORDINAL")
-
-_ARCHIVES = (".whl", ".zip", ".egg")
+ARCHIVES = (".whl", ".zip", ".egg")
+DRIVER_CODE = "_driver_code"  # The key that tells how the driver's imports have changed since `init`.
 NSIGHT_DEFAULT = {"t": "cuda,cudnn,cublas,nvtx", "o": "worker_process_%p", "stop-on-exit": "true"}
+
 _CONFIG_TYPES = {"setup_timeout_seconds": int, "eager_install": bool, "log_files": list}
 _RENAMED = {"_nsight": "nsight"}
+_DISPLACES = {"pip": "uv", "uv": "pip", "conda": "py_executable"}  # The parent's key that a child's removes.
+_DOWNLOADED = ("https://", "http://", "file://")
 
-_USE_A_VENV = (
-    "Install the packages, with aliquot, in a virtual environment, and pass "
-    "runtime_env={'py_executable': '/path/to/venv/bin/python'}."
-)
 _USE_THE_IMAGE = "Start the node, or the whole program, inside that image."
 _REFUSED = {
-    "pip": _USE_A_VENV,
-    "uv": _USE_A_VENV,
-    "conda": "Create the environment, with aliquot in it, and pass its Python as 'py_executable'.",
     "container": _USE_THE_IMAGE,
     "image_uri": _USE_THE_IMAGE,
     "java_jars": "Workers run only Python.",
@@ -47,105 +41,79 @@ def merge(parent: Mapping[str, Any], child: Mapping[str, Any] | None) -> dict[st
         key = _RENAMED.get(key, key)
         if value is None or key in _REFUSED:
             continue
+        if key not in _CHECKS:
+            merged[key] = _site_value(key, value)
+            continue
         checked = _CHECKS[key](value)
         if key == "env_vars":
             checked = {**parent.get(key, {}), **checked}
-        if checked:
-            merged[key] = checked
-        else:
+        if not checked:
             merged.pop(key, None)
+            continue
+        merged[key] = checked
+        if key in _DISPLACES and not child.get(_DISPLACES[key]):
+            merged.pop(_DISPLACES[key], None)
     return merged
 
 
-def interpreter(env: Mapping[str, Any]) -> tuple[str, ...] | None:
-    """The command that stands for `python` in a merged environment, or None for the node's own."""
-    if "py_executable" not in env and "nsight" not in env:
-        return None
-    import shlex
-
-    python = shlex.split(env["py_executable"]) if "py_executable" in env else [sys.executable]
-    if "nsight" not in env:
-        return tuple(python)
-    profiler = ["nsys", "profile"]
-    for option, value in env["nsight"].items():
-        profiler += [f"-{option}", value] if len(option) == 1 else [f"--{option}={value}"]
-    return (*profiler, *python)
-
-
-def variables(env: Mapping[str, Any], inherited: Mapping[str, str]) -> dict[str, str]:
-    """A merged environment's variables, in which `$NAME` and `${NAME}` stand for the inherited value."""
-    if "env_vars" not in env:
-        return {}
-    import re
-
-    def value_of(mention: re.Match[str]) -> str:
-        name = mention[1] or mention[2]
-        # As on Ray, only what is plainly meant as a variable vanishes when it is unset.
-        unset = "" if mention[1] and name.isupper() else mention[0]
-        return expanded.get(name, inherited.get(name, unset))
-
-    expanded: dict[str, str] = {}
-    for name, value in env["env_vars"].items():
-        expanded[name] = re.sub(r"\$\{(\w+)\}|\$(\w+)", value_of, value)
-    return expanded
-
-
-def activate(env: Mapping[str, Any]) -> None:
-    """Give this new worker a merged environment's folder and import path. Its variables are already set."""
-    roots = [
-        path if path.endswith(_ARCHIVES) else os.path.dirname(path) for path in env.get("py_modules", ())
-    ]
-    if working_dir := env.get("working_dir"):
-        os.chdir(working_dir)
-        roots.insert(0, working_dir)
-    if "PYTHONPATH" in env.get("env_vars", ()):  # Python put it behind the driver's path, packages and all.
-        sys.path[:0] = filter(None, os.environ["PYTHONPATH"].split(os.pathsep))
-    if roots:
-        sys.path[:0] = roots
-        os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [*roots, os.environ.get("PYTHONPATH")]))
-
-
-def run_hooks(env: Mapping[str, Any]) -> None:
-    """Run the user code that an activated environment puts before a worker's first call."""
-    for name in env.get("preload_modules", ()):
-        import_module(name)
-    if hook := env.get("worker_process_setup_hook"):
-        _load_hook(hook)()
+def as_shown(env: Mapping[str, Any]) -> dict[str, Any]:
+    """A merged environment as the program sees it: a copy to change, with lists where the wire made tuples."""
+    return {key: _thawed(value) for key, value in env.items() if key != DRIVER_CODE}
 
 
 def check_keys(env: object) -> None:
     if not isinstance(env, Mapping):
         raise TypeError(f"runtime_env must be a dict, such as {{'env_vars': {{'A': '1'}}}}, not {env!r}.")
     for key, value in env.items():
+        if not isinstance(key, str):
+            raise TypeError(f"The keys of runtime_env are strings, and {key!r} is not one.")
         if key in _REFUSED:
             if value:
                 raise ValueError(f"aliquot does not support runtime_env[{key!r}]. {_REFUSED[key]}")
         elif _RENAMED.get(key, key) not in _CHECKS:
-            raise ValueError(f"{key!r} is not a key of runtime_env. {hint(key, _CHECKS)}")
+            _warn_if_misspelt(key)
+    if env.get("pip") and env.get("uv"):
+        raise ValueError("runtime_env has both 'pip' and 'uv'. List all the packages under one of them.")
 
 
-def check_config(config: object) -> None:
-    """These settings concern installing packages, which never happens, so none is kept."""
-    for key, value in _expect(config, Mapping, "config", "a dict").items():
+def check_config(config: object) -> dict[str, Any]:
+    given = _expect(config, Mapping, "config", "a dict")
+    for key, value in given.items():
         if key not in _CONFIG_TYPES:
             raise ValueError(f"{key!r} is not a key of runtime_env['config']. {hint(key, _CONFIG_TYPES)}")
         if value is not None:
             _expect(value, _CONFIG_TYPES[key], f"config']['{key}", f"of type {_CONFIG_TYPES[key].__name__}")
+    if (seconds := given.get("setup_timeout_seconds")) not in (None, -1) and seconds <= 0:
+        raise ValueError(f"setup_timeout_seconds is {seconds}. Give a positive number, or -1 for no limit.")
+    return {key: value for key, value in given.items() if value is not None}
 
 
-def chooses_own_devices(settings: Mapping[str, str]) -> bool:
-    """Whether these variables ask that a worker's device list be left as it is."""
-    flags = (settings.get(f"RAY_EXPERIMENTAL_NOSET_{name}", "") for name in DEVICE_LISTS)
-    return any(flag.lower() not in ("", "0", "false") for flag in flags)
+def _warn_if_misspelt(key: str) -> None:
+    import difflib
+    import warnings
+
+    if nearest := difflib.get_close_matches(key.lower(), _CHECKS, n=1, cutoff=0.75):
+        warnings.warn(
+            f"{key!r} is not a key of runtime_env, so it is passed on and has no effect. "
+            f"Did you mean {nearest[0]!r}?",
+            stacklevel=2,
+        )
 
 
-def _load_hook(hook: bytes | str) -> Callable[[], object]:
-    if isinstance(hook, bytes):
-        import pickle
+def _site_value(key: str, value: Any) -> Any:
+    """A key of a job manager or a plugin is only carried, so its value need only be plain data."""
+    import json
 
-        return pickle.loads(hook)
-    module, _, function = hook.rpartition(".")
-    return getattr(import_module(module), function)
+    try:
+        return json.loads(json.dumps(value))
+    except (TypeError, ValueError) as error:
+        raise TypeError(f"runtime_env[{key!r}] must be data that JSON can hold: {error}.") from None
+
+
+def _thawed(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _thawed(item) for key, item in value.items()}
+    return list(map(_thawed, value)) if isinstance(value, list | tuple) else value
 
 
 def _expect(value: Any, kind: Any, key: str, described: str) -> Any:
@@ -175,23 +143,26 @@ def _env_vars(variables: Any) -> dict[str, str]:
     return dict(variables)
 
 
-def _existing_path(path: Any, key: str) -> str:
-    given = os.fsdecode(_expect(path, str | os.PathLike, key, "a path"))
+def _path_or_address(entry: Any, key: str) -> str:
+    given = os.fsdecode(_expect(entry, str | os.PathLike, key, "a path"))
+    if is_snapshot(given) or (given.startswith(_DOWNLOADED) and given.partition("?")[0].endswith(ARCHIVES)):
+        return given
     if "://" in given:
-        raise ValueError(f"runtime_env[{key!r}] is the address {given!r}. Download it, and give its path.")
+        raise ValueError(
+            f"runtime_env[{key!r}] is {given!r}, but only a zip file at an https, http or file address "
+            f"can be fetched. Download it, and give its path."
+        )
     absolute = os.path.abspath(os.path.expanduser(given))
     if not os.path.exists(absolute):
         raise ValueError(f"runtime_env[{key!r}] names {given!r}, but {absolute} does not exist.")
     return absolute
 
 
-def _working_dir(path: Any) -> str:
-    folder = _existing_path(path, "working_dir")
-    if not os.path.isdir(folder):
-        raise ValueError(
-            f"runtime_env['working_dir'] is the file {folder}. Give a folder; unpack an archive."
-        )
-    return folder
+def _working_dir(entry: Any) -> str:
+    path = _path_or_address(entry, "working_dir")
+    if os.path.isfile(path) and not path.endswith(".zip"):
+        raise ValueError(f"runtime_env['working_dir'] is the file {path}. Give a folder or a .zip file.")
+    return path
 
 
 def _py_modules(modules: Any) -> list[str]:
@@ -201,10 +172,29 @@ def _py_modules(modules: Any) -> list[str]:
 def _py_module(module: Any) -> str:
     if isinstance(module, ModuleType):
         module = _source_of(module)
-    path = _existing_path(module, "py_modules")
-    if not os.path.isdir(path) and not path.endswith((".py", *_ARCHIVES)):
+    path = _path_or_address(module, "py_modules")
+    if os.path.isfile(path) and not path.endswith((".py", *ARCHIVES)):
         raise ValueError(f"runtime_env['py_modules'] names {path}. Give a package's folder, a .py or a .whl.")
     return path
+
+
+def _requirements(key: str, given: Any) -> dict[str, Any]:
+    from aliquot._runtime_env.requirements import check_requirements
+
+    return check_requirements(key, given)
+
+
+def _conda(environment: Any) -> str:
+    """It is looked for on the node that runs the worker, which may be the only one to have it."""
+    if not environment:
+        return ""
+    if isinstance(environment, Mapping) or str(environment).endswith((".yml", ".yaml")):
+        raise ValueError(
+            "runtime_env['conda'] describes an environment, and aliquot creates none. Run `conda env create` "
+            "on each node and give the environment's name, or list the packages under 'pip'."
+        )
+    name = os.fsdecode(_expect(environment, str | os.PathLike, "conda", "an environment's name or path"))
+    return os.path.abspath(os.path.expanduser(name)) if os.sep in name else name
 
 
 def _source_of(module: ModuleType) -> str:
@@ -258,6 +248,9 @@ _CHECKS: dict[str, Callable[[Any], Any]] = {
     "env_vars": _env_vars,
     "working_dir": _working_dir,
     "py_modules": _py_modules,
+    "pip": partial(_requirements, "pip"),
+    "uv": partial(_requirements, "uv"),
+    "conda": _conda,
     "py_executable": _py_executable,
     "worker_process_setup_hook": _setup_hook,
     "preload_modules": lambda names: _strings(names, "preload_modules"),

@@ -1,0 +1,175 @@
+"""A node's virtual environments for `pip` and `uv`: each is built once, and kept until room is needed."""
+
+from __future__ import annotations
+
+import asyncio
+import dataclasses
+import os
+import time
+from collections import deque
+from collections.abc import Callable, Collection, Mapping
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+from aliquot._core import encode_message
+from aliquot._node.code import scratch
+from aliquot._node.processes.supervisor import Launch, Supervisor
+from aliquot._runtime_env.driver_code import library_folders
+from aliquot._runtime_env.variables import WORKING_DIR_VARIABLE
+from aliquot.exceptions import RuntimeEnvSetupError
+
+Say = Callable[[list[str]], None]
+
+_ENTRY = "aliquot._node.code.installer:main"
+_CACHE_SIZE = "RAY_RUNTIME_ENV_PIP_CACHE_SIZE_GB"
+_DEFAULT_TIMEOUT = 600
+_FAILURE_SECONDS = 10.0  # Tasks that were queued behind a failed install share its error for this long.
+_READ_BY_INSTALLERS = ("PIP_", "UV_")
+
+
+class Order(NamedTuple):
+    """What to install, and on top of what."""
+
+    key: str  # "pip" or "uv".
+    asked: Mapping[str, Any]
+    base: Launch
+    variables: Mapping[str, str]  # The runtime_env's own.
+    cwd: str | None  # What relative paths start from.
+    timeout: int | None
+
+
+@dataclasses.dataclass(eq=False)
+class Venv:
+    folder: str
+    asked: bytes
+    built: asyncio.Task[None] = dataclasses.field(init=False)
+    progress: deque[str] = dataclasses.field(default_factory=lambda: deque(maxlen=100))
+    listeners: list[Say] = dataclasses.field(default_factory=list)
+    size: int = 0
+    last_used: float = 0.0
+    removed: bool = False
+
+    @property
+    def python(self) -> str:
+        return f"{self.folder}/bin/python"
+
+    def say(self, lines: list[str]) -> None:
+        self.progress += lines
+        for listener in self.listeners:
+            listener(lines)
+
+
+class Installs:
+    def __init__(
+        self,
+        supervisor: Supervisor,
+        new_folder: Callable[[str], str],
+        in_use: Callable[[], Collection[object]],
+    ) -> None:
+        self._supervisor, self._new_folder, self._in_use = supervisor, new_folder, in_use
+        self._most_bytes = _cache_size()
+        self._venvs: dict[tuple[object, ...], Venv] = {}
+
+    async def venv_for(self, order: Order, say: Say) -> Venv:
+        """An install that nobody waits for any more is abandoned."""
+        asked = _with_working_dir(order)
+        identity = _identity(order, asked)
+        # A submitted job's driver runs in the environment that it then asks for.
+        running_in = (each for each in self._venvs.values() if each.python == order.base.python[-1])
+        venv = next((each for each in running_in if each.asked == encode_message(asked)), None)
+        venv = venv or self._venvs.get(identity)
+        if venv is None:
+            venv = self._venvs[identity] = Venv(self._new_folder("venv"), encode_message(asked))
+            venv.built = asyncio.create_task(self._build(identity, venv, order._replace(asked=asked)))
+        if not venv.built.done() and venv.progress:
+            say(list(venv.progress))
+        venv.listeners.append(say)
+        try:
+            await asyncio.shield(venv.built)
+        finally:
+            venv.listeners.remove(say)
+            if not venv.listeners and venv.built.cancel():
+                self._forget(identity, venv)
+        venv.last_used = time.monotonic()
+        return venv
+
+    async def _build(self, identity: tuple[object, ...], venv: Venv, order: Order) -> None:
+        try:
+            await self._install(venv, order)
+            venv.size = await asyncio.to_thread(scratch.size_of, venv.folder)
+        except BaseException:
+            asyncio.get_running_loop().call_later(_FAILURE_SECONDS, self._forget, identity, venv)
+            await scratch.remove(venv.folder)
+            raise
+        await self._make_room()
+
+    async def _install(self, venv: Venv, order: Order) -> None:
+        began, what = time.monotonic(), f"the packages of runtime_env[{order.key!r}]"
+        venv.say([f"aliquot: installing {what}."])
+        launch = dataclasses.replace(order.base, entry=_ENTRY, preload=(), argv=(), reloads=0)
+        payload = encode_message((venv.folder, order.key, order.asked))
+        timeout = order.timeout or _DEFAULT_TIMEOUT
+        try:
+            running = self._supervisor.run(launch, order.variables, order.cwd, payload, venv.say)
+            exit = await asyncio.wait_for(running, None if timeout < 0 else timeout)
+        except asyncio.TimeoutError:
+            last_lines = "\n".join(list(venv.progress)[-10:])
+            raise RuntimeEnvSetupError(
+                f"Installing {what} took more than {timeout} s. Raise "
+                f"runtime_env['config']['setup_timeout_seconds']. The installer's last lines:\n{last_lines}"
+            ) from None
+        if exit.start_error:
+            raise RuntimeEnvSetupError(f"Installing {what} could not begin: {exit.start_error}")
+        if exit.code != 0:
+            raise RuntimeEnvSetupError(
+                f"Installing {what} failed. The installer's last lines:\n{exit.stderr_tail}"
+            )
+        venv.say([f"aliquot: installed them in {time.monotonic() - began:.1f} s."])
+
+    async def _make_room(self) -> None:
+        """Remove the least recently used, but none that a worker runs in or waits for."""
+        in_use, total, removed = self._in_use(), sum(venv.size for venv in self._venvs.values()), []
+        for identity, venv in sorted(self._venvs.items(), key=lambda item: item[1].last_used):
+            if total > self._most_bytes and venv.size and venv not in in_use and not venv.listeners:
+                total -= venv.size
+                self._forget(identity, venv)
+                removed.append(venv.folder)
+        await asyncio.gather(*map(scratch.remove, removed))
+
+    def _forget(self, identity: tuple[object, ...], venv: Venv) -> None:
+        venv.removed = True
+        if self._venvs.get(identity) is venv:
+            del self._venvs[identity]
+
+
+def _with_working_dir(order: Order) -> dict[str, Any]:
+    mention = f"${{{WORKING_DIR_VARIABLE}}}"
+    folder = order.variables.get(WORKING_DIR_VARIABLE, mention)
+    return {
+        name: [line.replace(mention, folder) for line in value] if isinstance(value, list | tuple) else value
+        for name, value in sorted(order.asked.items())
+    }
+
+
+def _identity(order: Order, asked: Mapping[str, Any]) -> tuple[object, ...]:
+    """All that decides what an install gives, down to the local files that it names."""
+    environ = {**dict(order.base.env), **order.variables}
+    settings = sorted(item for item in environ.items() if item[0].startswith(_READ_BY_INSTALLERS))
+    files = []
+    for line in asked["packages"]:
+        for word in (line, *line.split()):
+            with suppress(OSError, ValueError):
+                if "." in word or os.sep in word:  # A bare name is a package's, even beside such a folder.
+                    path = word.removeprefix("file://").partition("[")[0]
+                    status = os.stat(os.path.join(order.cwd or "", path))
+                    files.append((status.st_ino, status.st_size, status.st_mtime_ns))
+    base = order.base.python, order.base.cwd, library_folders(order.base.sys_path)
+    return order.key, encode_message(asked), base, tuple(settings), tuple(files)
+
+
+def _cache_size() -> float:
+    text = os.environ.get(_CACHE_SIZE) or "10"
+    try:
+        return float(text) * 2**30
+    except ValueError:
+        raise RuntimeEnvSetupError(f"{_CACHE_SIZE}={text!r} on this node is not a number of GiB.") from None
