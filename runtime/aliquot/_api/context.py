@@ -9,6 +9,7 @@ from aliquot._api.calls import handles
 from aliquot._client import current
 from aliquot._core import from_units
 from aliquot._ids import ActorID, JobID, NodeID, PlacementGroupID, TaskID
+from aliquot._runtime_env import as_shown
 from aliquot._wire import queries
 from aliquot._wire.specs import Grant
 from aliquot.runtime_env import RuntimeEnv
@@ -129,7 +130,7 @@ class RuntimeContext:
     @property
     def runtime_env(self) -> RuntimeEnv:
         env = RuntimeEnv()
-        dict.update(env, {key: _unfrozen(value) for key, value in current.client().runtime_env.items()})
+        dict.update(env, as_shown(current.client().runtime_env))
         return env
 
     @property
@@ -190,8 +191,3 @@ def _running() -> Any:
 
 def _actor() -> Any:
     return None if current.worker is None else current.worker.actor
-
-
-def _unfrozen(value: Any) -> Any:
-    """A copy that the program may change, with lists where the wire made tuples."""
-    return list(value) if isinstance(value, tuple) else dict(value) if isinstance(value, dict) else value

@@ -8,6 +8,8 @@ import threading
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from aliquot import _runtime_env
+
 if TYPE_CHECKING:
     from aliquot._client.client import Client
     from aliquot._client.session import Session, Settings
@@ -58,6 +60,7 @@ def begin(settings: Settings | None = None) -> None:
 
     _session = session.begin(settings or session.Settings())
     install(_session.client)
+    _runtime_env.watch_imports(_route_anew)
     atexit.unregister(end)
     atexit.register(end)
 
@@ -73,7 +76,18 @@ def end() -> None:
             ending.leave()
         finally:
             context = _session = None
+            _runtime_env.leave_job()
             ending.close()
+
+
+def _route_anew() -> None:
+    """The driver's code has changed. This runs inside an import, where waiting could deadlock."""
+    global context
+    if starting.acquire(blocking=False):
+        try:
+            context = context and context._replace()
+        finally:
+            starting.release()
 
 
 def _restore_reference(id: int) -> ObjectRef[Any]:

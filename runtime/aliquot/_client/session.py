@@ -57,7 +57,8 @@ class Session(NamedTuple):
 def begin(settings: Settings) -> Session:
     if sys.platform != "linux":
         raise OSError(f"aliquot runs on Linux, and this is {sys.platform}. Use a Linux container or machine.")
-    job = _describe_job(settings)
+    environment = _runtime_env.JobEnvironment(_describe_job(settings))
+    job = environment.job
     address = choose_address(settings.address, is_sized=bool(settings.node))
     agent: EmbeddedAgent | None
     if address is None:
@@ -73,7 +74,13 @@ def begin(settings: Settings) -> Session:
         if agent is not None:
             agent.wait()
         raise
-    return Session(client, agent)
+    session = Session(client, agent)
+    try:
+        environment.hand_over(client.identity)
+    except BaseException:
+        session.close()
+        raise
+    return session
 
 
 @contextmanager

@@ -10,6 +10,7 @@ from typing import Any
 import cloudpickle
 
 from aliquot._core import Region
+from aliquot._runtime_env.driver_code import late_folders, reduce_with_folder
 from aliquot._store import arrays, unpicklable
 from aliquot._store.buffers import Buffers
 from aliquot._store.layout import BARE_PICKLE, INLINE_LIMIT, Chunk, Pickled, unpack
@@ -49,7 +50,9 @@ class _Pickler(cloudpickle.Pickler):
             self.buffers.capturing -= 1
             return tuple, ()
         reduced = _cloudpickle_reduce(self, value)
-        if reduced is NotImplemented or len(reduced) < 6:
+        if reduced is NotImplemented:
+            return reduce_with_folder(value) if late_folders else reduced
+        if len(reduced) < 6:
             return reduced
         # A function or a class that is sent by value. Its state is what it captures, and is pickled last.
         make, arguments, state, _, _, set_state = reduced

@@ -260,6 +260,20 @@ class BecomeActor(NamedTuple):
 # Between a client and its agent.
 
 
+class KeepSnapshot(NamedTuple):
+    """The one message of its connection, with the archive's descriptor. The Answer is None, or a refusal."""
+
+    job: int
+    uri: str
+    has_archive: bool  # If not, the job only joins those that use a snapshot which the cluster has.
+
+
+class OutputBacklog(NamedTuple):
+    """From a driver: while `full`, its stdout is far behind, and its workers' prints should wait."""
+
+    full: bool
+
+
 class Connect(NamedTuple):
     worker: int
     node: str

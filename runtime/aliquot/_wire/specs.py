@@ -41,6 +41,10 @@ class JobSpec(NamedTuple):
     pid: int = 0  # These three only describe the driver, in listings.
     entrypoint: str = ""
     metadata: tuple[tuple[str, str], ...] = ()  # A submitted job's has "job_submission_id".
+    argv: tuple[str, ...] = ()
+    python_version: str = ""  # As in "3.12".
+    uv_run: tuple[str, ...] = ()  # The arguments of the `uv run` that started the driver, if one did,
+    uv_project: str = ""  # and its project's folder.
 
 
 class Needs(NamedTuple):

@@ -194,13 +194,13 @@ def _show(amounts: Mapping[str, int]) -> str:
 
 
 def _runtime_env_for(name: str, options: Mapping[str, Any], needs: Needs, client: Client) -> bytes:
-    merged = _runtime_env.merge(client.runtime_env, options.get("runtime_env"))
+    merged = _runtime_env.for_call(client.identity, client.runtime_env, options.get("runtime_env"))
     if "GPU" in dict(needs.amounts) and (
         forwarded := _forwarded_device_lists(name, merged.get("env_vars", {}))
     ):
         variables = {key: value for key, value in merged["env_vars"].items() if key not in forwarded}
         return encode_message({**merged, "env_vars": variables})
-    return encode_message(merged) if "runtime_env" in options else client.identity.runtime_env
+    return client.identity.runtime_env if merged == client.runtime_env else encode_message(merged)
 
 
 def _forwarded_device_lists(name: str, variables: Mapping[str, str]) -> list[str]:

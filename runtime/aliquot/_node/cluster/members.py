@@ -29,10 +29,12 @@ log = logging.getLogger("aliquot")
 class Members:
     def __init__(self, head: Head, neighbours: Neighbours) -> None:
         self.head, self.neighbours = head, neighbours
-        self.code = CodeCache(head, neighbours)
+        self.code = CodeCache(
+            head.controller.state, neighbours.dial, neighbours.agent.workers.setups.own_archives
+        )
         self.nodes: dict[str, _Member] = {}
         self._emptied = asyncio.Event()
-        neighbours.services |= {"join": self._join, "beat": self._beat, "cached code": self.code.serve}
+        neighbours.services |= {"join": self._join, "beat": self._beat, **self.code.services}
 
     async def dismiss_all(self) -> None:
         for member in self.nodes.values():

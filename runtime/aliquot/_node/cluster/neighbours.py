@@ -44,7 +44,7 @@ class Neighbours:
     def serve(self, agent: Agent, head: str) -> None:
         self.agent, agent.remote = agent, self
         self._fetcher = BlobFetcher(agent.store, lambda address: self.dial(address, {"purpose": "blobs"}))
-        agent.workers.code = shipping.CodeCopies(agent.spec.address, lambda hello: self.dial(head, hello))
+        agent.workers.setups.dial_head = lambda hello: self.dial(head, hello)
         agent.from_controller |= {
             messages.Located: self._on_located,
             messages.AgentGone: self.forget,

@@ -13,7 +13,7 @@ from collections.abc import Mapping
 from types import SimpleNamespace
 from typing import Any, NoReturn
 
-from aliquot._node.forking.environment import WORKER_ENTRY, launch_for
+from aliquot._node.forking.environment import WORKER_ENTRY, first_launch
 from aliquot._node.forking.launch import Launch, prestart
 
 
@@ -22,7 +22,7 @@ def main(fd: int, options: Mapping[str, Any], job: Mapping[str, Any], runtime_en
     driver.set_inheritable(False)
     if "head" in options:
         _serve_as_guest(driver, options["head"])
-    launch = launch_for(SimpleNamespace(**job), runtime_env)  # type: ignore[arg-type]
+    launch = first_launch(SimpleNamespace(**job), runtime_env)  # type: ignore[arg-type]
     server = prestart(WORKER_ENTRY, launch)
 
     import uvloop
