@@ -57,7 +57,7 @@ def merge(parent: Mapping[str, Any], child: Mapping[str, Any] | None) -> dict[st
 
 
 def as_shown(env: Mapping[str, Any]) -> dict[str, Any]:
-    """A merged environment as the program sees it: a copy to change, with lists where the wire made tuples."""
+    """A merged environment as the program sees it: a copy, with lists where the wire made tuples."""
     return {key: _thawed(value) for key, value in env.items() if key != DRIVER_CODE}
 
 

@@ -5,6 +5,7 @@ import select
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from aliquot._node.processes import output
 from aliquot._node.processes.output import LONGEST_LINE, LineSplitter
 
 
@@ -40,15 +41,25 @@ def test_a_progress_bar_shows_once_a_second_and_at_its_end():
         assert shown + splitter.feed(b"\n", 4) == ["0%", "32%", "64%", "96%", "100%"]
 
 
-async def test_lines_come_while_the_worker_runs_and_a_partial_one_at_its_exit(node):
-    worker = node.spawn("os.write(2, b'half'); print('whole'); linger()")
-    assert await node.first_line(worker) == "whole"
-    assert node.lines[worker, 2] == []
+def test_a_line_that_was_shown_unfinished_is_not_shown_again():
+    splitter = LineSplitter()
+    splitter.feed(b"loading", 0)
+    splitter.feed(b"...", 0.5)
+    assert splitter.waiting_since == 0
+
+    assert splitter.show_unfinished(1) == ["loading..."]
+    assert splitter.feed(b"\n\nnext\n", 2) == ["", "next"]
+
+
+async def test_an_unfinished_line_comes_while_the_worker_runs(node, monkeypatch):
+    monkeypatch.setattr(output, "UNFINISHED_SECONDS", 0.01)
+    worker = node.spawn("os.write(1, b'half'); linger()")
+    assert await node.first_line(worker) == "half"
 
     node.supervisor.kill(worker)
+    await node.exit(worker)
 
-    assert (await node.exit(worker)).stderr_tail == "half"
-    assert node.lines[worker, 2] == ["half"]
+    assert node.lines[worker, 1] == ["half"]
 
 
 async def test_a_flood_a_huge_line_and_buffered_output_all_arrive_in_order(node):
@@ -90,9 +101,15 @@ async def test_a_pause_holds_a_worker_back_and_loses_nothing(node):
     assert node.lines[worker, 1] == ["first", "y" * 1_000_000]
 
 
-async def test_draining_delivers_at_once_what_was_already_written(node):
-    worker = await printed_while_paused(node, "print('out'); print('err', file=sys.stderr)")
+async def test_holding_one_workers_output_leaves_the_others_free(node):
+    reader, writer = os.pipe()
+    held = node.spawn("print('ready'); os.read(fds[0], 1); print('y' * 1_000_000)", fds=[reader])
+    await node.first_line(held)
+    node.supervisor.hold_output(held, True)
+    os.close(writer)
 
-    node.supervisor.drain_output()
-
-    assert (node.lines[worker, 1], node.lines[worker, 2]) == (["out"], ["err"])
+    assert await node.run("print('x' * 1_000_000)") == ["x" * 1_000_000]
+    assert node.lines[held, 1] == ["ready"]
+    node.supervisor.hold_output(held, False)
+    await node.exit(held)
+    assert node.lines[held, 1] == ["ready", "y" * 1_000_000]

@@ -27,7 +27,7 @@ from aliquot._wire import local, messages
 from aliquot._wire.forms import check_form
 from aliquot._wire.payloads import failure
 from aliquot._wire.specs import Identity
-from aliquot.exceptions import ObjectLostError
+from aliquot.exceptions import ObjectLostError, RayError
 
 ACCEPT_PAUSE_SECONDS = 0.1
 

@@ -43,7 +43,7 @@ def _find(name: str, environ: Mapping[str, str]) -> Path:
             known.setdefault(its_name, prefix)
     if name not in known:
         raise RuntimeEnvSetupError(
-            f"This node has no conda environment named {name!r}. It has {', '.join(sorted(known)) or 'none'}. "
+            f"This node has no conda environment {name!r}. It has {', '.join(sorted(known)) or 'none'}. "
             f"Create it on every node, or give its path."
         )
     return known[name]

@@ -106,7 +106,7 @@ class _Copy:
         """The files that workers have added."""
         if not self.unpacked.done() or self.is_broken():
             return []
-        found = []
+        found: list[str] = []
         for parent, folders, names in os.walk(self.folder):
             folders[:] = [name for name in folders if name not in ("__pycache__", ".venv")]
             found += {os.path.join(parent, name) for name in names} - self.unpacked.result()

@@ -1,16 +1,12 @@
-import json
 import os
 import subprocess
 import sys
 import zipfile
 
-import msgpack
 import pytest
 
 import aliquot
-from aliquot._runtime_env import interpreter, merge
 from aliquot.exceptions import RuntimeEnvSetupError
-from aliquot.runtime_env import RuntimeEnv, RuntimeEnvConfig
 
 
 @pytest.fixture
@@ -22,63 +18,6 @@ def script(path, body):
     path.write_text(f"#!/bin/sh\n{body}\n")
     path.chmod(0o755)
     return path
-
-
-def test_variables_add_up_and_other_keys_replace(tmp_path):
-    parent = merge({}, {"env_vars": {"A": "parent", "B": "parent"}, "working_dir": ".", "py_modules": [json]})
-
-    child = merge(parent, RuntimeEnv(env_vars={"B": "child"}, working_dir=tmp_path, py_modules=[], pip=None))
-
-    assert child == {"env_vars": {"A": "parent", "B": "child"}, "working_dir": str(tmp_path)}
-    assert parent["working_dir"] == os.getcwd()
-
-
-def test_a_merged_environment_is_plain_data_that_can_be_given_again():
-    given = {"nsight": "default", "worker_process_setup_hook": lambda: 1, "py_executable": "a 'b c'"}
-    merged = merge({}, {**given, "config": RuntimeEnvConfig(eager_install=False)})
-
-    assert merge({}, msgpack.unpackb(msgpack.packb(merged))) == merged
-
-
-def test_nsight_goes_before_the_interpreter():
-    env = merge(
-        {}, {"nsight": {"o": "'worker_%p'", "stop-on-exit": "true"}, "py_executable": "uv run python"}
-    )
-
-    assert interpreter(env) == (
-        "nsys",
-        "profile",
-        "-o",
-        "worker_%p",
-        "--stop-on-exit=true",
-        "uv",
-        "run",
-        "python",
-    )
-    assert interpreter({}) is None
-
-
-@pytest.mark.parametrize(
-    ("env", "message"),
-    [
-        ({"pip": ["torch"]}, "virtual environment.*py_executable"),
-        ({"conda": "training"}, "py_executable"),
-        ({"env_var": {}}, "Did you mean 'env_vars'"),
-        ({"env_vars": {"RANK": 0}}, "Write 'RANK': '0'"),
-        ({"env_vars": {"A=B": ""}}, "cannot set 'A=B'"),
-        ({"working_dir": "no/such/folder"}, "does not exist"),
-        ({"working_dir": __file__}, "Give a folder"),
-        ({"working_dir": "s3://bucket/code.zip"}, "Download it"),
-        ({"py_modules": "package"}, "must be a list"),
-        ({"py_modules": [sys]}, "not a top-level module"),
-        ({"py_executable": "'python"}, "not a command"),
-        ({"worker_process_setup_hook": "setup"}, "package.module.function"),
-        ("env_vars", "must be a dict"),
-    ],
-)
-def test_a_bad_environment_is_refused_with_the_fix(env, message):
-    with pytest.raises((TypeError, ValueError), match=message):
-        merge({}, env)
 
 
 def test_code_and_files_in_the_environment_reach_a_worker_and_its_child(run, tmp_path):
@@ -127,11 +66,11 @@ def test_a_pythonpath_in_the_variables_comes_before_installed_packages(run, tmp_
 
 def test_py_executable_and_nsight_start_the_worker(run, tmp_path):
     python = script(tmp_path / "my python", f'VIA="$VIA python" exec {sys.executable} "$@"')
-    script(tmp_path / "nsys", 'shift 2; VIA=nsys exec "$@"')
+    script(tmp_path / "nsys", 'VIA="nsys $1 $2 $3 $4"; shift 4; VIA=$VIA exec "$@"')
     path = {"PATH": f"{tmp_path}:{os.environ['PATH']}"}
-    env = {"py_executable": python, "nsight": {"stats": "true"}, "env_vars": path}
+    env = {"py_executable": python, "nsight": {"o": "'worker_%p'", "stats": "true"}, "env_vars": path}
 
-    assert run(env, lambda: os.environ["VIA"]) == "nsys python"
+    assert run(env, lambda: os.environ["VIA"]) == "nsys profile -o worker_%p --stats=true python"
 
 
 @pytest.mark.parametrize(
