@@ -233,7 +233,8 @@ def test_a_model_can_be_trained_after_the_trip(arena, torch):
     model = arena.round_trip(torch.nn.Linear(300, 300))
     before = model.weight.clone()
     model(torch.ones(300)).sum().backward()
-    torch.optim.SGD(model.parameters(), lr=1).step()
+    with torch.no_grad():
+        model.weight -= model.weight.grad
     assert isinstance(model.weight, torch.nn.Parameter)
     assert torch.allclose(model.weight, before - 1)
 

@@ -120,6 +120,41 @@ def test_cyclic_garbage_here_and_in_a_worker_is_collected_before_the_disk_is_use
         gc.enable()
 
 
+def test_small_values_that_others_hold_fill_the_store_and_the_disk_and_not_the_head(spill):
+    @aliquot.remote
+    class Buffer:
+        def __init__(self):
+            self.refs = []
+
+        def extend(self, refs):
+            self.refs += refs
+
+        def ends(self):
+            return [value[-1] for value in aliquot.get(self.refs[::100])]
+
+    buffer = Buffer.remote()
+    for number in range(8):
+        aliquot.get(buffer.extend.remote([aliquot.put(bytes([number]) * 100_000) for _ in range(100)]))
+
+    assert stored()["used"] + stored()["spilled"] > 35 * MB
+    assert aliquot.get(buffer.ends.remote()) == list(range(8))
+    del buffer
+    eventually(lambda: not stored()["objects"])
+
+
+def test_after_shutdown_an_array_keeps_its_values_and_no_more_of_the_store(spill):
+    refs = [aliquot.put(np.full(3 * MB, number, np.uint8)) for number in range(1, 11)]
+    kept = aliquot.get(refs[-1])
+
+    aliquot.shutdown()
+
+    assert kept.min() == kept.max() == 10
+    assert arena_bytes() < 4 * MB
+    del kept
+    with pytest.raises(AssertionError, match="no arena is open"):
+        arena_bytes()
+
+
 def test_a_store_larger_than_the_address_space_works_and_an_array_past_it_names_the_limit(tmp_path):
     source = """
         import resource, aliquot

@@ -131,7 +131,7 @@ class StoreFile:
             self._renew_claim()
 
     def _before_fork(self) -> None:
-        if not self._detached and (file := self._file) is not None:
+        if (file := self._file) is not None:
             claim = Claim(file.fd)
             self._forks.append(claim)
             _protect(claim, self._views())

@@ -54,6 +54,7 @@ async def service(tmp_path):
     )
     service.events = events
     service.client = clients[1] = Client(service, 1)
+    service.writer = clients[2] = Client(service, 2)
     yield service
     await asyncio.get_running_loop().shutdown_default_executor()
     service.store.close()
@@ -95,10 +96,10 @@ async def test_a_full_store_has_its_readers_collect_garbage_before_it_uses_the_d
 async def test_a_reader_that_does_not_answer_is_waited_for_once(service, monkeypatch):
     monkeypatch.setattr(garbage, "DEADLINE", 0.01)
     await service.client.store_and_pin(7, 3 * MB)
-    assert await service.client.store_and_pin(8, 3 * MB) >= ON_DISK
+    assert await service.writer.store_and_pin(8, 3 * MB) >= ON_DISK
 
     monkeypatch.setattr(asyncio, "wait", None)
-    await service._garbage.collect()
+    await service._garbage.collect(2, [1])
 
 
 async def test_while_the_head_is_full_small_values_stay_in_the_store_and_then_on_its_disk(service):

@@ -9,6 +9,7 @@ from typing import Any, Protocol
 from aliquot._wire import messages
 
 DEADLINE = 1.0  # Seconds. A process may be suspended, or deep in C code.
+_WRITERS_DEADLINE = 10.0  # The one that wants the room stands still for its own collection anyway.
 _REST_FACTOR = 20  # Collections that free nothing take at most one part in this many of the time.
 _ROUTINE_EVERY = 30.0
 
@@ -27,13 +28,16 @@ class GarbageCollections:
     def is_due(self) -> bool:
         return self._loop.time() >= self._due_at
 
-    async def collect(self, clients: Iterable[Hashable] | None = None) -> None:
+    async def collect(self, writer: Hashable, clients: Iterable[Hashable] | None = None) -> None:
         """Return once these clients, or all, have sent what a collection releases."""
-        began = self._loop.time()
-        clients = list(self._clients) if clients is None else clients
-        asked = [self._ask(client) for client in clients if client in self._clients]
-        if awaited := [answer for answer, since in asked if began < since + DEADLINE]:
-            await asyncio.wait(awaited, timeout=DEADLINE)
+        began, clients = self._loop.time(), list(self._clients if clients is None else clients)
+        await self._await_answers(clients, DEADLINE)  # Those under way may have missed the newest garbage.
+        asked = [client for client in clients if client in self._clients and client not in self._asked]
+        for client in asked:
+            self._ask(client)
+        await self._await_answers(asked, DEADLINE)
+        if writer in asked:
+            await self._await_answers([writer], _WRITERS_DEADLINE)
         self._took = self._loop.time() - began
 
     def back_off(self) -> None:
@@ -51,8 +55,13 @@ class GarbageCollections:
         if asked := self._asked.pop(client, None):
             asked[0].set_result(None)
 
-    def _ask(self, client: Hashable) -> tuple[asyncio.Future[None], float]:
+    def _ask(self, client: Hashable) -> None:
         if client not in self._asked:
             self._asked[client] = self._loop.create_future(), self._loop.time()
             self._clients[client].send(messages.CollectGarbage())
-        return self._asked[client]
+
+    async def _await_answers(self, clients: list[Hashable], seconds: float) -> None:
+        """Give each `seconds` from when it was asked."""
+        for answer, since in filter(None, map(self._asked.get, clients)):
+            if (left := since + seconds - self._loop.time()) > 0:
+                await asyncio.wait([answer], timeout=left)

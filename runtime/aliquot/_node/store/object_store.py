@@ -293,7 +293,7 @@ class ObjectStore:
 
     async def _place(self, blob: int, entry: _Blob) -> int:
         try:
-            place = await self._find_place_patiently(entry.size)
+            place = await self._find_place_patiently(entry)
         except BaseException:
             if self._blobs.get(blob) is entry:
                 self._drop(blob)
@@ -308,26 +308,27 @@ class ObjectStore:
             raise ObjectLostError("The object's writer left while it waited for room.")
         return place
 
-    async def _find_place_patiently(self, size: int) -> int:
+    async def _find_place_patiently(self, entry: _Blob) -> int:
         """With the disk full too, wait for garbage to be collected and for releases on their way."""
         with contextlib.suppress(OSError):
-            return await self._find_place(size)
-        await self._garbage.collect()
+            return await self._find_place(entry.size, entry.writer)
+        await self._garbage.collect(entry.writer)
         deadline = self._loop.time() + PATIENCE
         while True:
             try:
-                return await self._find_place(size)
+                return await self._find_place(entry.size, entry.writer)
             except OSError as error:
                 if self._loop.time() >= deadline:
                     raise self._out_of_disk(error) from None
             await self._await_progress(deadline)
 
-    async def _find_place(self, size: int) -> int:
+    async def _find_place(self, size: int, writer: Hashable) -> int:
         """In the arena if spilling or collecting garbage makes room there, and otherwise on the disk."""
         if size <= self.capacity:
             offset = await self._take(size)
             if offset is None and self._garbage.is_due():
-                await self._garbage.collect([client for client, pins in self._pins_of.items() if pins])
+                readers = [client for client, pins in self._pins_of.items() if pins]
+                await self._garbage.collect(writer, readers)
                 if (offset := await self._take(size)) is None:
                     self._garbage.back_off()
             if offset is not None:
