@@ -1,6 +1,7 @@
 # Memory that a worker shares with its agent. The agent can read and change it without the
 # worker's GIL, and after the worker's death.
 
+from libc.string cimport strncpy
 from posix cimport mman
 
 cdef extern from *:
@@ -54,6 +55,9 @@ cdef str name_in(CallRecord* record):
 @cython.final
 cdef class Board:
     cdef BoardMemory* memory
+    cdef char* title
+    cdef size_t title_size
+    cdef bytes idle_title
 
     def __cinit__(self, int fd):
         cdef void* address = mman.mmap(
@@ -66,6 +70,14 @@ cdef class Board:
     def __dealloc__(self):
         if self.memory:
             mman.munmap(self.memory, sizeof(BoardMemory))
+
+    def show_titles(self, size_t address, size_t size, bytes idle):
+        self.title, self.title_size, self.idle_title = <char*>address, size, idle
+        self.set_title(idle)
+
+    cdef inline void set_title(self, bytes text) noexcept:
+        if self.title_size:
+            strncpy(self.title, PyBytes_AS_STRING(text), self.title_size - 1)  # It zeroes the rest.
 
     def open_lease(self, uint64_t lease):
         board_store(&self.memory.claim, lease << LEASE_SHIFT)
@@ -90,9 +102,11 @@ cdef class Board:
         record.id, record.caller, record.started_ns, record.ended_ns = call, caller, wall_clock_ns(), 0
         memcpy(record.name, PyBytes_AS_STRING(name), min(PyBytes_GET_SIZE(name) + 1, NAME_BYTES))
         board_store(&self.memory.calls_begun, slot + 1)
+        self.set_title(name or self.idle_title)
         return slot
 
     cpdef int64_t end(self, uint64_t slot, bint failed):
+        self.set_title(self.idle_title)
         if self.memory.calls_begun - slot > HISTORY_CALLS:
             return 0
         cdef CallRecord* record = &self.memory.history[slot % HISTORY_CALLS]

@@ -10,44 +10,48 @@ cdef enum:
 
     TEMPLATES_PER_LINK = 1024
     SCALAR_ARGUMENTS_LIMIT = 32
-    ID_BLOCK_BITS = 32
+    BLOCK_BITS = 24
     # A lease is sent about this much work ahead, which covers the caller's time to send more.
     PIPELINE_MICROSECONDS = 2000
 
 CALL, RESULT, DEFINE, FORGET = CALL_FRAME, RESULT_FRAME, DEFINE_FRAME, FORGET_FRAME
+ID_BLOCK_BITS = BLOCK_BITS
 
 
 @cython.final
 cdef class Ids:
     """Hands out ids from blocks that the controller gives to this process alone.
 
-    It never waits: the next block is asked for when half of this one is left.
+    The next block is asked for when half of this one is left. The last quarter is for code that cannot wait.
     """
 
-    cdef int64_t next, middle, end
+    cdef int64_t next, end, reserve
     cdef object ask_for_block
+    cdef public object wait_for_block
 
     def __init__(self, int64_t block, ask_for_block):
         self.ask_for_block = ask_for_block
         self.supply(block)
 
-    cpdef void supply(self, int64_t block) noexcept:
-        self.next = block << ID_BLOCK_BITS
-        self.end = (block + 1) << ID_BLOCK_BITS
-        self.middle = self.next + (self.end - self.next) // 2
+    cpdef supply(self, int64_t block):
+        self.next = block << BLOCK_BITS
+        self.end = (block + 1) << BLOCK_BITS
+        self.reserve = 1 << (BLOCK_BITS - 1)
 
     cpdef int64_t take(self, int64_t count=1) except -1:
-        if self.next + count > self.middle:
+        if self.end - self.next - count < self.reserve:
             self.run_low(count)
         self.next += count
         return self.next - count
 
     cdef run_low(self, int64_t count):
-        if self.middle < self.end:
-            self.middle = self.end
+        if self.reserve == 1 << (BLOCK_BITS - 1):
+            self.reserve //= 2
             self.ask_for_block()
-        if self.next + count > self.end:
-            raise OverflowError("This process has used up its ids, and the controller has sent no more.")
+        if self.end - self.next - count < self.reserve and self.wait_for_block is not None:
+            self.wait_for_block()
+        if self.end - self.next < count:
+            raise OverflowError(f"This process needs {count:,} ids at once, and has {self.end - self.next:,}.")
 
 
 @cython.final
@@ -107,8 +111,12 @@ cdef class Link:
         cdef bytes body = encode_message(
             (CALL_FRAME, call.id, template.number, call.arguments, call.packed, call.inputs)
         )
-        self.channel.write(body, not self.in_flight or not self.channel.in_burst())
         self.in_flight[call.id] = call
+        try:
+            self.channel.write(body, len(self.in_flight) == 1 or not self.channel.in_burst())
+        except MemoryError:
+            del self.in_flight[call.id]
+            raise
         call.link, call.lease, call.turn = self, self.lease, self.turns
         self.turns += 1
 
@@ -131,6 +139,7 @@ cdef class Link:
                 payload = frame[2]
                 if type(call.returns) is ObjectRef and (type(payload) is not tuple or not payload[2]):
                     del self.in_flight[call.id]
+                    call.lane.lock.keep(call)
                     (<ObjectRef>call.returns)._resolve(payload)
                     continue
             self.on_other_frame(frame)
@@ -165,16 +174,22 @@ cdef class Lane:
         if self.queue or not self.open_links:
             self.queue.append(call)
         else:
-            link = self.open_links.popleft()
-            link.offered = False
+            link = self.open_links[0]
             link.send(call)
+            self.open_links.popleft()
+            link.offered = False
             self.offer(link)
             if len(link.in_flight) == 1:
                 return
         self.patience -= 1
         if self.patience < 0:
-            with self.lock:
-                self.on_backlog()
+            self.on_backlog()
+
+    cdef bint submits_in_silence(self) except -1:
+        """Whether the next `submit` will run compiled code alone."""
+        return self.patience > 0 or (
+            not self.queue and len(self.open_links) > 0 and not (<Link>self.open_links[0]).in_flight
+        )
 
     cpdef refill(self, Link link):
         cdef Call call
@@ -182,11 +197,11 @@ cdef class Lane:
             call = self.queue[0]
             if call.unresolved and not call.cancelled:
                 break
-            self.queue.popleft()
             if call.cancelled:
                 self.cancelled_in_queue -= 1
             else:
                 link.send(call)
+            self.queue.popleft()
         if link.offered and not link.in_flight and self.open_links[0] is not link:
             self.withdraw(link)
         self.offer(link)
@@ -259,10 +274,14 @@ cdef class Invoker:
         if self.running is not None:
             call.parent = self.running()
         lane.lock.acquire()
+        if not lane.submits_in_silence():
+            lane.lock.release()
+            lane.lock.enter()
         try:
             if lane.direct:  # Another thread may have closed the lane meanwhile.
-                ref._call = call
                 lane.submit(call)
+                if not ref._done:
+                    ref._call = call
                 return ref
         finally:
             lane.lock.release()

@@ -10,10 +10,11 @@ from types import GenericAlias
 cdef enum:
     SCALAR_LIMIT = 16 * 1024
     FIRST_FAILURE_KIND = 8
+    ID_BYTES = 8
 
 FIRST_FAILURE = FIRST_FAILURE_KIND
 
-# A signal that lands just before a sleep, or on another thread, does not end the sleep.
+# A thread that sleeps behind the reader can miss a signal, and any thread `_thread.interrupt_main`.
 cdef double SIGNAL_CHECK_SECONDS = 0.25
 
 cdef uint64_t last_survey = 0
@@ -43,6 +44,8 @@ cdef class ObjectRef:
     cdef readonly bint _done, _failed
     cdef public bint _unfetched  # Another process makes the value, and nobody here has asked for it.
     cdef public object _call  # The call that will resolve it, if this process made that call.
+    cdef public int64_t _task  # The id of that call, where it is not this reference's own.
+    cdef public object _copying  # Done once a large value from another node has a copy on this one.
     cdef public object _contained  # Keeps the references inside the payload alive.
     cdef public object _hold  # Present once the controller knows of it.
     cdef public object _unseen  # Reports an error that nobody looked at.
@@ -50,6 +53,16 @@ cdef class ObjectRef:
     cdef list listeners  # More waiters, and callbacks.
     cdef uint64_t survey
     cdef object __weakref__
+
+    def __init__(self, bytes id not None):
+        if len(id) != ID_BYTES:
+            raise ValueError(f"An ObjectRef's id has {ID_BYTES} bytes, not {len(id)}. Pass ref.binary().")
+        if self._client is not None:
+            raise TypeError("An ObjectRef cannot be changed.")
+        from aliquot._client.naming import client_for  # The one place where a reference has no client yet.
+
+        self._id = int.from_bytes(id, "big", signed=True)
+        self._client = client_for(self)
 
     cpdef _resolve(self, payload):
         if self._done:
@@ -88,24 +101,96 @@ cdef class ObjectRef:
         elif self.listeners is not None and listener in self.listeners:
             self.listeners.remove(listener)
 
-    def hex(self):
-        return f"{self._id:016x}"
-
     def binary(self):
-        return bytes.fromhex(self.hex())
+        """The id as bytes. While this reference lives, `ObjectRef(ref.binary())` stands for it."""
+        if self._hold is None and self._client:
+            self._client.references.note_named(self)
+        return self._id.to_bytes(ID_BYTES, "big", signed=True)
+
+    def hex(self):
+        """The id as hexadecimal text."""
+        return self.binary().hex()
 
     def is_nil(self):
+        """Whether this stands for no object."""
         return self._id == 0
+
+    def task_id(self):
+        """The `TaskID` of the call that makes the value."""
+        from aliquot._ids import TaskID
+
+        return TaskID(self._task or self._id)
+
+    def job_id(self):
+        """The `JobID` of the job that this process belongs to."""
+        from aliquot._ids import JobID
+
+        return JobID(self._client.identity.job)
+
+    @classmethod
+    def size(cls):
+        """The length of `binary()`."""
+        return ID_BYTES
+
+    @classmethod
+    def nil(cls):
+        """The reference that stands for no object."""
+        return cls(bytes(ID_BYTES))
+
+    @classmethod
+    def from_random(cls):
+        """A reference to an object that does not exist."""
+        import os
+
+        return cls(b"\x7f" + os.urandom(ID_BYTES - 1))  # Above every id that is handed out.
+
+    @classmethod
+    def from_hex(cls, str hex_id):
+        """The reference whose `hex()` this is."""
+        return cls(bytes.fromhex(hex_id))
 
     def future(self):
         """A `concurrent.futures.Future` for the value."""
         return self._client.awaiting.future(self)
 
+    def as_future(self):
+        """An `asyncio.Future` for the value, on the current event loop."""
+        return self._client.awaiting.asyncio_future(self)
+
+    def _on_completed(self, callback):
+        self._client.awaiting.on_completed(self, callback)
+
+    # From Python 3.11 on, `asyncio.wait` takes only what has these methods of a future.
+
+    def add_done_callback(self, callback, *, context=None):
+        """Have the running event loop call `callback(ref)` once the value or the error is there."""
+        self._client.awaiting.add_done_callback(self, callback, context)
+
+    def remove_done_callback(self, callback):
+        """Undo `add_done_callback`, and return how many callbacks that removed."""
+        return self._client.awaiting.remove_done_callback(self, callback)
+
+    def done(self):
+        """Whether this process has heard of the value or the error."""
+        return self._done
+
+    def cancelled(self):
+        """Always False: a cancelled call has `TaskCancelledError` as its error."""
+        return False
+
+    def result(self):
+        """The value of a reference that is done. Raises its error, or `asyncio.InvalidStateError`."""
+        return self._client.awaiting.result(self)
+
+    def exception(self):
+        """The error of a reference that is done, or None. Raises `asyncio.InvalidStateError`."""
+        return self._client.awaiting.exception(self)
+
     def __await__(self):
         return self._client.awaiting.value_of(self)
 
     def __reduce__(self):
-        return self._client.values.export(self)
+        return self._client.values.export(self) if self._client else (ObjectRef, (self.binary(),))
 
     def __copy__(self):
         return self
@@ -124,7 +209,7 @@ cdef class ObjectRef:
         )
 
     def __repr__(self):
-        return f"ObjectRef({self.hex()})"
+        return f"ObjectRef({<uint64_t>self._id:016x})"
 
     @classmethod
     def __class_getitem__(cls, item):
@@ -175,10 +260,12 @@ def block_on(Poller poller, list refs, Py_ssize_t needed, double timeout, bint e
             poller.lock.release()
         if unfetched is not None:
             (<ObjectRef>unfetched[0])._client.references.fetch(unfetched)
+        poller.wait(waiter, timeout, SIGNAL_CHECK_SECONDS)
         if poller.closed:  # In a forked child, nothing else would end these.
-            for ref in refs:
-                ref._resolve(ref._client.failure)
-        return poller.wait(waiter, timeout, SIGNAL_CHECK_SECONDS)
+            with poller.lock:
+                for ref in refs:
+                    ref._resolve(ref._client.failure)
+        return waiter.missing <= 0
     finally:
         for ref in refs:
             if not ref._done:

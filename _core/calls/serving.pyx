@@ -65,8 +65,8 @@ cdef class Inbox:
         self.channel = Channel()
         self.targets, self.unanswered = {}, {}
 
-    def is_receiving(self):
-        return not self.channel.decoder.partial.empty()
+    def partial_bytes(self):
+        return self.channel.decoder.partial.size()
 
     def on_frames(self, list frames):
         cdef list arrived = []

@@ -23,6 +23,7 @@ cdef extern from "io/outbox.hpp" namespace "aliquot" nogil:
         string bytes
         cpp_deque[int] descriptors
         size_t unsent()
+        bint append(const char* body, uint32_t length)
         bint flush()
         void discard()
 
@@ -173,13 +174,13 @@ cdef class Channel:
     cdef inline bint in_burst(self) noexcept:
         return monotonic_ns() - self.written_at < BURST_NS
 
-    cdef void write(self, bytes body, bint now) noexcept:
+    cdef int write(self, bytes body, bint now) except -1:
         if self.ended:
-            return
-        cdef uint32_t length = PyBytes_GET_SIZE(body)
+            return 0
         self.hold_outbox()
-        self.outbox.bytes.append(<char*>&length, 4)
-        self.outbox.bytes.append(PyBytes_AS_STRING(body), length)
+        if not self.outbox.append(PyBytes_AS_STRING(body), PyBytes_GET_SIZE(body)):
+            self.free_outbox()
+            raise MemoryError(f"There is no memory for a message behind {self.outbox.unsent():,} unsent bytes.")
         cdef bint sent = now and self.outbox.flush()
         if self.pacer and sent:
             self.pacer.forget(&self.outbox)
@@ -188,6 +189,7 @@ cdef class Channel:
         self.free_outbox()
         if now:
             self.written_at = monotonic_ns()
+        return 0
 
     cpdef list receive(self):
         cdef list bodies = [], messages = []

@@ -11,6 +11,7 @@
 #include <algorithm>
 #include <cerrno>
 #include <chrono>
+#include <cstdint>
 #include <cstring>
 #include <deque>
 #include <mutex>
@@ -30,6 +31,18 @@ struct Outbox {
     bool listed = false;
 
     size_t unsent() const { return bytes.size() - written; }
+
+    // Add a whole frame, or nothing if there is no memory for it.
+    bool append(const char* body, uint32_t length) noexcept {
+        size_t before = bytes.size();
+        try {
+            bytes.append(reinterpret_cast<const char*>(&length), sizeof length).append(body, length);
+            return true;
+        } catch (const std::bad_alloc&) {
+            bytes.resize(before);
+            return false;
+        }
+    }
 
     void discard() {
         for (int descriptor : descriptors) close(descriptor);

@@ -82,11 +82,16 @@ cdef class Poller:
     cdef bint has_reader, waits_are_short
     cdef set sleepers
     cdef readonly bint closed
+    cdef object chores
+    cdef readonly bint has_chores
+    cdef long background_thread
+    cdef public object run_timers
 
     def __init__(self):
         self.lock = Lock()
         self.channels = {}
         self.sleepers = set()
+        self.chores = deque()
         self.fd = self.outer = self.reader_bell = self.background_bell = self.pacer_bell = -1
         self.fd = checked_syscall(epoll_create1(EPOLL_CLOEXEC))
         self.outer = checked_syscall(epoll_create1(EPOLL_CLOEXEC))
@@ -135,6 +140,7 @@ cdef class Poller:
         if self.closed:
             return
         self.closed = True
+        self.run_timers = None
         for channel in list(self.channels.values()):
             self.remove(channel)
         self.pacer.stop()
@@ -157,12 +163,19 @@ cdef class Poller:
     cpdef bint wait(self, Waiter waiter, double timeout=-1, double longest_sleep=LONGEST_SLEEP_MS) except -1:
         cdef int64_t deadline = monotonic_ns() + <int64_t>(min(timeout, 1e9) * 1e9)
         cdef double left = timeout if timeout >= 0 else LONGEST_SLEEP_MS
+        cdef bint in_background = self.background_thread == <long>PyThread_get_thread_ident()
+        if in_background:  # A finalizer waits there, perhaps for something that takes a timer.
+            longest_sleep = 0.001
         while waiter.missing > 0 and not self.closed:
-            if self.has_reader and not self.lock.held_here():
+            if self.lock.is_held():
+                raise RuntimeError("aliquot was asked to wait from inside its own code. This is a bug in it.")
+            if self.has_reader:
                 self.sleep_behind_reader(waiter, min(left, longest_sleep))
-                PyErr_CheckSignals()
             else:
                 self.read_once(waiter, min(left, longest_sleep))
+            PyErr_CheckSignals()
+            if in_background and not self.closed:
+                self.run_timers()
             if timeout >= 0:
                 left = (deadline - monotonic_ns()) / 1e9
                 if left <= 0:
@@ -170,8 +183,7 @@ cdef class Poller:
         return waiter.missing <= 0
 
     def poll(self):
-        if not self.closed:
-            self.read_once(Waiter(), 0)
+        self.read_once(None, 0)
 
     cdef sleep_behind_reader(self, Waiter waiter, double seconds):
         gate = threading.Lock()
@@ -187,22 +199,34 @@ cdef class Poller:
             self.sleepers.discard(waiter)
 
     cdef read_once(self, Waiter waiter, double seconds):
+        """None of the program's code runs while this thread is the reader: it might wait, or fork."""
+        cdef bint holds_signals = hold_signals()
+        try:  # A handler may have run just now, and changed anything.
+            if not self.closed and (waiter is None or (waiter.missing > 0 and not self.has_reader)):
+                kept = self.read(waiter, whole_milliseconds(seconds), holds_signals)
+        finally:
+            if holds_signals:
+                resume_signals()
+
+    cdef list read(self, Waiter waiter, int milliseconds, bint wakes_for_signals):
         cdef epoll_event[EVENTS_AT_ONCE] events
-        cdef int count, milliseconds = whole_milliseconds(seconds)
+        cdef int count
         cdef bint leads = not self.has_reader
         self.has_reader = True
         self.pacer.enter_foreground()
         try:
             if milliseconds:
                 waiter.reading = self
+                if wakes_for_signals:
+                    ring_for_signals(self.reader_bell)
                 with nogil:
                     count = self.await_events(events, milliseconds)
+                if wakes_for_signals:
+                    ring_for_signals(-1)
                 waiter.reading = None
             else:
                 count = epoll_wait(self.fd, events, EVENTS_AT_ONCE, 0)
-            if count > 0:
-                self.dispatch(events, count, leads or milliseconds)
-            PyErr_CheckSignals()
+            return self.dispatch(events, count, leads) if count > 0 else None
         finally:
             if leads:
                 self.has_reader = False
@@ -220,7 +244,7 @@ cdef class Poller:
         self.waits_are_short = monotonic_ns() - began < 2 * SPIN_NS
         return count
 
-    cdef dispatch(self, epoll_event* events, int count, bint answers_bell):
+    cdef list dispatch(self, epoll_event* events, int count, bint answers_bell):
         cdef Channel channel
         cdef eventfd_t rings
         self.lock.enter()
@@ -232,16 +256,18 @@ cdef class Poller:
                 elif (channel := self.channels.get(events[i].fd)) is not None:
                     self.deliver(channel)
         finally:
-            self.lock.release()
+            kept = self.lock.release()
+        return kept
 
     cdef deliver(self, Channel channel):
-        cdef list messages = channel.receive()
         try:
-            if messages:
+            if messages := channel.receive():
                 channel.on_messages(messages)
         except Exception as error:  # A message of the wrong form costs its connection, no more.
-            import traceback
-            channel.break_off("".join(traceback.format_exception(error)))
+            channel.break_off(type(error).__name__)
+            if not isinstance(error, MemoryError):
+                import traceback
+                channel.break_off("".join(traceback.format_exception(error)))
         if channel.ended and channel.on_end is not None:
             on_end = channel.on_end
             self.remove(channel)
@@ -251,6 +277,7 @@ cdef class Poller:
         cdef epoll_event[EVENTS_AT_ONCE] events
         cdef int count, milliseconds = whole_milliseconds(timeout) if timeout >= 0 else -1
         cdef eventfd_t rings
+        self.background_thread = PyThread_get_thread_ident()
         with nogil:
             epoll_wait(self.outer, events, 2, milliseconds)
             eventfd_read(self.background_bell, &rings)
@@ -262,5 +289,18 @@ cdef class Poller:
                 eventfd_read(self.reader_bell, &rings)  # Left over: there is no reader to hear it.
             self.dispatch(events, count, False)
 
-    def wake_background(self):
+    cpdef wake_background(self):
         eventfd_write(self.background_bell, 1)
+
+    def defer(self, chore):
+        if self.closed:
+            return
+        self.chores.append(chore)
+        if not self.has_chores:
+            self.has_chores = True
+            self.wake_background()
+
+    def run_chores(self):
+        while self.chores:
+            self.chores.popleft()()
+        self.has_chores = False

@@ -1,13 +1,16 @@
+import asyncio
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from concurrent.futures import Future
+from contextvars import Context
 from typing import Any, Final, Generic, Protocol, TypeVar
 
 from aliquot._client.client import Client
 from aliquot._client.state.lanes import CallLane
 from aliquot._client.state.links import WorkerLink
-from aliquot._client.state.references import Hold, UnseenError
+from aliquot._client.state.references import Hold
 from aliquot._client.state.streams import Stream
+from aliquot._ids import JobID, TaskID
 from aliquot._wire.calls import CallSpec
 from aliquot._wire.payloads import Payload
 
@@ -200,8 +203,24 @@ class Channel:
     def close(self) -> None: ...
 
 class Lock:
+    """Re-entrant. While it is held, neither signal handlers nor the garbage collector run."""
+
     def __enter__(self) -> None: ...
     def __exit__(self, kind: object, error: object, traceback: object) -> None: ...
+    def is_held(self) -> bool:
+        """By this thread."""
+
+    def keep(self, value: object) -> None:
+        """Keep `value` alive until the lock is released, since freeing it may run the program's code."""
+
+_Chore = TypeVar("_Chore", bound=Callable[[], object])
+
+class Finalizer(Generic[_Chore]):
+    """Hands `chore`, unless that is None by then, to `defer` when it is freed. It runs no bytecode."""
+
+    chore: _Chore | None
+
+    def __init__(self, defer: Callable[[Callable[[], object]], None], chore: _Chore) -> None: ...
 
 class Waiter:
     missing: int
@@ -213,6 +232,8 @@ class Poller:
     lock: Final[Lock]
     fd: Final[int]  # Readable when `poll` has work.
     closed: Final[bool]
+    has_chores: Final[bool]
+    run_timers: Callable[[], None] | None  # For a wait on the background thread to call.
 
     def add(
         self, channel: Channel, fd: int, on_messages: Callable[[list[Any]], None], on_end: Callable[[], None]
@@ -227,6 +248,11 @@ class Poller:
     def poll(self) -> None: ...
     def wait_in_background(self, timeout: float) -> None: ...
     def wake_background(self) -> None: ...
+    def defer(self, chore: Callable[[], object]) -> None:
+        """Have the background thread run a chore soon, under the lock. This takes no lock."""
+
+    def run_chores(self) -> None:
+        """Call under the lock."""
 
 _T_co = TypeVar("_T_co", covariant=True)
 
@@ -240,17 +266,40 @@ class ObjectRef(Generic[_T_co]):
     _failed: Final[bool]
     _unfetched: bool
     _call: Call | None
+    _task: int
+    _copying: ObjectRef[None] | None
     _contained: object  # Keeps alive what the payload refers to.
-    _hold: Hold | None
-    _unseen: UnseenError | None
+    _hold: Finalizer[Hold] | None
+    _unseen: Finalizer[Callable[[], object]] | None
 
+    def __init__(self, id: bytes) -> None: ...
     def _resolve(self, payload: object) -> None: ...
     def _listen(self, listener: Callable[[ObjectRef[Any]], object]) -> None: ...
     def _unlisten(self, listener: Callable[[ObjectRef[Any]], object]) -> None: ...
     def hex(self) -> str: ...
     def binary(self) -> bytes: ...
     def is_nil(self) -> bool: ...
+    def task_id(self) -> TaskID: ...
+    def job_id(self) -> JobID: ...
+    @classmethod
+    def size(cls) -> int: ...
+    @classmethod
+    def nil(cls) -> ObjectRef[Any]: ...
+    @classmethod
+    def from_random(cls) -> ObjectRef[Any]: ...
+    @classmethod
+    def from_hex(cls, hex_id: str) -> ObjectRef[Any]: ...
     def future(self) -> Future[_T_co]: ...
+    def as_future(self) -> asyncio.Future[_T_co]: ...
+    def _on_completed(self, callback: Callable[[_T_co | BaseException], object]) -> None: ...
+    def add_done_callback(
+        self, callback: Callable[[ObjectRef[_T_co]], object], *, context: Context | None = None
+    ) -> None: ...
+    def remove_done_callback(self, callback: Callable[[ObjectRef[_T_co]], object]) -> int: ...
+    def done(self) -> bool: ...
+    def cancelled(self) -> bool: ...
+    def result(self) -> _T_co: ...
+    def exception(self) -> BaseException | None: ...
     def __await__(self) -> Generator[Any, None, _T_co]: ...
 
 def new_reference(client: object, id: int) -> ObjectRef[Any]: ...
@@ -266,8 +315,12 @@ def block_on(
 def split_ready(refs: list[Any], most: int) -> tuple[list[Any], list[Any]]: ...
 def load_all(refs: list[ObjectRef[Any]], load: Callable[[ObjectRef[Any]], Any]) -> list[Any]: ...
 
+ID_BLOCK_BITS: Final[int]
+
 class Ids:
-    """It never waits. `ask_for_block` is called when half a block is left, and leads to a `supply`."""
+    """`ask_for_block` is called when half a block is left, and leads to a `supply`."""
+
+    wait_for_block: Callable[[], object] | None  # Called for each id of a block's last quarter.
 
     def __init__(self, block: int, ask_for_block: Callable[[], object]) -> None: ...
     def supply(self, block: int) -> None: ...
@@ -371,6 +424,9 @@ class Board:
     """Memory that a worker shares with its agent: the lease's claims, recent calls, unsent replies."""
 
     def __init__(self, fd: int) -> None: ...
+    def show_titles(self, address: int, size: int, idle: bytes) -> None:
+        """From now on, keep the running call's name, or else `idle`, in the `size` bytes at `address`."""
+
     def open_lease(self, lease: int) -> None: ...
     def claim(self, lease: int) -> bool:
         """Take the lease's next call, unless the lease was closed."""
@@ -437,8 +493,8 @@ class Inbox:
 
     def __init__(self, client: int, accept: Callable[[list[Received]], None]) -> None: ...
     def on_frames(self, frames: list[Any]) -> None: ...
-    def is_receiving(self) -> bool:
-        """Whether part of a call has come."""
+    def partial_bytes(self) -> int:
+        """How much has come of a frame that is not complete yet."""
 
 # Shared memory.
 

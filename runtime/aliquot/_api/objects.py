@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Sequence
 from typing import Any, NoReturn, TypeVar, overload
 
 from aliquot._client import current
 from aliquot._client.client import Client
+from aliquot._client.shell import local_copies
 from aliquot._client.shell.generator import ObjectRefGenerator
 from aliquot._core import ObjectRef, count_ready, load_all, split_ready
 from aliquot.exceptions import GetTimeoutError
@@ -16,7 +18,14 @@ Waitable = TypeVar("Waitable", bound=ObjectRef[Any] | ObjectRefGenerator[Any])
 
 
 def put(value: T, *, _tensor_transport: str | None = None) -> ObjectRef[T]:
-    """Store a copy of `value`, for any number of calls to read. Large arrays go to shared memory."""
+    """Store a copy of `value`, for any number of calls to read, and return a reference to it.
+
+    Large values go to shared memory. The object lasts until the last reference to it is gone.
+
+    Raises:
+        TypeError: `value` cannot be pickled, or is a reference itself.
+        ObjectStoreFullError: There is no room for it, in memory or on disk.
+    """
     if type(value) is ObjectRef:
         raise TypeError("put() was given a reference, which can be passed as it is. To nest it, put([ref]).")
     if _tensor_transport is not None:
@@ -31,7 +40,13 @@ def get(object_refs: Sequence[ObjectRef[T]], *, timeout: float | None = None) ->
 def get(object_refs: Any, *, timeout: float | None = None) -> Any:
     """Return the value of a reference, or the values of a list of them.
 
-    Raises the error of a call that failed, as soon as one has; `GetTimeoutError` after `timeout` seconds.
+    Args:
+        object_refs: What `.remote()` or `put` returned, or a list of those. Values come in the same order.
+        timeout: The most seconds to wait, or None for no limit.
+
+    Raises:
+        GetTimeoutError: The time ran out. The calls go on.
+        RayTaskError: A call raised. This comes as soon as one has, and is also of the original's class.
     """
     if type(object_refs) is ObjectRef:
         if not object_refs._done:
@@ -40,6 +55,8 @@ def get(object_refs: Any, *, timeout: float | None = None) -> Any:
         return payload if type(payload) is not tuple else object_refs._client.values.load(object_refs)
     if isinstance(object_refs, ObjectRefGenerator):
         return object_refs
+    if hasattr(object_refs, "_aliquot_result"):  # A compiled graph's.
+        return get(object_refs._aliquot_result, timeout=timeout)
     refs, client, ready = survey(object_refs, "get", distinct=False)
     if client is None:
         return []
@@ -59,20 +76,39 @@ def wait(
 ) -> tuple[list[Waitable], list[Waitable]]:
     """Wait until `num_returns` of the references are ready, or for `timeout` seconds.
 
-    Returns those that are ready, at most `num_returns`, and the rest, both in their given order. A
-    stream is ready when its next item is. Values stay where they are until `get`, whatever `fetch_local`.
+    A reference is ready once its call has ended, with a value or an error. A stream is ready when its
+    next item is, or when it has ended.
+
+    Args:
+        ray_waitables: A list of distinct references or streams.
+        num_returns: How many to wait for, from 1 to the length of the list.
+        timeout: The most seconds to wait, or None for no limit.
+        fetch_local: Whether a large value that another node made is ready only once it has been copied
+            to this node. With False, nothing is copied.
+
+    Returns:
+        Those that are ready, at most `num_returns`, and the rest, both in their given order.
+
+    Raises:
+        TypeError: `ray_waitables` is not a list of references or streams.
+        ValueError: One is given twice, or `num_returns` or `timeout` is out of range.
     """
     refs: Any = ray_waitables
     first = refs[0] if type(refs) is list and refs else None
     ready = count_ready(refs, first._client, True) if type(first) is ObjectRef else -1
     if ready < 0:
-        return _wait_with_streams(refs, num_returns, timeout)
+        return _wait_with_streams(refs, num_returns, timeout, fetch_local)
     if not (hasattr(num_returns, "__index__") and 0 < num_returns <= len(refs)):
         raise ValueError(
             f"num_returns is {num_returns!r}, but must be from 1 to the {len(refs)} references given."
         )
+    client = refs[0]._client
+    if fetch_local and client.values.blobs.may_be_remote:
+        return local_copies.wait(
+            client.waiting, client.values.blobs, refs, num_returns, _seconds(timeout), ready
+        )
     if ready < num_returns:
-        refs[0]._client.waiting.block(refs, num_returns, _seconds(timeout), False)
+        client.waiting.block(refs, num_returns, _seconds(timeout), False)
     return split_ready(refs, num_returns)
 
 
@@ -82,8 +118,12 @@ def cancel(
     """Cancel the call behind a reference or a stream; `get` then raises `TaskCancelledError`.
 
     A call that has not begun never runs. A running task gets KeyboardInterrupt, or with `force` its
-    worker is killed; an async method gets CancelledError; a running sync method is left to finish.
+    worker is killed; an async method gets CancelledError; a running sync method runs to its end.
     With `recursive`, so are the calls that it made.
+
+    Raises:
+        TypeError: `ray_waitable` is neither a reference nor a stream.
+        ValueError: `force` was given for an actor's call.
     """
     ref = ray_waitable.completed() if isinstance(ray_waitable, ObjectRefGenerator) else ray_waitable
     if type(ref) is not ObjectRef:
@@ -104,20 +144,28 @@ def _wait_for_all(client: Client, refs: list[ObjectRef[Any]], timeout: float | N
 
 
 def _wait_with_streams(
-    waitables: Any, num_returns: int, timeout: float | None
+    waitables: Any, num_returns: int, timeout: float | None, fetch_local: bool
 ) -> tuple[list[Any], list[Any]]:
-    if isinstance(waitables, list | tuple):
-        signals = [item._signal() if isinstance(item, ObjectRefGenerator) else item for item in waitables]
-    else:
-        signals = waitables
-    refs, client, _ = survey(signals, "wait", distinct=True)
-    if client is None:
+    began = time.monotonic()
+    refs = _stand_ins(waitables)
+    if not refs:
         return [], []
-    ready = set(map(id, wait(refs, num_returns=num_returns, timeout=timeout)[0]))
+    done = wait(refs, num_returns=num_returns, timeout=timeout, fetch_local=fetch_local)[0]
+    if fetch_local and refs[0]._client.values.blobs.may_be_remote:  # Items that came since are yet to fetch.
+        refs = _stand_ins(waitables)
+        left = timeout and max(0.0, began + timeout - time.monotonic())
+        done = wait(refs, num_returns=num_returns, timeout=left)[0]
+    ready = set(map(id, done))
     pairs = list(zip(waitables, refs, strict=True))
     return [item for item, ref in pairs if id(ref) in ready], [
         item for item, ref in pairs if id(ref) not in ready
     ]
+
+
+def _stand_ins(waitables: Any) -> list[ObjectRef[Any]]:
+    if isinstance(waitables, list | tuple):
+        waitables = [each._stand_in() if isinstance(each, ObjectRefGenerator) else each for each in waitables]
+    return survey(waitables, "wait", distinct=True)[0]
 
 
 def survey(given: Any, function: str, distinct: bool) -> tuple[list[ObjectRef[Any]], Client | None, int]:
@@ -131,6 +179,8 @@ def survey(given: Any, function: str, distinct: bool) -> tuple[list[ObjectRef[An
     if not refs:
         return refs, None, 0
     ready = count_ready(refs, getattr(refs[0], "_client", None), distinct)
+    if ready < 0 and not distinct and any(hasattr(ref, "_aliquot_result") for ref in refs):
+        return survey([getattr(ref, "_aliquot_result", ref) for ref in refs], function, distinct)
     if ready < 0:
         _refuse(refs, function)
     return refs, refs[0]._client, ready

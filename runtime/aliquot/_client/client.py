@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import os
-import sys
 from typing import TYPE_CHECKING, Any
 
-from aliquot._client.shell import printing
 from aliquot._client.shell.blobs import Blobs
 from aliquot._client.shell.connection import Connection
 from aliquot._client.shell.values import Values
@@ -29,6 +27,7 @@ class Client(CallingState):
     def __init__(self, identity: Identity, arena_fd: int) -> None:
         self.connection = connection = Connection()
         super().__init__(connection, identity)
+        self.inherited = False  # This is a forked child's copy of its parent's client.
         self.address = identity.address
         self.runtime_env: dict[str, Any] = decode_message(identity.runtime_env)
         self.poller, self.background = connection.poller, connection.background
@@ -39,14 +38,14 @@ class Client(CallingState):
         self._awaiting: Awaiting | None = None
         self.handlers[messages.SpillFile] = blobs.on_spill_file
         self.handlers[messages.CollectGarbage] = blobs.on_collect_garbage
-        self.handlers[messages.Output] = printing.print_output
+        self.handlers[messages.Output] = connection.printer.print_output
 
     @property
     def awaiting(self) -> Awaiting:
         if self._awaiting is None:
             from aliquot._client.shell.awaiting import Awaiting  # A program without asyncio does not load it.
 
-            made = Awaiting(self.poller, self.requests, self.references, self.values)
+            made = Awaiting(self.poller, self.requests, self.references, self.waiting, self.values)
             with self.lock:
                 self._awaiting = self._awaiting or made
         return self._awaiting
@@ -84,22 +83,22 @@ class Client(CallingState):
     def close(self) -> None:
         with self.lock:
             self.fail_everything(SHUT_DOWN)
-            self.background.stopped = True
             self.values.blobs.detach()
             self.poller.close()
         self.background.join()
         self.values.close()
         if self._awaiting is not None:
             self._awaiting.close()
+        self.connection.printer.close()
 
     def abandon(self) -> None:
         """In a forked child, where nothing may touch the parent's sockets or wait for its threads."""
         self.requests.failure = failure(
             "RaySystemError",
-            "This reference or handle came through fork(), and works only in the parent process. "
-            "Pass values to the child, or have it call init() and get_actor().",
+            "This reference came through fork(), and works only in the parent process. "
+            "Pass its value to the child, or have the child make the call.",
         )
-        self.background.stopped = True
+        self.inherited = True
         self.poller.abandon()
         for lane in self.routes.lanes():
             lane.direct = False
@@ -113,7 +112,7 @@ class Client(CallingState):
     def _on_disconnected(self) -> None:
         fault = self.connection.channel.fault and f" {self.connection.channel.fault}"
         if self.waiting.host is not None:
-            print(fault, end="", file=sys.stderr, flush=True)
+            os.write(2, fault.encode(errors="replace"))
             os._exit(1)
         self.values.blobs.detach()
         self.fail_everything(

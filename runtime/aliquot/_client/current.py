@@ -29,7 +29,7 @@ running_call: ContextVar[Any] = ContextVar("running_call", default=None)
 starting = threading.RLock()  # Held while `context` is being made or unmade.
 
 _session: Session | None = None  # In a driver.
-_inherited: list[object] = []
+_inherited: list[tuple[Client, Session | None]] = []  # From the processes that this one was forked from.
 
 
 def require() -> Context:
@@ -54,10 +54,13 @@ def install(client: Client) -> None:
 
 
 def begin(settings: Settings | None = None) -> None:
-    """Become a driver. Call with `starting` held."""
+    """Become a driver. By default a forked child joins its parent's runtime. Call with `starting` held."""
     global _session
     from aliquot._client import session  # Workers have no use for it.
 
+    if settings is None and _inherited:  # A second runtime would share out the same GPUs again.
+        parent = _inherited[-1][0]
+        settings = session.Settings(address=parent.address, namespace=parent.identity.namespace)
     _session = session.begin(settings or session.Settings())
     install(_session.client)
     _runtime_env.watch_imports(_route_anew)
@@ -99,7 +102,7 @@ def _forget_in_child() -> None:
     global context, worker, starting, _session
     if context is not None:
         context.client.abandon()
-        _inherited.append((context, _session))
+        _inherited.append((context.client, _session))
     context, worker, starting, _session = None, None, threading.RLock(), None
 
 

@@ -7,16 +7,20 @@ from __future__ import annotations
 
 import asyncio
 import os
-import queue
 import threading
 import time
+import types
 import weakref
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 from concurrent.futures import Future
+from contextvars import Context
+from functools import partial
 from typing import Any
 
+from aliquot._client.shell.side_thread import SideThread
 from aliquot._client.shell.values import Values
-from aliquot._client.state.references import References
+from aliquot._client.shell.waiting import Host, Waiting
+from aliquot._client.state.references import Ref, References
 from aliquot._client.state.requests import Requests
 from aliquot._core import ObjectRef, Poller
 from aliquot._wire.payloads import STORED
@@ -63,11 +67,48 @@ class LoopReader:
             asyncio.get_running_loop().remove_reader(self._poller.fd)
 
 
+class _Future(Future[Any]):
+    """A task that waits for the result lends its CPUs, as it would in `get`."""
+
+    def __init__(self, waiting: Waiting, ref: Ref) -> None:
+        super().__init__()
+        self._waiting, self._ref = waiting, weakref.ref(ref)
+
+    def result(self, timeout: float | None = None) -> Any:
+        ref = self._ref()
+        if self._waiting.host is not None and ref is not None and not self.done():
+            began = time.monotonic()
+            self._waiting.block([ref], 1, -1 if timeout is None else max(timeout, 0), False)
+            timeout = None if timeout is None else began + timeout - time.monotonic()
+        return super().result(timeout)
+
+
+class _Loan:
+    """Lends a task's CPUs from when its event loop has waited for a moment, until `end`."""
+
+    def __init__(self, host: Host, loop: asyncio.AbstractEventLoop) -> None:
+        self._host, self._has_begun = host, False
+        self._timer = loop.call_later(host.quiet_wait, self._begin)
+
+    def end(self) -> None:
+        self._timer.cancel()
+        if self._has_begun:
+            self._host.count_blocked(-1)
+
+    def _begin(self) -> None:
+        self._has_begun = True
+        self._host.count_blocked(+1)
+
+
 class Awaiting:
-    def __init__(self, poller: Poller, requests: Requests, references: References, values: Values) -> None:
-        self._poller, self._requests, self._references, self._values = poller, requests, references, values
+    def __init__(
+        self, poller: Poller, requests: Requests, references: References, waiting: Waiting, values: Values
+    ) -> None:
+        self._poller, self._requests, self._references = poller, requests, references
+        self._waiting, self._values = waiting, values
         self._readers: weakref.WeakKeyDictionary[Any, LoopReader] = weakref.WeakKeyDictionary()
-        self._finished: queue.SimpleQueue[tuple[ObjectRef[Any], Future[Any]] | None] | None = None
+        self._watches: dict[tuple[Ref, Callable[[Ref], object]], asyncio.Task[None]] = {}
+        self._callbacks = SideThread("aliquot-futures")  # Loading and the program's callbacks may block.
 
     def read_on(self, loop: asyncio.AbstractEventLoop) -> LoopReader:
         reader = self._readers.get(loop)
@@ -88,6 +129,7 @@ class Awaiting:
         yield from self.until_done(pinned)
         return values.blobs.read(pinned)
 
+    @types.coroutine
     def until_done(self, ref: ObjectRef[Any]) -> Generator[Any, None, None]:
         loop, thread = asyncio.get_running_loop(), threading.get_ident()
         done = loop.create_future()
@@ -98,39 +140,73 @@ class Awaiting:
                     _finish(done)
                 else:
                     loop.call_soon_threadsafe(_finish, done)
-            except RuntimeError:  # The loop has closed.
-                return
+            except RuntimeError:  # The loop has closed, and this may be all that keeps its task.
+                self._poller.lock.keep(done)
 
         if not self._listen(ref, wake):
             return
         reader = self.read_on(loop)
         reader.expect_message(loop)
         self._poller.flush()
+        host = self._waiting.host
+        loan = _Loan(host, loop) if host is not None and host.actor is None else None
         try:
             yield from done
         finally:
+            if loan is not None:
+                loan.end()
             reader.users -= 1
             ref._unlisten(wake)
 
-    def future(self, ref: ObjectRef[Any]) -> Future[Any]:
-        future: Future[Any] = Future()
-        if self._poller.closed:
-            ref._resolve(self._requests.failure)
-        if ref._done:
-            self._complete(ref, future)
-            return future
-        with self._poller.lock:
-            if self._finished is None:
-                self._finished = queue.SimpleQueue()
-                threading.Thread(target=self._complete_futures, name="aliquot-futures", daemon=True).start()
-            finished = self._finished
-        if not self._listen(ref, lambda done: finished.put((done, future))):
+    def future(self, ref: Ref) -> Future[Any]:
+        future = _Future(self._waiting, ref)
+        if ref._done or not self._listen(
+            ref, lambda done: self._callbacks.submit(partial(self._complete, done, future))
+        ):
             self._complete(ref, future)
         return future
 
+    def asyncio_future(self, ref: Ref) -> asyncio.Future[Any]:
+        return asyncio.ensure_future(ref)
+
+    def on_completed(self, ref: Ref, callback: Callable[[Any], object]) -> None:
+        """The callback gets the value, or the error."""
+        self.future(ref).add_done_callback(lambda done: callback(done.exception() or done.result()))
+
+    def add_done_callback(self, ref: Ref, callback: Callable[[Ref], object], context: Context | None) -> None:
+        def on_done(watch: asyncio.Task[None]) -> None:
+            if self._watches.get((ref, callback)) is watch:
+                del self._watches[ref, callback]
+                if not watch.cancelled():
+                    callback(ref)
+
+        if (ref, callback) not in self._watches:
+            watch = self._watches[ref, callback] = asyncio.create_task(self._arrival(ref))
+            watch.add_done_callback(on_done, context=context)
+
+    def remove_done_callback(self, ref: Ref, callback: Callable[[Ref], object]) -> int:
+        watch = self._watches.pop((ref, callback), None)
+        if watch is not None:
+            watch.cancel()
+        return int(watch is not None)
+
+    def result(self, ref: Ref) -> Any:
+        if not ref._done:
+            raise asyncio.InvalidStateError(f"{ref} is not ready. Await it, or pass it to get().")
+        return self._values.load(ref)
+
+    def exception(self, ref: Ref) -> BaseException | None:
+        try:
+            if ref._failed or not ref._done:
+                self.result(ref)
+        except Exception as error:
+            if not ref._done:
+                raise
+            return error
+        return None
+
     def close(self) -> None:
-        if self._finished is not None:
-            self._finished.put(None)
+        self._callbacks.close(0)
 
     def _listen(self, ref: ObjectRef[Any], listener: Any) -> bool:
         with self._poller.lock:
@@ -142,12 +218,8 @@ class Awaiting:
                 ref._listen(listener)
             return not ref._done
 
-    def _complete_futures(self) -> None:
-        """A thread of its own, because loading and the program's callbacks may block."""
-        assert self._finished is not None
-        while (item := self._finished.get()) is not None:
-            self._complete(*item)
-            del item
+    async def _arrival(self, ref: Ref) -> None:
+        await self.until_done(ref)
 
     def _complete(self, ref: ObjectRef[Any], future: Future[Any]) -> None:
         if future.set_running_or_notify_cancel():

@@ -5,11 +5,10 @@ from __future__ import annotations
 import os
 import time
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
-from aliquot._client.shell import printing
 from aliquot._client.shell.background import Background
+from aliquot._client.shell.printing import Printer
 from aliquot._core import Channel, Poller
 from aliquot._wire.messages import Message, to_frame
 from aliquot._wire.payloads import Payload
@@ -22,6 +21,8 @@ class Connection:
         self.poller = Poller()
         self.lock = self.poller.lock
         self.background = Background(self.poller)
+        self.printer = Printer()
+        self.defer: Callable[[Callable[[], object]], None] = self.poller.defer
         self.channel = Channel()  # To the agent.
         self.cpus = len(os.sched_getaffinity(0))
 
@@ -52,9 +53,6 @@ class Connection:
     def call_later(self, seconds: float, callback: Callable[[], object]) -> None:
         self.background.call_later(seconds, callback)
 
-    def defer(self, chore: Callable[[], object]) -> None:
-        self.background.defer(chore)
-
     def report_unseen(self, error: Payload) -> None:
         if os.environ.get("RAY_IGNORE_UNHANDLED_ERRORS") != "1":
-            self.defer(partial(printing.print_unseen, error))
+            self.printer.print_unseen(error)

@@ -1,28 +1,69 @@
-"""What the runtime writes to the program's stdout and stderr."""
+"""Writes to the program's stdout and stderr. A stream that blocks or raises stops no call."""
+
+from __future__ import annotations
 
 import sys
 from contextlib import suppress
+from functools import partial
+from typing import TextIO
 
+from aliquot._client.shell.side_thread import SideThread
 from aliquot._store import errors
 from aliquot._store.serialization import loads
 from aliquot._wire import messages
 from aliquot._wire.payloads import PICKLED, Payload
 
+MOST_UNWRITTEN = 128 << 20  # Characters. Past this, prints are dropped.
+STALL_SECONDS = 5.0  # How long a shutdown waits for a stream that takes nothing.
 
-def print_output(message: messages.Output) -> None:
-    stream = sys.stdout if message.stream == 1 else sys.stderr
-    prefix = f"({message.label}) " if message.label else ""
-    text = "".join(f"{prefix}{line}\n" for line in message.lines)
-    with suppress(OSError, ValueError, AttributeError):  # The program may have closed the stream.
+
+class Printer:
+    """Call the `print_` methods under the lock."""
+
+    def __init__(self) -> None:
+        self._thread = SideThread("aliquot-prints")
+        self._queued = self._written = 0  # Each has one writer.
+        self._is_dropping = False
+
+    def print_output(self, message: messages.Output) -> None:
+        was_dropping, self._is_dropping = self._is_dropping, self._queued - self._written > MOST_UNWRITTEN
+        if self._is_dropping:
+            if was_dropping:
+                return
+            message = messages.Output("", 2, ("aliquot: some of the workers' prints were dropped, unread.",))
+        prefix = f"({message.label}) " if message.label else ""
+        text = "".join(f"{prefix}{line}\n" for line in message.lines)
+        self._queued += len(text)
+        self._thread.submit(partial(self._print, text, message.stream))
+
+    def print_unseen(self, error: Payload) -> None:
+        inner = error[1]
+        if inner[0] == PICKLED and not inner[2]:  # The objects that it names may be gone by now.
+            self._thread.submit(partial(_print_error, inner[1]))
+
+    def close(self) -> None:
+        self._thread.close(STALL_SECONDS)
+
+    def _print(self, text: str, stream: int) -> None:
+        _write(text, sys.stdout if stream == 1 else sys.stderr)
+        self._written += len(text)
+
+
+def _print_error(pickled: bytes) -> None:
+    error = errors.restore(loads(pickled))
+    _write(f"Unhandled error (RAY_IGNORE_UNHANDLED_ERRORS=1 hides these): {error}\n", sys.stderr)
+
+
+def _write(text: str, stream: TextIO) -> None:
+    with suppress(Exception):  # The program may have closed the stream, or put anything in its place.
+        if stream is sys.__stdout__ or stream is sys.__stderr__:
+            # A thread that is stuck inside one of these keeps its lock, and Python then aborts at exit.
+            stream.flush()
+            with open(stream.fileno(), "wb", closefd=False) as own:
+                own.write(text.encode(stream.encoding, "backslashreplace"))
+            return
         try:
             stream.write(text)
         except UnicodeEncodeError:
             stream.write(text.encode("ascii", "backslashreplace").decode())
         stream.flush()
-
-
-def print_unseen(payload: Payload) -> None:
-    inner = payload[1]
-    if inner[0] == PICKLED and not inner[2]:  # Anything else needs the agent, and this thread cannot wait.
-        error = errors.restore(loads(inner[1]))
-        print(f"Unhandled error (RAY_IGNORE_UNHANDLED_ERRORS=1 hides these): {error}", file=sys.stderr)

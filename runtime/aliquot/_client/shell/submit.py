@@ -6,13 +6,14 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
+from aliquot._client import current
 from aliquot._client.client import Client
 from aliquot._client.shell.generator import ObjectRefGenerator
+from aliquot._client.state.actor_lane import ActorLane
 from aliquot._client.state.lanes import CallLane
 from aliquot._client.state.streams import Stream
 from aliquot._core import Call, Invoker, ObjectRef, are_scalars, argument_shape, new_reference
 from aliquot._wire.calls import STREAMING, CallSpec
-from aliquot.exceptions import PendingCallsLimitExceeded
 
 MOST_SHAPES = 64
 Inputs = list[tuple[int | str, ObjectRef[Any]]]
@@ -54,7 +55,7 @@ def split_inputs(client: Client, args: tuple[Any, ...], kwargs: dict[str, Any]) 
 def _submit(client: Client, invoker: Invoker, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     requests, host = client.requests, client.waiting.host
     if requests.failure is not None:
-        requests.raise_if_failed()
+        return _after_fork(client, invoker).invoke(args, kwargs)
     count = invoker.template.spec.num_returns
     invoker.signature.check(args, kwargs)
     if count == 1 and len(invoker.proven) < MOST_SHAPES:
@@ -68,28 +69,40 @@ def _submit(client: Client, invoker: Invoker, args: tuple[Any, ...], kwargs: dic
         call.packed, carried = client.values.pack((args, kwargs))
     call.pins = (invoker.pins, carried, inputs) if carried or inputs else invoker.pins
     call.parent = host.running() if host is not None else None
-    result = _attach_returns(client, call)
-    try:
-        with client.lock:
+    with client.lock:
+        result = _attach_returns(client, call)
+        try:
             if inputs:
                 call.inputs = inputs
                 client.inputs.submit(call)
             else:
                 call.lane.accept(call)
-    except (PendingCallsLimitExceeded, ValueError):  # It was refused.
-        call.returns = None  # The collector cannot see this cycle, which would keep its actor and arguments.
-        raise
+        except Exception:  # It was refused.
+            call.returns = None  # The collector cannot see this cycle, which would keep the arguments.
+            raise
     return result
+
+
+def _after_fork(client: Client, stale: Invoker) -> Invoker:
+    """A forked child calls its parent's actors as a driver of its own. Anything else gets the failure."""
+    lane = stale.lane
+    own = current.client() if client.inherited and isinstance(lane, ActorLane) else client
+    if own is client or own.address != client.address:
+        client.requests.raise_if_failed()
+    assert isinstance(lane, ActorLane)
+    handle = own.references.adopt(lane.actor)
+    own_lane = own.routes.actor_lane(lane.actor, lane.ordered, lane.max_pending_calls)
+    return invoker(own, own_lane, stale.template.spec, stale.template.retries, (handle,), stale.signature)
 
 
 def _attach_returns(client: Client, call: Call) -> Any:
     """Make the references that the call will resolve, and return what `.remote()` does."""
     count = call.template.spec.num_returns
     if count == STREAMING:
-        call.returns = Stream(client.references, call, new_reference(client, call.id))
+        call.returns = Stream.of(call, client.references, new_reference(client, call.id))
         return ObjectRefGenerator(call.returns)
     refs = [new_reference(client, call.id + i) for i in range(max(count, 1))]
     for ref in refs:
-        ref._call = call
+        ref._call, ref._task = call, call.id
     call.returns = refs if count > 1 else refs[0]
     return list(refs) if count > 1 else refs[0] if count else None

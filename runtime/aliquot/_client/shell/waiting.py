@@ -9,12 +9,17 @@ from aliquot._client.state.call_status import CallStatus
 from aliquot._client.state.requests import Requests, answer_in
 from aliquot._core import ObjectRef, Poller, Received, block_on
 from aliquot._wire import queries
+from aliquot._wire.specs import ActorSpec
 
 
 class Host(Protocol):
     """What a worker adds to its client."""
 
+    quiet_wait: float  # How long a wait lasts before the controller is told.
+    actor: ActorSpec | None
+
     def block(self, wait: Callable[[float], bool], timeout: float) -> bool: ...
+    def count_blocked(self, change: int) -> None: ...
     def running(self) -> Received | None: ...
 
 
@@ -24,6 +29,7 @@ class Waiting:
     def __init__(self, poller: Poller, requests: Requests, status: CallStatus) -> None:
         self._poller, self._requests, self._waits = poller, requests, status.waits
         self.host: Host | None = None
+        requests.ids.wait_for_block = self._wait_for_ids
 
     def block(self, refs: list[ObjectRef[Any]], needed: int, timeout: float, ends_on_failure: bool) -> bool:
         """Wait for `needed` of `refs`. A task lends its CPUs meanwhile, as it may wait for other work."""
@@ -55,3 +61,7 @@ class Waiting:
         if promises > self._requests.promises_confirmed:
             self.ask(queries.Barrier())
             self._requests.confirm(promises)
+
+    def _wait_for_ids(self) -> None:
+        if self._requests.next_ids is not None and not self._poller.lock.is_held():
+            self.answer(self._requests.next_ids)

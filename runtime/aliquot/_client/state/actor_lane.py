@@ -13,24 +13,30 @@ from aliquot.exceptions import PendingCallsLimitExceeded
 
 class ActorLane(CallLane):
     def __init__(
-        self, lock: Lock, references: References, links: Links, ordered: bool, max_pending_calls: int
+        self,
+        lock: Lock,
+        references: References,
+        links: Links,
+        actor: int,
+        ordered: bool,
+        max_pending_calls: int,
     ) -> None:
         super().__init__(lock, references, EVERYTHING, 0, ordered)
         self._links = links
         self.direct = max_pending_calls < 0
         self.patience = EVERYTHING
-        self._max_pending_calls = max_pending_calls
+        self.actor, self.max_pending_calls = actor, max_pending_calls
         self._link: WorkerLink | None = None
         self._place: messages.ActorAt | None = None  # Where the actor runs, unless that worker is gone.
 
     def accept(self, call: Call) -> None:
         pending = len(self.queue) - self.cancelled_in_queue + len(self.set_aside)
-        if 0 <= self._max_pending_calls <= pending + (len(self._link.in_flight) if self._link else 0):
+        if 0 <= self.max_pending_calls <= pending + (len(self._link.in_flight) if self._link else 0):
             raise PendingCallsLimitExceeded(
                 f"{call.template.spec.name} was not called: this process already has "
-                f"max_pending_calls={self._max_pending_calls} calls to the actor. Wait for one to finish."
+                f"max_pending_calls={self.max_pending_calls} calls to the actor. Wait for one to finish."
             )
-        super().accept(call)
+        self.enqueue(call)
 
     def move_to(self, place: messages.ActorAt) -> None:
         """The calls that the last worker dropped go first, so a new one waits for that link to finish."""

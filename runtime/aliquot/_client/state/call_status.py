@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+from aliquot._client.state.actor_lane import ActorLane
 from aliquot._client.state.ports import Ports
 from aliquot._client.state.routes import Routes
 from aliquot._client.state.task_lane import TaskLane
@@ -39,9 +40,8 @@ class CallStatus:
         return {"elsewhere": self.awaited_groups.get(ref._id, ref._id)}
 
     def _listed(self, most: int) -> list[Status]:
-        actors: dict[object, int] = {lane: actor for actor, lane in self._routes.actor_lanes.items()}
         recorded = [call for call in self._routes.unfinished_calls() if call.template.spec.recorded]
-        return [_brief(call, actors.get(call.lane, 0)) for call in recorded[:most]]
+        return [_brief(call) for call in recorded[:most]]
 
     def _by_id(self, id: int) -> Status | None:
         if id in self.awaited_groups:
@@ -60,8 +60,7 @@ class CallStatus:
 
     def _of_call(self, call: Call) -> Status:
         """If it waits for an argument, `source` is the far end of that chain, and `between` its length."""
-        actor = next((actor for actor, lane in self._routes.actor_lanes.items() if lane is call.lane), 0)
-        found = _brief(call, actor) | {"caller": self._client}
+        found = _brief(call) | {"caller": self._client}
         if not call.unresolved:
             first = next((other for other in call.lane.queue if not other.cancelled), None)
             if call.link is None and first is not None and first.unresolved:
@@ -84,11 +83,11 @@ def _missing_argument(call: Call) -> tuple[int | str, ObjectRef[Any]]:
     return next((place, ref) for place, ref in call.inputs or () if not ref._done)
 
 
-def _brief(call: Call, actor: int) -> Status:
+def _brief(call: Call) -> Status:
     return {
         "id": call.id,
         "name": call.template.spec.name,
-        "actor": actor,
+        "actor": call.lane.actor if isinstance(call.lane, ActorLane) else 0,
         "lane": call.lane.number if isinstance(call.lane, TaskLane) else 0,
         "worker": call.link.worker if call.link is not None else 0,
         "unready": bool(call.unresolved),

@@ -26,8 +26,8 @@ class CallingState:
         self.requests = Requests(ports, self, identity.id_block)
         self.references = References(ports, self.requests, identity.client)
         self.links = Links(ports, self.references)
-        self.routes = Routes(ports, self.requests, self.references, self.links)
-        self.inputs = Inputs(self.references)
+        self.routes = Routes(ports, self.requests, self.references, self.links, identity.node)
+        self.inputs = Inputs(self.references, self.routes)
         self.status = CallStatus(ports, self.routes, identity.client)
         self.handlers: dict[type, Callable[[Any], None]] = {
             messages.Answer: self.requests.on_answer,

@@ -7,13 +7,14 @@ from functools import partial
 from typing import Any
 
 from aliquot._client.state.references import References, mark_seen
+from aliquot._client.state.routes import Routes
 from aliquot._core import Call, ObjectRef
 from aliquot._wire.payloads import failure, input_failure, overflow_of
 
 
 class Inputs:
-    def __init__(self, references: References) -> None:
-        self._references = references
+    def __init__(self, references: References, routes: Routes) -> None:
+        self._references, self._routes = references, routes
         self._arrivals: deque[tuple[Call, ObjectRef[Any]]] = deque()
         self._working = False
 
@@ -23,8 +24,10 @@ class Inputs:
         self._references.fetch(refs)
         missing = [ref for ref in refs if not ref._done or ref._failed]
         call.unresolved = len(missing)
-        if not missing and (refusal := _fill_in(call)):
-            raise ValueError(refusal)
+        if not missing:
+            if refusal := _fill_in(call):
+                raise ValueError(refusal)
+            call.lane = self._routes.near_inputs(call)
         call.lane.accept(call)
         for ref in missing:
             if ref._done:
@@ -39,26 +42,28 @@ class Inputs:
         self._working = True
         try:
             while self._arrivals:
-                _take(*self._arrivals.popleft())
+                self._take(*self._arrivals.popleft())
         finally:
             self._working = False
 
-
-def _take(call: Call, ref: ObjectRef[Any]) -> None:
-    if call.cancelled:
-        return
-    if ref._failed:
-        mark_seen(ref)  # The error lives on as this call's.
-        cause = input_failure(call.template.spec.name, ref._payload)
-        call.lane.fail_unsent(call, cause, [ref] if ref._payload[2] else None)
-        return
-    call.unresolved -= 1
-    if call.unresolved:
-        return
-    if refusal := _fill_in(call):
-        call.lane.fail_unsent(call, failure("ValueError", refusal))
-    else:
-        call.lane.on_inputs_ready(call)
+    def _take(self, call: Call, ref: ObjectRef[Any]) -> None:
+        if call.cancelled:
+            return
+        if ref._failed:
+            mark_seen(ref)  # The error lives on as this call's.
+            cause = input_failure(call.template.spec.name, ref._payload)
+            call.lane.fail_unsent(call, cause, [ref] if ref._payload[2] else None)
+            return
+        call.unresolved -= 1
+        if call.unresolved:
+            return
+        if refusal := _fill_in(call):
+            call.lane.fail_unsent(call, failure("ValueError", refusal))
+        elif call.lane.set_aside.pop(call.id, None):
+            call.lane = self._routes.near_inputs(call)
+            call.lane.enqueue(call)
+        else:
+            call.lane.pump()
 
 
 def _fill_in(call: Call) -> str:

@@ -26,6 +26,10 @@ class CallLane(Lane):
         self.set_aside: dict[int, Call] = {}  # Not ready, and in nobody's way.
 
     def accept(self, call: Call) -> None:
+        """Take a new call, or raise why not."""
+        self.enqueue(call)
+
+    def enqueue(self, call: Call) -> None:
         if self.failure is not None:
             self.fail(call, self.failure)
         elif not call.unresolved:
@@ -35,12 +39,6 @@ class CallLane(Lane):
             self.on_backlog()
         else:
             self.set_aside[call.id] = call
-
-    def on_inputs_ready(self, call: Call) -> None:
-        if self.set_aside.pop(call.id, None):
-            self.submit(call)
-        else:
-            self.pump()
 
     def unsent(self) -> Iterator[Call]:
         yield from (call for call in self.queue if not call.cancelled)
@@ -79,12 +77,12 @@ class CallLane(Lane):
                 self._references.settle(ref, payload, contained)
         elif returns is not None:
             returns.finish()
-        _let_go(call)
+        self._let_go(call)
 
     def fail(self, call: Call, payload: Payload, contained: Contained = None) -> None:
         returns = call.returns
         call.cancelled = True  # Whatever still knows of it will pass it over.
-        _let_go(call)
+        self._let_go(call)
         if isinstance(returns, ObjectRef | list):
             for ref in returns if isinstance(returns, list) else [returns]:
                 self._references.settle(ref, payload, contained)
@@ -136,6 +134,6 @@ class CallLane(Lane):
     def on_link_finished(self, worker: int, worker_is_gone: bool) -> None:
         """A link that this lane owns has closed, and its calls have been dealt with."""
 
-
-def _let_go(call: Call) -> None:
-    call.returns = call.pins = call.arguments = call.packed = call.inputs = call.parent = None
+    def _let_go(self, call: Call) -> None:
+        self.lock.keep((call.returns, call.pins, call.parent))
+        call.returns = call.pins = call.arguments = call.packed = call.inputs = call.parent = None

@@ -34,8 +34,9 @@ class Ports(Protocol):
 
     def call_later(self, seconds: float, callback: Callable[[], object]) -> None: ...
 
-    def defer(self, chore: Callable[[], object]) -> None:
-        """Run a chore soon. This takes no lock, so it is the one thing that a `__del__` may do."""
+    @property
+    def defer(self) -> Callable[[Callable[[], object]], None]:
+        """Runs a chore soon. It takes no lock, so it is the one thing that a finalizer of ours calls."""
 
     def report_unseen(self, error: Payload) -> None:
-        """Tell the user of an error that nobody looked at. Safe in `__del__`, like `defer`."""
+        """Tell the user of an error that nobody looked at."""

@@ -8,13 +8,13 @@ hold is on record: a caller until the reply, which a worker sends only after a b
 from __future__ import annotations
 
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
 from aliquot._client.state.ports import Ports
 from aliquot._client.state.requests import Requests
-from aliquot._core import ObjectRef
+from aliquot._core import Finalizer, ObjectRef
 from aliquot._wire import messages
 from aliquot._wire.payloads import RAISED, Payload, references_in
 
@@ -23,39 +23,28 @@ Contained = Sequence[Ref] | None  # The references inside a payload, which must 
 
 
 class Hold:
-    """The controller counts this process `times` among an object's holders, until this is collected."""
+    """The controller counts this process `times` among an object's holders. Calling this ends that."""
 
-    __slots__ = ("id", "ports", "times")
+    __slots__ = ("_drop", "id", "ref", "times")
 
-    def __init__(self, ports: Ports, id: int, times: int) -> None:
-        self.ports, self.id, self.times = ports, id, times
+    def __init__(self, drop: Callable[[Hold], None], ref: Ref) -> None:
+        self._drop, self.id, self.ref, self.times = drop, ref._id, weakref.ref(ref), 0
 
-    def __del__(self) -> None:
-        self.ports.defer(partial(self.ports.post, messages.Drop(((self.id, self.times),))))
-
-
-class UnseenError:
-    """Reports an error when the last reference to it goes before anybody has looked."""
-
-    __slots__ = ("payload", "ports")
-
-    def __init__(self, ports: Ports, payload: Payload) -> None:
-        self.ports, self.payload = ports, payload
-
-    def __del__(self) -> None:
-        if self.payload is not None:
-            self.ports.report_unseen(self.payload)
+    def __call__(self) -> None:
+        self._drop(self)
 
 
 def mark_seen(ref: Ref) -> None:
+    """Somebody has looked at the reference's error, or may, so it need not be reported."""
     if ref._unseen is not None:
-        ref._unseen.payload = None
+        ref._unseen.chore = None
 
 
 class References:
     def __init__(self, ports: Ports, requests: Requests, client: int) -> None:
         self._ports, self._requests, self._client = ports, requests, client
-        self._shared: weakref.WeakValueDictionary[int, Ref] = weakref.WeakValueDictionary()
+        self._holds: dict[int, Hold] = {}
+        self._named: weakref.WeakValueDictionary[int, Ref] = weakref.WeakValueDictionary()
         self.new = requests.new_reference
 
     def share(self, ref: Ref) -> None:
@@ -65,16 +54,19 @@ class References:
                 f"{ref} belongs to a runtime that was shut down, or to the process that this one was "
                 f"forked from. Make the value or the actor again."
             )
-        if ref._hold is not None:
-            return
-        with self._ports.lock:
-            if ref._hold is None:
-                self.note_held(ref)
-                self._ports.post(messages.Share(ref._id, ref._done, ref._payload))
-                if ref._done:
-                    mark_seen(ref)
-                else:
-                    ref._listen(self.publish)
+        if ref._hold is None:
+            with self._ports.lock:
+                self.register(ref)
+
+    def register(self, ref: Ref) -> None:
+        """As `share`, for code that has the lock and must not raise."""
+        if ref._hold is None:
+            self.note_held(ref)
+            self._ports.post(messages.Share(ref._id, ref._done, ref._payload))
+            if ref._done:
+                mark_seen(ref)
+            else:
+                ref._listen(self.publish)
 
     def publish(self, ref: Ref) -> None:
         mark_seen(ref)  # Others may be the ones to look.
@@ -82,14 +74,34 @@ class References:
 
     def note_held(self, ref: Ref) -> None:
         """The message that is about to be sent makes this process a holder. Needs the lock."""
-        ref._hold = Hold(self._ports, ref._id, 1)
-        self._shared[ref._id] = ref
+        self._count_hold(ref)
         self._requests.promises += 1
+
+    def note_named(self, ref: Ref) -> None:
+        """The program has seen the reference's id, and may come back with it."""
+        self._named.setdefault(ref._id, ref)
+
+    def stand_for(self, alias: Ref) -> None:
+        """Make `alias` follow the one true reference of its id."""
+        with self._ports.lock:
+            ref = self._named.get(alias._id) or self.adopt(alias._id)
+            self.register(ref)
+            alias._contained, alias._hold, alias._task = ref, ref._hold, ref._task
+            self.when_done(ref, lambda _: alias._resolve(ref._payload))
+
+    def when_done(self, ref: Ref, listener: Callable[[Ref], object]) -> None:
+        """Call `listener`, which must be the runtime's own code, now or later. Needs the lock."""
+        if ref._unfetched:
+            self.fetch([ref])
+        if ref._done:
+            listener(ref)
+        else:
+            ref._listen(listener)
 
     def adopt(self, id: int) -> Ref:
         """The reference for an id that was found in a value."""
         with self._ports.lock:
-            ref = self._shared.get(id)
+            ref = self._find(id)
             if ref is None:
                 ref = self.new(id)
                 ref._unfetched = True
@@ -99,19 +111,18 @@ class References:
 
     def inherit(self, id: int) -> Ref:
         """The reference for an id that someone has already held in this process's name. Needs the lock."""
-        ref = self._shared.get(id)
+        ref = self._find(id)
         if ref is None:
-            ref = self._shared[id] = self.new(id)
+            ref = self.new(id)
             ref._unfetched = True
-        hold = ref._hold = ref._hold or Hold(self._ports, id, 0)
-        hold.times += 1
+        self._count_hold(ref)
         return ref
 
     def settle(self, ref: Ref, payload: Payload, contained: Contained) -> None:
         """Give a call's outcome to its reference. Needs the lock."""
         ref._contained = contained
         if type(payload) is tuple and payload[0] == RAISED:
-            ref._unseen = UnseenError(self._ports, payload)
+            ref._unseen = Finalizer(self._ports.defer, partial(self._ports.report_unseen, payload))
         ref._resolve(payload)
 
     def receive(self, payload: Payload) -> Contained:
@@ -140,7 +151,22 @@ class References:
                 self._ports.send(messages.Cancel(ref._id, force, recursive))
 
     def on_cancel(self, message: messages.Cancel) -> None:
-        ref = self._shared.get(message.object)
+        ref = self._find(message.object)
         if ref is not None and ref._call is not None:
             lane = ref._call.lane
             lane.cancel(ref._call, message.force and lane.can_force, message.recursive)
+
+    def _find(self, id: int) -> Ref | None:
+        hold = self._holds.get(id)
+        return None if hold is None else hold.ref()
+
+    def _count_hold(self, ref: Ref) -> None:
+        if ref._hold is None:
+            hold = self._holds[ref._id] = Hold(self._drop, ref)
+            ref._hold = Finalizer(self._ports.defer, hold)
+        self._holds[ref._id].times += 1
+
+    def _drop(self, hold: Hold) -> None:
+        if self._holds.get(hold.id) is hold:  # Or the id has come back since, with a hold of its own.
+            del self._holds[hold.id]
+        self._ports.post(messages.Drop(((hold.id, hold.times),)))

@@ -24,6 +24,7 @@ class Requests:
         self._ports = ports
         self._owner = owner  # What every reference names as its `_client`.
         self.ids = Ids(id_block, self._ask_for_ids)
+        self.next_ids: ObjectRef[int] | None = None  # The latest request for a block of them.
         self.expected: dict[int, ObjectRef[Any]] = {}
         self.promises = self.promises_confirmed = 0
         self.failure: Payload = None  # Set once the runtime is out of reach.
@@ -56,15 +57,17 @@ class Requests:
 
     def on_answer(self, message: messages.Answer) -> None:
         if (ref := self.expected.pop(message.id, None)) is not None:
+            self._ports.lock.keep(ref)
             ref._resolve(message.payload)
 
     def fail_unanswered(self) -> None:
-        while self.expected:
-            self.expected.popitem()[1]._resolve(self.failure)
+        for id in list(self.expected):
+            self.on_answer(messages.Answer(id, self.failure))
 
     def _ask_for_ids(self) -> None:
         with self._ports.lock:
-            self.ask(queries.IdBlock())._listen(self._on_ids)
+            self.next_ids = self.ask(queries.IdBlock())
+            self.next_ids._listen(self._on_ids)
 
     def _on_ids(self, answer: ObjectRef[int]) -> None:
         if not answer._failed:

@@ -12,14 +12,18 @@ from aliquot._client.state.task_lane import TaskLane
 from aliquot._core import Call, Template
 from aliquot._wire import messages
 from aliquot._wire.calls import CallSpec
-from aliquot._wire.payloads import group_removed
+from aliquot._wire.payloads import blob_in, group_removed
 from aliquot._wire.specs import TaskSpec
 
 MOST_TEMPLATES = 4096
+WORTH_FOLLOWING = 100 << 10  # Bytes of arguments on one node.
 
 
 class Routes:
-    def __init__(self, ports: Ports, requests: Requests, references: References, links: Links) -> None:
+    def __init__(
+        self, ports: Ports, requests: Requests, references: References, links: Links, node: str
+    ) -> None:
+        self._node = node
         self._ports, self._requests, self._references, self._links = ports, requests, references, links
         self.task_lanes: dict[TaskSpec, TaskLane] = {}
         self.actor_lanes: dict[int, ActorLane] = {}
@@ -49,7 +53,9 @@ class Routes:
         """The process that creates an actor hears of it without asking, and passes `watch=False`."""
         with self._ports.lock:
             if actor not in self.actor_lanes:
-                lane = ActorLane(self._ports.lock, self._references, self._links, ordered, max_pending_calls)
+                lane = ActorLane(
+                    self._ports.lock, self._references, self._links, actor, ordered, max_pending_calls
+                )
                 self.actor_lanes[actor] = lane
                 if watch:
                     self._ports.send(messages.WatchActor(actor))
@@ -60,6 +66,20 @@ class Routes:
 
     def lanes(self) -> list[CallLane]:
         return [*self.task_lanes.values(), *self.actor_lanes.values()]
+
+    def near_inputs(self, call: Call) -> CallLane:
+        """The lane for a call whose arguments have values: a task prefers the node that has most of them."""
+        lane = call.lane
+        sizes: dict[str, int] = {}
+        for _, payload in call.inputs or ():
+            if blob := blob_in(payload):
+                sizes[blob[1]] = sizes.get(blob[1], 0) + blob[2]
+        if not sizes or not isinstance(lane, TaskLane) or lane.failure is not None:
+            return lane
+        node, needs = max(sizes, key=sizes.__getitem__), lane.spec.needs
+        if node == self._node or sizes[node] < WORTH_FOLLOWING or needs.node or needs.spread:
+            return lane
+        return self.task_lane(lane.spec._replace(needs=needs._replace(near=node)))
 
     def unfinished_calls(self) -> list[Call]:
         return [*(call for lane in self.lanes() for call in lane.unsent()), *self._links.calls_in_flight()]
