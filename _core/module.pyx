@@ -19,6 +19,10 @@ include "ledger/bundles.pyx"
 include "ledger/reports.pyx"
 include "ledger/ledger.pyx"
 
+# Shared memory, and the system calls that `os` may lack.
+include "io/region.pyx"
+include "io/syscalls.pyx"
+
 # The per-call paths.
 include "io/frames.pyx"
 include "io/lock.pyx"
@@ -27,10 +31,6 @@ include "calls/references.pyx"
 include "calls/calls.pyx"
 include "calls/board.pyx"
 include "calls/serving.pyx"
-
-# Shared memory, and the system calls that `os` may lack.
-include "io/region.pyx"
-include "io/syscalls.pyx"
 
 # The autoscaler's search.
 include "planner/node_model.pyx"

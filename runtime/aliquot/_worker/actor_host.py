@@ -218,6 +218,7 @@ class ActorHost(Worker):
             traceback.print_exc()
         with self.client.lock:
             for caller in self.callers:
+                self.client.lock.keep(list(caller.targets.values()))
                 caller.targets.clear()  # They hold its methods.
         hook = self.instance = self.main_call = None  # Its __del__ runs now.
         if not self.exiting:

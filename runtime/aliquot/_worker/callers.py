@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any, Protocol
 
-from aliquot._core import Inbox, Received, Target
+from aliquot._core import Inbox, Lock, Received, Target
 from aliquot._wire import calls
 from aliquot._wire.calls import CallSpec
 
@@ -18,8 +18,9 @@ class Callee(Protocol):
 
 
 class Caller(Inbox):
-    def __init__(self, worker: Callee, client: int) -> None:
+    def __init__(self, worker: Callee, client: int, lock: Lock) -> None:
         super().__init__(client, worker.accept)
+        self._lock = lock
         self.worker = worker
 
     def on_end(self) -> None:
@@ -32,6 +33,7 @@ class Caller(Inbox):
         if kind == calls.DEFINE:
             self.targets[number] = Target(CallSpec(*detail))
         elif kind == calls.FORGET:
+            self._lock.keep(list(self.targets.values()))  # Their closures may have finalizers.
             self.targets.clear()
             self.worker.unload(number)
         elif kind == calls.LEASE:

@@ -105,7 +105,7 @@ def _remake(client: Client, unsent: _Unsent) -> Call:
         unsent.pins,
     )
     if unsent.spec.num_returns == STREAMING:  # Its reader is gone; only its end can still be awaited.
-        call.returns = Stream(client.references, call, returns[0])
+        call.returns = Stream.of(call, client.references, returns[0])
     else:
         call.returns = returns if len(returns) > 1 else returns[0]
     for ref in returns:

@@ -80,7 +80,7 @@ class TaskHost(Worker):
         return f"{named.__module__}.{named.__name__}"
 
     def unload(self, function: int) -> None:
-        self._functions.pop(function, None)
+        self.client.lock.keep(self._functions.pop(function, None))
 
     def accept(self, arrived: list[Received]) -> None:
         if arrived[-1].lease > self._newest_lease:
@@ -109,7 +109,7 @@ class TaskHost(Worker):
 
     def _is_receiving(self) -> bool:
         """A call that takes longer to arrive than a lease waits would be sent again for ever."""
-        return any(caller.is_receiving() for caller in list(self.callers))
+        return any(caller.partial_bytes() for caller in list(self.callers))
 
     def _patience(self) -> float:
         if not self._served:

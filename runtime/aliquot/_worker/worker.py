@@ -189,11 +189,11 @@ class Worker:
             return True
         if quiet == timeout:
             return False
-        self._count_blocked(+1)
+        self.count_blocked(+1)
         try:
             return wait(timeout if timeout < 0 else timeout - quiet)
         finally:
-            self._count_blocked(-1)
+            self.count_blocked(-1)
 
     def on_blocked(self, blocked: bool) -> None:
         self.client.send(messages.Blocked(self.lease, blocked))
@@ -268,7 +268,7 @@ class Worker:
                 call.hands_over = True
         return payloads
 
-    def _count_blocked(self, change: int) -> None:
+    def count_blocked(self, change: int) -> None:
         with self.client.lock:
             self._blocked_threads += change
             if self._blocked_threads == (change > 0):
@@ -281,7 +281,7 @@ class Worker:
                 message.client, "The worker has too many open files. Close some, or raise `ulimit -n`."
             )
             return
-        caller = Caller(self, message.client)
+        caller = Caller(self, message.client, self.client.lock)
         self.callers.add(caller)
 
         def on_end() -> None:

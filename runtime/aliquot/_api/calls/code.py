@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any
 
 from aliquot._client.client import Client
+from aliquot._core import Finalizer
 from aliquot._store.serializers import with_serializers
 from aliquot._wire.payloads import Payload
 
@@ -17,10 +18,7 @@ class _Captured(list[object]):
 
     def __init__(self, refs: Sequence[object], client: Client, function: int) -> None:
         super().__init__(refs)
-        self._client, self._function = client, function
-
-    def __del__(self) -> None:
-        self._client.defer(partial(self._client.links.unload, self._function))
+        self._finalizer = Finalizer(client.defer, partial(client.links.unload, function))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return list, (list(self),)

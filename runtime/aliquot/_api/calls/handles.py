@@ -75,7 +75,6 @@ class ActorMethod:
 
     def _find_route(self) -> Invoker:
         client, interface = self._ref._client, self._interface
-        client.requests.raise_if_failed()
         method, signature = self._declared()
         options = {"enable_task_events": interface.recorded, **method.options, **self._options}
         name = f"{interface.class_name}.{self._name}"
