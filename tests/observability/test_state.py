@@ -222,7 +222,7 @@ def test_jobs_and_workers_are_listed_and_found_by_id():
     job = state.get_job(aliquot.get_runtime_context().get_job_id())
     (worker,) = state.list_workers(filters=[("pid", "=", pid)])
 
-    assert (job.status, job.type) == ("RUNNING", "DRIVER")
+    assert (job.status, job.type, job.driver_info.pid) == ("RUNNING", "DRIVER", str(os.getpid()))
     assert (worker.is_alive, worker.job_id, worker.actor_id) == (True, job.job_id, actor._actor_id.hex())
     aliquot.kill(actor)
     eventually(lambda: not state.get_worker(worker.worker_id).is_alive)

@@ -33,8 +33,14 @@ def test_counters_add_up_and_gauges_keep_the_last_value_for_each_tag():
 
     assert scraped("ray_vllm_tokens_total", by="model") == {"small": 8, 'a "big"\none': 1}
     assert scraped("ray_waiting") == [1]
-    assert scraped("ray_waiting", node_id=aliquot.nodes()[0]["NodeID"]) == [1]
-    assert scraped("ray_waiting", node_id="another") == []
+
+
+@pytest.mark.parametrize("name", ["ray_local", "aliquot_nodes"])
+def test_a_series_is_on_one_nodes_page_alone(name):
+    Gauge("local").set(1)
+
+    assert scraped(name, node_id=aliquot.nodes()[0]["NodeID"]) == [1]
+    assert scraped(name, node_id="another") == []
 
 
 def test_a_histogram_counts_a_value_on_a_boundary_below_it():

@@ -104,7 +104,7 @@ def test_imap_survives_timeouts_errors_and_an_input_that_waits_for_its_results(t
         gate.open()
         assert list(late) == [None, 0]
 
-        mixed = pool.imap(operator.methodcaller("__call__"), failing_input())
+        mixed = pool.imap(operator.methodcaller("__call__"), failing_input(), chunksize=2)
         assert next(mixed) == 0
         with pytest.raises(ZeroDivisionError):
             next(mixed)

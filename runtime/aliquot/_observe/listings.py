@@ -10,7 +10,7 @@ from aliquot._observe.calls import MOST_CALLS, task_rows
 from aliquot._observe.observer import Observer, warn_of_silence
 from aliquot._observe.status import as_lists
 from aliquot._spelling import hint
-from aliquot._wire import queries
+from aliquot._wire import jobs, queries
 from aliquot._wire.specs import Printout
 
 MOST_ROWS = MOST_CALLS
@@ -29,21 +29,6 @@ def _tasks(observer: Observer) -> list[Row]:
     rows, silent = task_rows(observer)
     warn_of_silence(silent)
     return rows
-
-
-def _jobs(observer: Observer) -> list[Row]:
-    return [_with_rays_job_fields(row) for row in observer.ask(queries.JobRows())]
-
-
-def _with_rays_job_fields(job: Row) -> Row:
-    submission_id = job["metadata"].get("job_submission_id")
-    return job | {
-        "type": "SUBMISSION" if submission_id else "DRIVER",
-        "submission_id": submission_id,
-        "start_time": job["start_time_ms"],
-        "end_time": job["end_time_ms"],
-        "driver_info": {"id": job["job_id"], "node_ip_address": job["ip"], "pid": str(job["driver_pid"])},
-    }
 
 
 LISTINGS = {
@@ -66,7 +51,10 @@ LISTINGS = {
         lambda observer: observer.ask(queries.ObjectRows(most=MOST_ROWS)),
         "object_id state object_size holders pins",
     ),
-    "jobs": Listing(_jobs, "job_id submission_id type status namespace entrypoint node_id driver_pid"),
+    "jobs": Listing(
+        lambda observer: [job.model_dump() for job in jobs.read_all(observer.ask)],
+        "job_id submission_id type status entrypoint driver_node_id",
+    ),
     "workers": Listing(
         lambda observer: observer.ask(queries.WorkerRows()),
         "worker_id is_alive worker_type pid node_id ip job_id actor_id",

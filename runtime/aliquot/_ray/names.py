@@ -104,7 +104,10 @@ MODULES: Mapping[str, Mapping[str, Any]] = {
         **_from("aliquot.util.state", "list_actors", "list_nodes", "list_placement_groups", "list_tasks"),
     },
     "ray.ray_constants": _CONSTANTS,
-    "ray.scripts.scripts": _from("aliquot._ray.state", "memory_summary"),
+    "ray.scripts.scripts": {
+        **_from("aliquot._ray.state", "memory_summary"),
+        **dict.fromkeys(["cli", "main"], Source("aliquot.cli.ray:main")),
+    },
     "ray.serve": _from("aliquot._ray.serve", "get_replica_context"),
     "ray.serve.exceptions": _from("aliquot._ray.serve", "RayServeException"),
     "ray.state": _STATE,

@@ -60,7 +60,8 @@ class Collector(registry.Collector):
 
     Args:
         address: Which runtime, as in `util.state`.
-        node_id: Leave out what programs recorded on other nodes.
+        node_id: Give only this node's series, and if it is the head, those about the whole cluster. The
+            pages of all the nodes then hold each series once.
     """
 
     def __init__(self, address: str | None = None, node_id: str | None = None) -> None:
@@ -72,7 +73,7 @@ class Collector(registry.Collector):
     def collect(self) -> list[Metric]:
         recording.flush()
         try:
-            samples = list(_samples(self._read_status()))
+            samples = list(_samples(self._read_status(), self._node_id))
             with self._observing() as observer:
                 recorded = observer.ask(queries.Metrics())
         except (ConnectionError, TimeoutError, RayError):
@@ -122,24 +123,34 @@ def _families() -> dict[str, GaugeMetricFamily]:
     }
 
 
-def _samples(status: Mapping[str, Any]) -> Iterator[_Reading]:
-    counts = status["counts"]
+def _samples(status: Mapping[str, Any], node_id: str | None) -> Iterator[_Reading]:
     yield "up", (), 1
+    nodes = [node for node in status["nodes"] if node_id in (None, node["node_id"])]
+    if node_id is None or any(node["head"] for node in nodes):
+        yield from _cluster_samples(status)
+    for node in nodes:
+        yield from _node_samples(node)
+
+
+def _cluster_samples(status: Mapping[str, Any]) -> Iterator[_Reading]:
+    counts = status["counts"]
     yield "nodes", (), len(status["nodes"])
     yield "autoscaler_nodes_starting", (), status["autoscaler"] and len(status["autoscaler"]["starting"])
     yield from (("waiting", (kind,), count) for kind, count in counts["waiting"].items())
     for name, key in (("actors", "actors"), ("placement_groups", "groups")):
         yield from ((name, (each,), counts[key].get(each, 0)) for each in _STATES[key])
-    for node in status["nodes"]:
-        where = node["name"], node["node_id"]
-        for resource, total in node["total"].items():
-            if not resource.startswith("node:"):
-                yield "resource_capacity", (*where, resource), total
-                yield "resource_available", (*where, resource), node["available"].get(resource, 0)
-        for kind, size in (node["object_store"] or {}).items():
-            yield "object_store_bytes", (*where, kind), size
-        for gpu in node["gpus"]:
-            yield from _gpu_samples(gpu, (*where, gpu["id"]))
+
+
+def _node_samples(node: Mapping[str, Any]) -> Iterator[_Reading]:
+    where = node["name"], node["node_id"]
+    for resource, total in node["total"].items():
+        if not resource.startswith("node:"):
+            yield "resource_capacity", (*where, resource), total
+            yield "resource_available", (*where, resource), node["available"].get(resource, 0)
+    for kind, size in (node["object_store"] or {}).items():
+        yield "object_store_bytes", (*where, kind), size
+    for gpu in node["gpus"]:
+        yield from _gpu_samples(gpu, (*where, gpu["id"]))
 
 
 def _gpu_samples(gpu: Mapping[str, Any], where: tuple[str, ...]) -> Iterator[_Reading]:

@@ -56,7 +56,7 @@ class Record(dict[str, Any]):
     def __getattr__(self, name: str) -> Any:
         if name not in self:
             raise AttributeError(f"This record has no {name!r}. It has {', '.join(self)}.")
-        return self[name]
+        return Record(self[name]) if name == "driver_info" and self[name] else self[name]
 
     def asdict(self) -> dict[str, Any]:
         """A plain copy."""
@@ -205,7 +205,7 @@ list_nodes = _lister("nodes", "list_nodes", "The nodes, then those lost last.")
 list_objects = _lister(
     "objects", "list_objects", "Objects in the store, or whose reference left its process."
 )
-list_jobs = _lister("jobs", "list_jobs", "The programs that are connected, then those that ended last.")
+list_jobs = _lister("jobs", "list_jobs", "The submitted jobs, then the drivers that joined by themselves.")
 list_workers = _lister("workers", "list_workers", "The workers and drivers, then those that ended last.")
 
 summarize_tasks = _summarizer("tasks", "How many calls of each function are in each state")
