@@ -10,6 +10,7 @@ _COMMANDS = {
     "dashboard": "aliquot.cli.dashboard:dashboard",
     "debug": "aliquot.cli.debug:debug",
     "explain": "aliquot.cli.explain:explain",
+    "job": "aliquot.cli.job:job",
     "list": "aliquot.cli.list:list_command",
     "logs": "aliquot.cli.logs:logs",
     "run": "aliquot.cli.run:run",

@@ -10,6 +10,7 @@ _COMMANDS = {
     "debug": "aliquot.cli.debug:debug",
     "disable-usage-stats": "aliquot.cli.ray.nodes:disable_usage_stats",
     "health-check": "aliquot.cli.ray.status:health_check",
+    "job": "aliquot.cli.job:job",
     "list": "aliquot.cli.ray.list:list_command",
     "start": "aliquot.cli.ray.nodes:start",
     "status": "aliquot.cli.ray.status:status",
