@@ -16,7 +16,7 @@ from aliquot._client import submitted
 from aliquot._client.client import Client
 from aliquot._client.embedded import EmbeddedAgent
 from aliquot._core import Channel, encode_message
-from aliquot._wire import local, messages
+from aliquot._wire import greeting, local, messages
 from aliquot._wire.specs import JobSpec
 
 LEAVE_SECONDS = 10.0
@@ -185,11 +185,8 @@ def _join(sock: socket.socket, job: JobSpec) -> Client:
     try:
         channel.send(messages.to_frame(messages.Join(job, __version__)))
         welcome, *later = _first_frames(channel)
-        first = messages.from_frame(welcome)
-        if isinstance(first, messages.Answer):
-            error, text, *_ = first.payload[1]
-            raise (ValueError if error == "ValueError" else ConnectionError)(text)
-        client = Client(first.identity, channel.take_descriptor())
+        greeting.raise_if_refusal(welcome)
+        client = Client(messages.from_frame(welcome).identity, channel.take_descriptor())
     except BaseException:
         channel.close()
         raise
@@ -203,7 +200,8 @@ def _first_frames(channel: Channel) -> list[Any]:
     while not (frames := channel.receive()):
         if channel.ended:
             raise exceptions.RaySystemError(
-                "aliquot's agent ended before it answered. Its error, if it had one, is on stderr."
+                f"aliquot's agent did not answer. Either it has ended, and any error is on its stderr, or it "
+                f"is of aliquot 0.1.0, which cannot read this version, {__version__}."
             )
         poller.register(channel.fd, select.POLLIN | (0 if channel.flush() else select.POLLOUT))
         poller.poll()
