@@ -14,7 +14,6 @@ from collections.abc import Callable, Coroutine, Sequence
 from functools import partial
 from typing import Any, Protocol
 
-from aliquot import __version__
 from aliquot._core import FrameError
 from aliquot._node.agent.inspector import Inspector
 from aliquot._node.agent.peer import Peer
@@ -23,7 +22,7 @@ from aliquot._node.agent.workers import Workers
 from aliquot._node.machine.exits import watch_exit
 from aliquot._node.machine.resources import Offer
 from aliquot._node.store.service import StoreService
-from aliquot._wire import local, messages
+from aliquot._wire import greeting, local, messages
 from aliquot._wire.forms import check_form
 from aliquot._wire.payloads import failure
 from aliquot._wire.specs import Identity
@@ -148,6 +147,7 @@ class Agent:
                 on_left()
 
         peer.on_message, peer.on_end = partial(self._on_greeting, id, peer), on_end
+        peer.refusal_for = greeting.refusal_for
         if exited >= 0:
             self._loop.add_reader(exited, peer.close_after_reading)
 
@@ -189,11 +189,7 @@ class Agent:
             return
         if type(message) is not messages.Join:
             raise FrameError("A driver must begin with Join.")
-        if message.version != __version__:
-            text = f"This is aliquot {message.version}, but the runtime is {__version__}. Install the same."
-            peer.send(messages.Answer(0, failure("ConnectionError", text)))
-            peer.close()
-            return
+        peer.refusal_for = None
         check_form(message)
         peer.on_message = partial(self._on_message, id)
         # The environment crosses the network, which the token never does.

@@ -22,6 +22,7 @@ class Peer:
         self._channel = Channel(fd)
         self.on_message, self.on_end = on_message, on_end
         self.on_drained: Callable[[], None] | None = None
+        self.refusal_for: Callable[[Any], Any] | None = None  # Sees each frame before it is decoded.
         self._flush_due = self._blocked = self.closed = False
         self._loop.add_reader(fd, self._read)
 
@@ -78,7 +79,12 @@ class Peer:
     def _read(self) -> None:
         try:
             for frame in self._channel.receive():
-                if not self.closed:
+                if self.closed:
+                    break
+                if self.refusal_for is not None and (refusal := self.refusal_for(frame)):
+                    self._channel.post(refusal, -1)
+                    self.close()
+                else:
                     self.on_message(from_frame(frame))
         except Exception:
             log.exception("aliquot: closing a connection whose message could not be handled")
