@@ -8,6 +8,7 @@ import pytest
 
 import aliquot
 from aliquot._client import current
+from aliquot._client.shell import values
 from aliquot._store.mapping import StoreFile
 from tests.store.figures import stored
 from tests.support import eventually
@@ -36,7 +37,7 @@ def test_an_interrupted_put_leaves_nothing_in_the_store(runtime, monkeypatch, st
 
 
 def test_small_values_that_a_process_puts_go_to_the_store_past_an_allowance(runtime, monkeypatch):
-    monkeypatch.setattr(current.client().values._allowance, "left", 25_000)
+    monkeypatch.setattr(current.client().values, "_allowance", values._Allowance(25_000))
     inner = aliquot.put("inner")
     eventually(lambda: not stored()["objects"])
 
@@ -49,7 +50,9 @@ def test_small_values_that_a_process_puts_go_to_the_store_past_an_allowance(runt
     *plain, (inner, _) = aliquot.get(refs)
     assert (plain, aliquot.get(inner)) == ([b"a" * 10_000, ["b" * 10_000], "c" * 10_000], "inner")
     del refs
-    assert current.client().values._allowance.left == 25_000
+    eventually(lambda: not stored()["objects"])
+    _again = aliquot.put(bytes(10_000)), aliquot.put(bytes(10_000))
+    assert not stored()["objects"]
 
 
 def test_a_registered_serializer_also_covers_what_tasks_and_actors_return(runtime):

@@ -21,20 +21,20 @@ _dtype_names: dict[int, str] = {}  # By id, of NumPy's built-in dtypes, which li
 
 def _reduce_array(array: Any, buffers: Buffers) -> Any:
     dtype, size = array.dtype, array.nbytes
-    name = _dtype_names.get(id(dtype), dtype)
-    if name is dtype:
+    name = _dtype_names.get(id(dtype))
+    if name is None:
         if dtype.hasobject or not dtype.itemsize:
             return NotImplemented
         if dtype.isbuiltin == 1:
             name = _dtype_names[id(dtype)] = dtype.str
     order = "F" if array.ndim > 1 and array.flags.fnc else "C"
     if buffers.admit(size):
-        return _load_copy, (array.shape, name, array.tobytes(order), order)
+        return _load_copy, (array.shape, name or dtype, array.tobytes(order), order)
     flat = array.ravel(order)
     if size <= INLINE_LIMIT and not flat.flags.writeable:  # pickle would pass that on to the reader.
         flat = flat.copy()
     # As plain bytes, because dates and the like have no buffer format.
-    return _load_view, (array.shape, name, PickleBuffer(flat.view("u1")), order)
+    return _load_view, (array.shape, name or dtype, PickleBuffer(flat.view("u1")), order)
 
 
 def _load_copy(shape: tuple[int, ...], dtype: Any, data: bytes, order: str) -> Any:

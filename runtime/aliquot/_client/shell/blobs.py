@@ -13,7 +13,7 @@ from aliquot._client.shell.connection import Connection
 from aliquot._client.shell.waiting import Waiting
 from aliquot._client.state.references import References
 from aliquot._client.state.requests import Requests
-from aliquot._core import ObjectRef
+from aliquot._core import Finalizer, ObjectRef
 from aliquot._store.layout import ON_DISK
 from aliquot._store.mapping import DetachedError, StoreFile
 from aliquot._store.serialization import Pickled
@@ -21,26 +21,6 @@ from aliquot._wire import local, messages
 from aliquot._wire.payloads import Payload, blob_in
 from aliquot._wire.specs import Identity
 from aliquot.exceptions import RaySystemError
-
-
-class _Pin:
-    """Undoes a Pin when the last view goes, or when whoever asked for it gave up waiting."""
-
-    __slots__ = ("_connection", "_id")
-
-    def __init__(self, connection: Connection) -> None:
-        self._connection, self._id = connection, 0
-
-    def ask_for(self, blob: int, reply: int) -> messages.Pin:
-        self._id = reply
-        return messages.Pin(reply, blob)
-
-    def release(self) -> None:
-        if self._id:  # The agent ignores a second Unpin, so this order loses none to an interruption.
-            self._connection.defer(partial(self._connection.post, messages.Unpin(self._id)))
-            self._id = 0
-
-    __del__ = release
 
 
 class Blobs:
@@ -92,23 +72,24 @@ class Blobs:
             self._connection.send(messages.Prefetch(tuple(blobs)))
 
     def pin(self, blob: int) -> ObjectRef[Any]:
-        """A reference that resolves once the blob is in this node's memory."""
-        pin = _Pin(self._connection)
-        with self._connection.lock:
-            pinned = self._requests.request(partial(pin.ask_for, blob))
-            pinned._contained = pin
+        """A reference that resolves once the blob is on this node. Dropping it unread undoes the pin."""
+        connection = self._connection
+        with connection.lock:
+            pinned = self._requests.request(lambda reply: messages.Pin(reply, blob))
+            unpin = partial(connection.post, messages.Unpin(pinned._id))
+            pinned._contained = [Finalizer(connection.defer, unpin)]
         return pinned
 
     def read(self, pinned: ObjectRef[Any]) -> Any:
-        pin: Any = pinned._contained
+        pin: Any = pinned._contained  # Clearing it unpins, and runs no bytecode that Ctrl-C could cut short.
         try:
             place, size = self._waiting.answer(pinned)
             file, offset = self._locate(place)
         except BaseException:
-            pin.release()  # A traceback may keep it for long.
+            pin.clear()  # A traceback may keep it for long.
             raise
         try:
-            return file.read(offset, size, pin.release)
+            return file.read(offset, size, pin.clear)
         except DetachedError:
             self._raise_detached()
 

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from typing import Any
 
 from aliquot._client.shell.blobs import Blobs
 from aliquot._client.shell.waiting import Waiting
 from aliquot._client.state.references import Ref, References, mark_seen
 from aliquot._client.state.requests import Requests, answer_in
-from aliquot._core import is_scalar
+from aliquot._core import Finalizer, is_scalar
 from aliquot._store import errors
 from aliquot._store.serialization import Pickled, dumps, loads
 from aliquot._wire.payloads import ALWAYS_INLINE, PICKLED, RAISED, STORED, Payload, inline_bytes, inline_size
@@ -26,24 +27,26 @@ _packing = _Packing()
 
 
 class _Allowance:
-    __slots__ = ("left",)
+    """How many more bytes of small values this process may keep outside the store."""
 
-    def __init__(self) -> None:
-        self.left = MOST_KEPT_INLINE
+    def __init__(self, size: int) -> None:
+        self._left = size
+        self._refunds: list[Callable[[], object]] = []
 
+    def take(self, size: int) -> object | None:
+        """Return something that uses up `size` for as long as it lives, or None if less is left."""
+        while self._refunds:
+            try:
+                self._refunds.pop()()
+            except IndexError:  # Another thread took the last.
+                break
+        if size > self._left:
+            return None
+        self._left -= size
+        return Finalizer(self._refunds.append, partial(self._refund, size))
 
-class _Charged(list[Ref]):
-    """The references inside a small value, which uses up some of the allowance for as long as they live."""
-
-    __slots__ = ("_allowance", "_size")
-
-    def __init__(self, refs: Sequence[Ref], allowance: _Allowance, size: int) -> None:
-        self._allowance, self._size = allowance, size
-        allowance.left -= size
-        self += refs
-
-    def __del__(self) -> None:
-        self._allowance.left += self._size
+    def _refund(self, size: int) -> None:
+        self._left += size
 
 
 class Values:
@@ -53,13 +56,17 @@ class Values:
         self._requests, self._references, self._waiting = requests, references, waiting
         self.blobs = blobs
         self._kept_for_life: dict[int, Ref] = {}
-        self._allowance = _Allowance()
+        self._allowance = _Allowance(MOST_KEPT_INLINE)
 
     def put(self, value: object) -> Ref:
         ref = self._references.new()
+        contained: Any
         payload, contained = (value, ()) if is_scalar(value) else self.pack(value)
         if (size := inline_size(payload)) > ALWAYS_INLINE:
-            payload, contained = self._charge(payload, contained, size)
+            if charge := self._allowance.take(size):
+                contained = contained, charge
+            else:
+                payload, contained = self._store(Pickled.of_bytes(inline_bytes(payload)), contained)
         ref._contained = contained
         ref._resolve(payload)
         return ref
@@ -112,11 +119,6 @@ class Values:
 
     def close(self) -> None:
         self._kept_for_life.clear()
-
-    def _charge(self, payload: Payload, refs: Sequence[Ref], size: int) -> tuple[Payload, Sequence[Ref]]:
-        if size <= self._allowance.left:
-            return payload, _Charged(refs, self._allowance, size)
-        return self._store(Pickled.of_bytes(inline_bytes(payload)), refs)
 
     def _store(self, pickled: Pickled, inside: Iterable[Ref]) -> tuple[Payload, Sequence[Ref]]:
         refs = [*inside, self.blobs.store(pickled)]  # Its round trip is a barrier too.
