@@ -7,7 +7,7 @@ from aliquot._api.calls.actors import (
     get_actor,
     method,
 )
-from aliquot._api.calls.handles import ActorHandle, ActorMethod, kill
+from aliquot._api.calls.handles import ActorHandle, ActorMethod, ActorProxy, kill
 from aliquot._api.public import publish
 
 __all__ = [
@@ -15,6 +15,7 @@ __all__ = [
     "ActorClassInheritanceException",
     "ActorHandle",
     "ActorMethod",
+    "ActorProxy",
     "exit_actor",
     "get_actor",
     "kill",

@@ -8,8 +8,12 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import sys
 import types
 from typing import Any
+
+# These steer loops, generators and the interpreter: raised in the caller, they would end it.
+_STEERING = (StopIteration, StopAsyncIteration, GeneratorExit, SystemExit)
 
 
 class RayError(Exception):
@@ -55,16 +59,26 @@ class RayTaskError(RayError):
         return f"{self.function_name}() failed{f' ({where})' if where else ''}\n{self.traceback_str.rstrip()}"
 
     def as_instanceof_cause(self) -> RayTaskError:
-        """Return this error as an instance of its cause's class too, or unchanged where that is unsafe."""
+        """Return this error as an instance of its cause's class too, or unchanged where that is unsafe.
+
+        A `KeyboardInterrupt` or an `asyncio.CancelledError` makes it a `TaskCancelledError` instead.
+        """
         cause = self.cause
-        # The others steer generators, loops and the interpreter: raised here, they would end the caller.
-        ordinary = isinstance(cause, Exception) and not isinstance(cause, StopIteration | StopAsyncIteration)
-        if cause is None or not ordinary or isinstance(self, type(cause)):
+        if cause is None or isinstance(self, type(cause)) or isinstance(cause, _STEERING):
             return self
+        if _is_interruption(cause):
+            cancelled = _combine(self, TaskCancelledError())
+            cancelled.cause = cause
+            return cancelled
         try:
             return _combine(self, cause)
         except Exception:  # The class is final, or insists on being built its own way.
             return self
+
+
+def _is_interruption(error: BaseException) -> bool:
+    asyncio = sys.modules.get("asyncio")  # If it is not loaded, the error is not one of its own.
+    return isinstance(error, (KeyboardInterrupt, *([asyncio.CancelledError] if asyncio else [])))
 
 
 @functools.lru_cache(maxsize=256)

@@ -6,7 +6,7 @@ import pytest
 
 import aliquot
 from aliquot.autoscaler.sdk import demand
-from aliquot.exceptions import TaskCancelledError, WorkerCrashedError
+from aliquot.exceptions import RayTaskError, TaskCancelledError, WorkerCrashedError
 from tests.support import Gate, eventually
 
 pytestmark = pytest.mark.usefixtures("runtime")
@@ -42,11 +42,21 @@ def test_a_running_task_is_interrupted_and_not_retried(began):
     began.wait()
     aliquot.cancel(ref)
     assert_cancelled(ref)
+    with pytest.raises(RayTaskError):
+        aliquot.get(ref)
+
+
+@pytest.mark.parametrize("handler", [signal.SIG_IGN, signal.SIG_DFL, lambda number, frame: None])
+def test_a_task_that_took_sigint_for_itself_is_interrupted_all_the_same(began, handler):
+    ref = call.remote(lambda: (signal.signal(signal.SIGINT, handler), began.open(), time.sleep(100)))
+    began.wait()
+    aliquot.cancel(ref)
+    assert_cancelled(ref)
 
 
 def test_force_kills_a_task_that_ignores_the_interrupt(began):
     def stubborn():
-        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
+        signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
         began.open()
         time.sleep(100)
 

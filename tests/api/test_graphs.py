@@ -115,10 +115,10 @@ def test_a_compiled_graph_calls_each_actor_in_the_order_of_binding(log):
         first, second = log.add.bind(tens), log.add.bind(units)
         compiled = MultiOutputNode([second, first]).experimental_compile()
     outputs = compiled.execute(42)
-    assert [output.get() for output in outputs] == [[4, 2], [4]]
+    assert [output.get() for output in outputs] == aliquot.get(outputs) == [[4, 2], [4]]
     with pytest.raises(TypeError):
         compiled.execute("not a number")[0].get()
-    assert compiled.execute(13)[0].get() == [4, 2, 1, 3]
+    assert aliquot.get(compiled.execute(13)[0]) == [4, 2, 1, 3]
     compiled.teardown()
     with pytest.raises(RayChannelError):
         compiled.execute(1)

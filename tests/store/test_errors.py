@@ -91,9 +91,25 @@ def test_the_causes_attributes_are_the_errors_own():
     assert fail_remotely(Locked()).status == 503
 
 
-@pytest.mark.parametrize(
-    "cls", [StopIteration, StopAsyncIteration, SystemExit, KeyboardInterrupt, asyncio.CancelledError]
-)
+@pytest.mark.parametrize("cls", [KeyboardInterrupt, asyncio.CancelledError])
+def test_an_interruption_arrives_as_a_cancellation_and_does_not_interrupt_the_caller(cls):
+    back = pickle.loads(pickle.dumps(fail_remotely(cls())))
+    assert isinstance(back, exceptions.TaskCancelledError)
+    assert not isinstance(back, cls)
+    assert type(back.cause) is cls
+
+
+class Abort(BaseException):
+    pass
+
+
+def test_a_programs_own_base_exception_can_be_caught_by_its_class():
+    back = fail_remotely(Abort("stop"))
+    assert isinstance(back, Abort)
+    assert isinstance(back, RayTaskError)
+
+
+@pytest.mark.parametrize("cls", [StopIteration, StopAsyncIteration, SystemExit, GeneratorExit])
 def test_an_exception_that_steers_control_flow_is_only_the_cause(cls):
     back = fail_remotely(cls())
     assert type(back) is RayTaskError

@@ -4,11 +4,12 @@ import signal
 import sys
 import threading
 
+import psutil
 import pytest
 
 import aliquot
 from aliquot.exceptions import ActorDiedError, RayTaskError, WorkerCrashedError
-from tests.support import Gate
+from tests.support import Gate, eventually
 
 pytestmark = pytest.mark.usefixtures("runtime")
 
@@ -57,17 +58,19 @@ def test_a_call_whose_argument_was_lost_says_so_down_the_chain():
     assert (error.function_name, type(error.cause)) == ("first", WorkerCrashedError)
 
 
-def test_a_methods_error_shows_the_actors_own_repr():
+def test_an_actors_errors_and_output_show_its_own_repr(capfd):
     @aliquot.remote
     class Shard:
         def __repr__(self):
             return "Shard(rank=3)"
 
         def fail(self):
+            print("failing")
             raise KeyError
 
     shard = Shard.remote()
     assert f"actor_id={shard._actor_id.hex()}, repr=Shard(rank=3)" in str(error_of(shard.fail.remote()))
+    eventually(lambda: "(Shard(rank=3) pid=" in capfd.readouterr().out)
 
 
 def test_the_default_group_has_the_main_thread_while_others_run_beside_it(tmp_path):
@@ -107,3 +110,32 @@ def test_nest_asyncio_works_with_other_calls_waiting_their_turn():
     calls = [client.fetch.remote([square.remote(number)]) for number in range(4)]
     assert aliquot.get(calls, timeout=30) == [1, 2, 5, 10]
     assert aliquot.get(client.fetch.remote([aliquot.put(0)]), timeout=30) == 1
+
+
+def test_a_worker_is_titled_after_what_it_runs():
+    def title(pid=None):
+        return psutil.Process(pid).cmdline()[0].removeprefix("aliquot::").removeprefix("ray::")
+
+    assert aliquot.get(aliquot.remote(title).options(name="shard-7").remote()) == "shard-7"
+    assert aliquot.get(aliquot.remote(title).options(name="é" * 900).remote()).startswith("é" * 10)
+    actor = Later.remote([aliquot.put(1)])
+    pid, busy = aliquot.get(actor.__ray_call__.remote(lambda self: (os.getpid(), title())))
+    assert (busy, title(pid)) == ("Later.__ray_call__", "Later")
+
+
+def test_an_async_actor_answers_generator_exit_and_awaits_its_shutdown_hook(tmp_path):
+    closed = Gate(tmp_path / "closed")
+
+    @aliquot.remote
+    class Server:
+        async def fail(self):
+            raise GeneratorExit
+
+        async def __ray_shutdown__(self):
+            await asyncio.sleep(0)
+            closed.open()
+
+    server = Server.remote()
+    assert isinstance(error_of(server.fail.remote()).cause, GeneratorExit)
+    server.__ray_terminate__.remote()
+    closed.wait()

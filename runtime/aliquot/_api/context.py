@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import json
+import os
 import warnings
 from typing import Any
 
@@ -62,6 +64,15 @@ class RuntimeContext:
             (node["labels"] for node in client.ask(queries.Nodes()) if node["id"] == client.identity.node), {}
         )
 
+    def get_session_name(self) -> str:
+        """A name for this run of the cluster. It is the same in every process, and new with each new head."""
+        nodes = current.client().ask(queries.NodeRows())
+        return next(f"session_{node['node_id'][:16]}" for node in nodes if node["is_head_node"])
+
+    def get_temp_dir(self) -> str:
+        """The folder for temporary files on this node. The runtime has none of its own."""
+        return os.environ.get("TMPDIR") or "/tmp"
+
     def get_job_id(self) -> str:
         """The id of the job: the driver, and all the work that it started."""
         return f"{current.client().identity.job:08x}"
@@ -112,6 +123,10 @@ class RuntimeContext:
         """The ids of the devices that this worker holds, by kind. Only GPUs are granted by device."""
         return {"GPU": [str(id) for id in get_gpu_ids()], **{kind: [] for kind in _OTHER_ACCELERATORS}}
 
+    def get_runtime_env_string(self) -> str:
+        """`runtime_env`, as JSON."""
+        return json.dumps(self.runtime_env, default=repr)
+
     def get_gpu_positions(self) -> list[int]:
         """Where this worker's own GPUs stand among those that it sees: what `torch.cuda.set_device` takes."""
         visible = current.client().identity.visible_gpus
@@ -129,6 +144,7 @@ class RuntimeContext:
 
     @property
     def runtime_env(self) -> RuntimeEnv:
+        """This process's runtime environment, with all that it inherited."""
         env = RuntimeEnv()
         dict.update(env, as_shown(current.client().runtime_env))
         return env

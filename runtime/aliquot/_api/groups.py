@@ -162,6 +162,10 @@ def _check_bundles(bundles: Sequence[Mapping[str, float]]) -> tuple[Amounts, ...
 def _check_bundle(index: int, bundle: Mapping[str, float]) -> Amounts:
     if not isinstance(bundle, Mapping) or not all(isinstance(name, str) and name for name in bundle):
         raise ValueError(f"Bundle {index} must be a dict such as {{'CPU': 1, 'GPU': 0.5}}, not {bundle!r}.")
+    if "bundle" in bundle:
+        raise ValueError(
+            f"Bundle {index} asks for 'bundle', the name under which groups are listed. Rename it."
+        )
     amounts = [
         (name, (to_gpu_units if name == "GPU" else to_units)(amount, f"bundles[{index}][{name!r}]"))
         for name, amount in bundle.items()

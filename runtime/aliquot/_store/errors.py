@@ -61,14 +61,17 @@ def restore(record: Any) -> BaseException:
 
 
 def from_runtime(name: str, message: str, attributes: dict[str, Any]) -> BaseException:
-    """Return the error for a failure that the runtime itself reports."""
+    """Return the error for a failure that the runtime itself reports.
+
+    It is also a `RayTaskError` if the call was running, or was the consumer of the value that failed.
+    """
     error: BaseException = (getattr(exceptions, name, None) or getattr(builtins, name))(message)
     vars(error).update(attributes)
-    consumer = vars(error).pop("consumer", None)
-    if consumer is None:
+    consumer, raised_in = (vars(error).pop(key, None) for key in ("consumer", "raised_in"))
+    if not (consumer or raised_in):
         return error
-    text = f"At least one of its arguments could not be computed:\n{name}: {message}"
-    return RayTaskError(consumer, text, error).as_instanceof_cause()
+    lead = "At least one of its arguments could not be computed:\n" if consumer else ""
+    return RayTaskError(consumer or raised_in, f"{lead}{name}: {message}", error).as_instanceof_cause()
 
 
 def _reduce_to_record(record: _Record, protocol: int) -> tuple[Any, ...]:

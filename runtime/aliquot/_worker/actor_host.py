@@ -17,12 +17,13 @@ from aliquot._core import Board, Received, Target
 from aliquot._store import errors
 from aliquot._wire import messages
 from aliquot._wire.payloads import failure
-from aliquot._worker import actor_loop
+from aliquot._wording import printable
+from aliquot._worker import actor_loop, title
 from aliquot._worker.async_calls import EventLoopGroup
 from aliquot._worker.threaded_calls import ThreadGroup
 from aliquot._worker.worker import Worker
 
-LONGEST_REPR = 200  # Of an actor, in its errors. A dataclass's can hold a whole model.
+LONGEST_REPR = 200  # Of an actor, in its errors and before its output. A dataclass's can hold a whole model.
 
 Accept = Callable[[list[Received]], None]  # Gives calls to one concurrency group.
 
@@ -35,13 +36,14 @@ class ActorHost(Worker):
         self.instance: Any = None
         self._birth: messages.BecomeActor | None = None
         self._groups: dict[str, Accept] | None = None  # None while calls run on the main thread, or wait.
-        self._stop_loop: Callable[[], None] | None = None
+        self._main_loop: EventLoopGroup | None = None
         client.handlers[messages.BecomeActor] = self._on_become_actor
 
     def serve(self) -> None:
         self._wait_until(lambda: self._birth is not None)
         spec = self.actor
         assert spec is not None
+        title.show(self.board, self.title_prefix, spec.class_name)
         try:
             if spec.is_async:
                 self._serve_on_loops(spec.max_concurrency, spec.concurrency_groups)
@@ -78,11 +80,8 @@ class ActorHost(Worker):
 
     def capture(self, error: BaseException, name: str) -> object:
         assert self.actor is not None
-        origin = {"ip": self.client.identity.host, "actor_id": f"{self.actor.id:016x}"}
-        if self.instance is not None and type(self.instance).__repr__ is not object.__repr__:
-            with contextlib.suppress(Exception):
-                origin["actor_repr"] = repr(self.instance)[:LONGEST_REPR]
-        return errors.capture(error, name, **origin)
+        host, id = self.client.identity.host, f"{self.actor.id:016x}"
+        return errors.capture(error, name, ip=host, actor_id=id, actor_repr=self._own_repr())
 
     def accept(self, arrived: list[Received]) -> None:
         if self._groups is None:
@@ -104,8 +103,8 @@ class ActorHost(Worker):
 
     def _on_retire(self, message: messages.Retire) -> None:
         super()._on_retire(message)
-        if self._stop_loop is not None:
-            self._stop_loop()
+        if self._main_loop is not None:
+            self._main_loop.stop()
 
     def _on_become_actor(self, message: messages.BecomeActor) -> None:
         self._birth, self.actor = message, message.spec
@@ -156,7 +155,14 @@ class ActorHost(Worker):
                 self._end(f"its constructor raised an error.\n{described}", actor_init_failed=True)
         else:
             self.board.end(slot, False)
-            self.client.send(messages.Constructed())
+            self.client.send(messages.Constructed(self._own_repr()))
+
+    def _own_repr(self) -> str:
+        """Empty unless the class has a `__repr__` that works."""
+        if self.instance is not None and type(self.instance).__repr__ is not object.__repr__:
+            with contextlib.suppress(Exception):
+                return printable(repr(self.instance)[:LONGEST_REPR])
+        return ""
 
     def _serve_in_order(self) -> None:
         ready, news, wait = self.ready, self.news, self.client.poller.wait
@@ -187,7 +193,7 @@ class ActorHost(Worker):
             self._open({"": main.accept, **groups})
 
         with self.client.lock:
-            self._stop_loop = main.stop
+            self._main_loop = main
             if self.retiring:
                 return
         main.run(begin())
@@ -212,7 +218,10 @@ class ActorHost(Worker):
 
     def _shut_down(self) -> None:
         try:
-            if hook := getattr(self.instance, "__ray_shutdown__", None):
+            hook = getattr(self.instance, "__ray_shutdown__", None)
+            if self._main_loop is not None and inspect.iscoroutinefunction(hook):
+                self._main_loop.finish_with(hook())
+            elif hook is not None:
                 hook()
         except Exception:
             traceback.print_exc()

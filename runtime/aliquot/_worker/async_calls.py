@@ -52,6 +52,14 @@ class EventLoopGroup:
     def stop(self) -> None:
         self._loop.call_soon_threadsafe(self._loop.stop)
 
+    def finish_with(self, coroutine: Coroutine[Any, Any, object]) -> None:
+        """Run one more coroutine on the stopped loop."""
+        task = self._loop.create_task(coroutine)
+        task.add_done_callback(lambda _: self._loop.stop())
+        while not task.done():  # The actor can be told more than once to stop.
+            self._loop.run_forever()
+        task.result()
+
     def accept(self, arrived: list[Received]) -> None:
         self._waiting += arrived
         if threading.get_ident() == self._thread:
@@ -99,9 +107,9 @@ class EventLoopGroup:
             is_settled = requests.promises == requests.promises_confirmed and not worker.exiting
             if not (is_settled and call.answer_if_scalar(worker.board, value, more_follow)):
                 frame = worker.result_frame(call, value)
-        except (SystemExit, GeneratorExit):
-            raise
         except BaseException as error:
+            if isinstance(error, SystemExit) or (isinstance(error, GeneratorExit) and worker.retiring):
+                raise
             frame = worker.failure_frame(call, error)
         finally:
             call.interrupt = None

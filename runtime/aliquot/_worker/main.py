@@ -3,6 +3,7 @@
 import atexit
 import os
 import signal
+import sys
 import traceback
 from typing import Any
 
@@ -47,6 +48,7 @@ def _prepare(worker: Worker, runtime_env: dict[str, Any]) -> bool:
     try:
         _runtime_env.activate(runtime_env)
         _ray.follow_driver()
+        worker.title_prefix = "ray::" if _ray.PACKAGE_FOLDER in sys.path else "aliquot::"
         os.environ.setdefault("PYTHONBREAKPOINT", "aliquot.util.pdb.set_trace")
         if "ALIQUOT_LOGGING_CONFIG" in os.environ:
             from aliquot._api import logging_config  # Most jobs have none.

@@ -13,14 +13,16 @@ from aliquot._client import current
 from aliquot._client.client import Client
 from aliquot._core import Board, Received, Target
 from aliquot._wire import messages
-from aliquot._worker import handoff
+from aliquot._worker import handoff, title
 from aliquot._worker.worker import Worker
 
 FIRST_CALL_SECONDS = 1.0  # A lease that nobody uses ends after this.
 LINGER_SECONDS = 0.02  # An idle lease waits this long for its caller's next task,
 CONTENDED_LINGER_SECONDS = 0.001  # or this long when others are waiting.
 TURN_SECONDS = 0.01  # A busy lease makes way after this.
+STALL_SECONDS = 1.0  # A call that stops arriving halfway keeps its lease this long.
 MOST_FUNCTIONS = 256
+CANCEL_SIGNAL = 16  # SIGSTKFLT, which Linux never sends. Libraries take SIGINT for themselves.
 
 
 class TaskHost(Worker):
@@ -31,15 +33,18 @@ class TaskHost(Worker):
         self._early: list[Received] = []  # Calls that overtook the news of their lease.
         self._newest_lease = 0
         self._began_at = 0.0
+        self._partial_bytes, self._progress_at = 0, 0.0
         self._served = self._contended = self._closed = False
         self._functions: OrderedDict[int, Callable[..., Any]] = OrderedDict()
         self._calls_made: Counter[int] = Counter()
         self._captures = False
         client.handlers[messages.BeginLease] = self._on_begin_lease
         client.handlers[messages.EndLease] = self._on_end_lease
-        signal.signal(signal.SIGINT, self._on_sigint)
+        for number in (CANCEL_SIGNAL, signal.SIGINT):  # A stray SIGINT does not end the worker.
+            signal.signal(number, self._on_signal)
 
     def serve(self) -> None:
+        title.show(self.board, self.title_prefix, "IDLE")
         ready, claim, interrupt = self.ready, self.board.claim, self._interrupt
         while not self.retiring:
             if not ready:
@@ -89,10 +94,8 @@ class TaskHost(Worker):
         super().accept(arrived)
 
     def on_blocked(self, blocked: bool) -> None:
-        if blocked and self.lease:
-            self.client.post(
-                messages.TakeBack(self.lease)
-            )  # The tasks behind this one may be what it waits for.
+        if blocked and self.lease:  # The tasks behind this one may be what it waits for.
+            self.client.post(messages.TakeBack(self.lease))
         super().on_blocked(blocked)
 
     def _idle(self) -> None:
@@ -109,7 +112,10 @@ class TaskHost(Worker):
 
     def _is_receiving(self) -> bool:
         """A call that takes longer to arrive than a lease waits would be sent again for ever."""
-        return any(caller.partial_bytes() for caller in list(self.callers))
+        arrived, now = sum(caller.partial_bytes() for caller in list(self.callers)), time.monotonic()
+        if arrived != self._partial_bytes:
+            self._partial_bytes, self._progress_at = arrived, now
+        return arrived > 0 and now < self._progress_at + STALL_SECONDS  # Its caller may be suspended.
 
     def _patience(self) -> float:
         if not self._served:
@@ -165,9 +171,9 @@ class TaskHost(Worker):
     def _interrupt(self, call: Received) -> None:
         main = threading.main_thread().ident
         assert main is not None
-        signal.pthread_kill(main, signal.SIGINT)
+        signal.pthread_kill(main, CANCEL_SIGNAL)
 
-    def _on_sigint(self, number: int, frame: object) -> None:
+    def _on_signal(self, number: int, frame: object) -> None:
         """Interrupt user code alone, and once."""
         call = self.main_call
         if call is not None and call.cancelled and call.begun and not call.returned and call.interrupt:

@@ -35,6 +35,7 @@ class Worker:
         self.actor: ActorSpec | None = None
         self.restarts = 0
         self.lease = 0
+        self.title_prefix = ""
         self.ready: deque[Received] = deque()
         self.news = Waiter()  # Woken for whatever the main thread should look at.
         self.retiring = False
@@ -195,6 +196,12 @@ class Worker:
         finally:
             self.count_blocked(-1)
 
+    def count_blocked(self, change: int) -> None:
+        with self.client.lock:
+            self._blocked_threads += change
+            if self._blocked_threads == (change > 0):
+                self.on_blocked(change > 0)
+
     def on_blocked(self, blocked: bool) -> None:
         self.client.send(messages.Blocked(self.lease, blocked))
 
@@ -268,12 +275,6 @@ class Worker:
                 call.hands_over = True
         return payloads
 
-    def count_blocked(self, change: int) -> None:
-        with self.client.lock:
-            self._blocked_threads += change
-            if self._blocked_threads == (change > 0):
-                self.on_blocked(change > 0)
-
     def _on_caller(self, message: messages.Caller) -> None:
         fd = self.client.connection.channel.take_descriptor()
         if fd < 0:
@@ -302,7 +303,7 @@ class Worker:
 
 
 def _cancelled_frame(call: Received) -> Frame:
-    return calls.FAILED, call.id, cancellation(call.target.spec.name), False
+    return calls.FAILED, call.id, cancellation(call.target.spec.name, was_running=call.begun), False
 
 
 def completion_of(call: Call) -> ObjectRef[Any]:

@@ -48,7 +48,9 @@ class _Class(Code):
 
     @functools.cached_property
     def signature(self) -> Signature:
-        return Signature(self.target.__name__, parameters_of(self.target.__init__, bound=True))
+        cls = self.target
+        is_bare = cls.__init__ is object.__init__ and cls.__new__ is object.__new__
+        return Signature(cls.__name__, () if is_bare else parameters_of(cls.__init__, bound=True))
 
 
 class ActorClassInheritanceException(TypeError):
@@ -192,10 +194,10 @@ def exit_actor() -> NoReturn:
 
 
 def _find(name: str, namespace: str | None) -> ActorHandle[Any] | None:
+    if not name or namespace == "":
+        raise ValueError(f"An actor's name and namespace cannot be empty, as in {name!r} and {namespace!r}.")
     if not isinstance(name, str) or not isinstance(namespace, str | None):
         raise TypeError(f"An actor's name and namespace must be strings, not {name!r} and {namespace!r}.")
-    if "" in (name, namespace):
-        raise ValueError("An actor's name and namespace cannot be empty strings.")
     client = current.client()
     with client.lock:
         client.background.run_chores()  # A handle that was just dropped takes its name along.
@@ -257,7 +259,7 @@ def _interface(code: _Class, options: Mapping[str, Any], concurrent: bool) -> me
         name,
         code.encoded_methods,
         not out_of_order,
-        options.get("max_pending_calls", -1),
+        options.get("max_pending_calls") or -1,
         options.get("max_task_retries", 0),
         groups,
         options.get("enable_task_events", True),

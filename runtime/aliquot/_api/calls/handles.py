@@ -130,6 +130,9 @@ class ActorHandle(Generic[T]):
         return f"Actor({self._aliquot_interface.class_name}, {self._aliquot_ref.hex()})"
 
 
+ActorProxy = ActorHandle  # Ray's name for a handle in annotations: `ActorProxy[Counter]`.
+
+
 def kill(actor: ActorHandle[Any], *, no_restart: bool = True) -> None:
     """Kill an actor and its child processes now, and fail its unfinished calls. No exit hook runs.
 

@@ -248,7 +248,7 @@ _CHECKS: dict[str, dict[str, Check]] = {
         "allow_out_of_order_execution": _flag,
         "max_restarts": _count(0, "no limit"),
         "max_task_retries": _count(0, "no limit"),
-        "max_pending_calls": _count(1, "no limit"),
+        "max_pending_calls": _count(0, "no limit"),
         "show_group_gpus": _flag,
         "enable_tensor_transport": _unsupported(_NO_TENSOR_TRANSPORT, False),
         "_actor_generator_backpressure_num_objects": _unsupported(
