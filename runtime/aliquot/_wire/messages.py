@@ -129,7 +129,7 @@ class Started(NamedTuple):
 
 
 class Constructed(NamedTuple):
-    pass
+    own_repr: str = ""  # What the actor's class says of the instance, if it has a `__repr__`.
 
 
 class Ending(NamedTuple):

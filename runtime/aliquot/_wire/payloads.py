@@ -37,8 +37,9 @@ def input_failure(consumer: str, payload: Payload) -> Payload:
     return failure(error, message, **{"consumer": consumer, **attributes})
 
 
-def cancellation(name: str) -> Payload:
-    return failure("TaskCancelledError", f"The call to {name} was cancelled.")
+def cancellation(name: str, was_running: bool = False) -> Payload:
+    text = f"The call to {name} was cancelled."
+    return failure("TaskCancelledError", text, raised_in=name if was_running else "")
 
 
 def group_removed() -> Payload:

@@ -65,6 +65,7 @@ class Client:
 class Worker(Client):
     key: tuple[Any, ...] = ()  # An idle worker serves requests with the same key.
     label: str = ""
+    own_repr: str = ""  # An actor's. It leads the lines that the driver prints, in place of `label`.
     pool: Pool | None = None
     grants: list[int] = field(default_factory=list)
     listed_in: dict[int, Worker] | None = None  # Its pool's `ending`, `kept` or `running`.

@@ -70,7 +70,7 @@ def on_constructed(state: State, worker: Worker, message: messages.Constructed) 
     actor = worker.actor
     if actor is None or actor.state is ActorState.DEAD:
         return
-    actor.state = ActorState.ALIVE
+    actor.state, worker.own_repr = ActorState.ALIVE, message.own_repr
     if not _may_restart(actor):
         _keep_only(state, actor, (actor.spec.id,) if actor.spec.detached else ())
 

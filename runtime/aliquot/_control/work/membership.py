@@ -75,7 +75,7 @@ def on_printed(state: State, node: Node, message: messages.Printed) -> None:
     if worker.job.driver is None or not worker.job.spec.log_to_driver:
         return
     where = "" if worker.node is worker.job.driver.node else f", ip={node.spec.host}"
-    label = f"{worker.label} pid={message.pid}{where}"
+    label = f"{worker.own_repr or worker.label} pid={message.pid}{where}"
     state.tell(worker.job.driver, messages.Output(label, message.stream, message.lines))
 
 
