@@ -129,7 +129,7 @@ def test_each_node_has_a_metrics_port_that_takes_the_token_unless_told_not_to(cl
     opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
     with opener.open(f"http://127.0.0.1:{ports.pop('second')}/metrics") as page:
-        assert b"aliquot_nodes 2.0" in page.read()
+        assert b'node="second"' in page.read()
     with pytest.raises(urllib.error.HTTPError, match="401") as refusal:
         opener.open(f"http://127.0.0.1:{ports.popitem()[1]}/metrics")
     refusal.value.close()

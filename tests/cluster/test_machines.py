@@ -2,7 +2,9 @@ import os
 import sys
 
 import pytest
+from click.testing import CliRunner
 
+from aliquot.cli import main
 from tests.certificates import tls_environment
 from tests.cluster.machines import ALIQUOT, SMALL
 from tests.support import eventually
@@ -58,11 +60,11 @@ def test_start_auto_and_stop_leave_nothing_and_spare_an_embedded_runtime(here):
         (["--address=127.0.0.1:7379"], "Copy the head's token"),
     ],
 )
-def test_start_refuses_bad_settings_with_the_fix(here, options, message):
-    done = here.run(*ALIQUOT, "start", *options)
-    assert done.returncode
-    assert message in done.stderr
-    assert "Traceback" not in done.stderr
+def test_start_refuses_bad_settings_with_the_fix(tmp_path, options, message):
+    runner = CliRunner(env={"ALIQUOT_TOKEN": None, "ALIQUOT_TOKEN_FILE": str(tmp_path / "token")})
+    done = runner.invoke(main, ["start", "--block", *options], catch_exceptions=False)
+    assert done.exit_code
+    assert message in done.output
 
 
 def test_stop_with_an_address_that_is_no_head_names_the_heads_and_stops_nothing(here):
@@ -210,3 +212,37 @@ def test_a_cut_off_node_ends_its_workers_before_they_restart_elsewhere(here, the
     assert node.wait() == 1
     assert "its head has not answered" in node.stderr.read()
     assert not there.processes()
+
+
+@pytest.mark.slow
+def test_a_launch_script_for_two_machines_runs_with_rays_default_ports(here, there):
+    ray = [*ALIQUOT, "run", "--", "ray"]
+    here.check(*ray, "start", "--head", "--dashboard-host=0.0.0.0", *SMALL)
+    there.check(
+        *ray, "start", "--address=10.99.0.1:6379", "--node-ip-address=10.99.0.2", "--labels=at=there", *SMALL
+    )
+    source = """
+import ray, socket
+on_head = ray.remote(resources={"node:10.99.0.1": 0.1})(lambda: (socket.gethostname(), open("data").read()))
+print(socket.gethostname(), *ray.get(on_head.remote()))
+"""
+    write(there.folder, {"job/train.py": source, "job/data": "sent"})
+    flags = f"--working-dir={there.folder}/job", '--entrypoint-label-selector={"at": "there"}'
+
+    output = there.check(*ray, "job", "submit", "--submission-id=far", *flags, "--", "python", "train.py")
+
+    assert "there here sent\n" in output
+    there.check(*ray, "stop")
+    assert here.check(*ray, "job", "logs", "--address=http://127.0.0.1:8265", "far") == "there here sent\n"
+    here.check(*ray, "stop", "--force")
+    assert here.processes() == there.processes() == []
+
+
+@pytest.mark.slow
+def test_a_head_with_tls_keeps_its_http_port_to_itself_and_another_machine_is_told_so(here, there, tmp_path):
+    settings = tls_environment(tmp_path / "tls")
+    here.environ |= settings
+    there.environ |= settings
+    assert "SSH tunnel" in here.run(*ALIQUOT, "start", "--head", "--dashboard-host=0.0.0.0").stderr
+    two_nodes(here, there)
+    assert "only on its own machine, here" in there.run(*ALIQUOT, "job", "list").stderr

@@ -8,6 +8,7 @@ import psutil
 import pytest
 
 import aliquot
+from aliquot.cluster_utils import Cluster
 from aliquot.exceptions import AuthenticationError
 from aliquot.job_submission import JobStatus, JobSubmissionClient
 from tests.cli.launching import ray, started_head
@@ -200,3 +201,17 @@ def test_a_wrong_submission_is_refused_with_its_cause(head, body, message):
     token = (head.folder / "aliquot" / "token").read_text().strip()
     status, text = send(head, "POST", "/api/jobs/", token, body)
     assert status == 400 and message in text
+
+
+@pytest.mark.slow
+def test_a_job_whose_node_is_lost_fails_and_keeps_its_log(head):
+    with Cluster(initialize_head=True, head_node_args={"dashboard_port": 0}) as cluster:
+        node = cluster.add_node(resources={"far": 1}, min_worker_port=0)
+        client = JobSubmissionClient(f"http://{cluster.webui_url}")
+        job = client.submit_job(entrypoint="echo began; sleep 600", entrypoint_resources={"far": 1})
+        first_line(client, job)
+
+        cluster.remove_node(node, allow_graceful=False)
+
+        assert "lost with its node" in ended(client, job).message
+        assert client.get_job_logs(job).startswith("began\n")

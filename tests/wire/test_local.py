@@ -23,7 +23,7 @@ def listen(monkeypatch):
 def test_a_bare_init_finds_a_started_node_but_no_embedded_runtime_guest_or_test_cluster(listen):
     listen()
     listen("guest", "10.0.0.1:1")
-    listen("head", "127.0.0.1:2", "test")
+    listen("head", "127.0.0.1:2", local.TEST_OWNER)
     assert local.find_own() is None
 
     node = listen("node", "10.0.0.1:3")
@@ -32,6 +32,7 @@ def test_a_bare_init_finds_a_started_node_but_no_embedded_runtime_guest_or_test_
 
 def test_a_slurm_job_takes_only_its_own_cluster_unless_it_asks_for_auto(listen, monkeypatch):
     first = listen("head", "10.0.0.1:1", "41")
+    assert local.find_own() == first  # As for someone who has logged in to the job's node.
     monkeypatch.setenv("SLURM_JOB_ID", "42")
     assert (local.find_own(), local.find_one()) == (None, first)
 

@@ -76,7 +76,7 @@ def test_a_token_that_others_can_read_is_refused(token_file):
         Security.from_environment()
 
 
-@pytest.mark.parametrize("encoding", ["ascii", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["ascii", "utf-8-sig"])
 def test_a_token_reads_the_same_however_an_editor_saved_it(token_file, encoding):
     token = Security.from_environment(create=True).token
     token_file.write_bytes(f" {token}\r\n\r\n".encode(encoding))

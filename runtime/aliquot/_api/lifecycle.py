@@ -138,7 +138,7 @@ def init(
         found = session.choose_address(address, is_sized=bool(node))
         if found is None:
             node = node_options(object_spilling_directory=_temp_dir, node_name=_node_name) | node
-            node |= {"web": web, "host": _node_ip_address}
+            node |= {"web": web and {**web, "token": _own_token()}, "host": _node_ip_address}
         else:
             _warn_of_no_effect(
                 _temp_dir=_temp_dir, _node_name=_node_name, _metrics_export_port=_metrics_export_port
@@ -150,7 +150,7 @@ def init(
         )
         started = _describe(has_ports=bool(web))
         if "dashboard" in web:
-            _announce_dashboard(started.dashboard_url)
+            _announce_dashboard(started.dashboard_url, node.get("web", {}).get("token"))
         if within is not None:
             _enter(within)
         return started
@@ -217,14 +217,25 @@ def _describe(has_ports: bool) -> Session:
     )
 
 
-def _announce_dashboard(address: str | None) -> None:
+def _own_token() -> str:
+    """For a new runtime's HTTP ports: the user's token, which job clients can find, if there can be one."""
+    from aliquot._wire.security import Security
+
+    try:
+        return Security.from_environment(create=True).token
+    except ConnectionError as error:  # A read-only home folder must not keep the program from running.
+        warnings.warn(f"{error} Until then, only the dashboard's link opens this runtime.", stacklevel=3)
+        return os.urandom(32).hex()
+
+
+def _announce_dashboard(address: str | None, own_token: str | None) -> None:
     from aliquot._wire.security import Security
 
     if address is None:
         warnings.warn("This cluster's head serves no dashboard. Run `aliquot dashboard`.", stacklevel=3)
         return
     try:
-        fragment = f"#{Security.from_environment().view_token}"
+        fragment = f"#{(Security(own_token) if own_token else Security.from_environment()).view_token}"
     except ConnectionError:  # We joined through an agent that has the token, which we lack.
         fragment = ""
     print(f"aliquot: the dashboard is at http://{address}/{fragment}", file=sys.stderr)

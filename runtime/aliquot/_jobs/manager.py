@@ -101,6 +101,8 @@ class JobManager:
             return b""
 
     def _submission_id(self, id: str) -> str:
+        if jobs.exists(self._ask, id):
+            return id
         if (found := self.find(id).submission_id) is None:
             raise ValueError(f"The job {id!r} is a program that joined by itself, and was not submitted.")
         return found

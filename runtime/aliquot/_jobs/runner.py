@@ -89,7 +89,10 @@ class Runner:
         except (RayError, ValueError) as error:
             in_setup = isinstance(error, RuntimeEnvSetupError)
             job.error_type = "RUNTIME_ENV_SETUP_FAILURE" if in_setup else "JOB_SUPERVISOR_ACTOR_DIED"
-            job.message = f"The job's supervisor failed. {error}"
+            subject = (
+                "The job's environment could not be set up" if in_setup else "The job's supervisor ended"
+            )
+            job.message = f"{subject}. {error}"
             self._log(f"aliquot: {job.message}\n".encode(errors="replace"))
         if self._is_stopping:
             job.status, job.message, job.error_type = JobStatus.STOPPED, "The job was stopped.", None

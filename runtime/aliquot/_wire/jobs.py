@@ -6,7 +6,7 @@ import dataclasses
 import enum
 import json
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from aliquot._wire import queries
 
@@ -103,58 +103,72 @@ def forget(ask: Ask, submission_id: str) -> None:
     ask(queries.DeleteKeys(_KEYS, submission_id.encode()))
 
 
+def exists(ask: Ask, submission_id: str) -> bool:
+    return bool(ask(queries.HasKey(_KEYS, submission_id.encode())))
+
+
 def read_all(ask: Ask) -> list[JobDetails]:
-    """The submitted jobs, then the drivers that belong to none of them."""
-    found = (read(ask, key.decode()) for key in ask(queries.ListKeys(_KEYS, b"")))
-    submitted = {job.submission_id: job for job in found if job}
-    drivers = []
-    for row in sorted(ask(queries.JobRows()), key=lambda row: row["start_time_ms"]):
-        if job := submitted.get(row["metadata"].get("job_submission_id")):
+    """The submitted jobs, oldest first, then the drivers that belong to none of them."""
+    submitted, others = _read(ask, [key.decode() for key in ask(queries.ListKeys(_KEYS, b""))])
+    drivers = [_of_driver(row) for row in others if row["namespace"] != NAMESPACE]
+    return sorted(submitted, key=lambda job: job.start_time or 0) + drivers
+
+
+def find(ask: Ask, id: str) -> JobDetails | None:
+    """The job with this submission id or job id."""
+    submitted, _ = _read(ask, [id])
+    return submitted[0] if submitted else next((job for job in read_all(ask) if job.job_id == id), None)
+
+
+def runner_pid(ask: Ask, submission_id: str) -> int | None:
+    """The process that runs an unfinished job."""
+    record = _load(ask, submission_id)
+    if record is None or record.job.status.is_terminal():
+        return None
+    return _living(ask(queries.JobRows())).get(record.runner)
+
+
+class _Record(NamedTuple):
+    runner: str
+    job: JobDetails
+
+
+def _load(ask: Ask, submission_id: str) -> _Record | None:
+    if (value := ask(queries.GetKey(_KEYS, submission_id.encode()))) is None:
+        return None
+    runner, fields = json.loads(value)
+    return _Record(runner, JobDetails.from_dict(fields))
+
+
+def _read(ask: Ask, submission_ids: list[str]) -> tuple[list[JobDetails], list[Row]]:
+    """Those jobs, each with its latest driver, and the rows of all other drivers."""
+    records = {id: record for id in submission_ids if (record := _load(ask, id))}
+    rows = sorted(ask(queries.JobRows()), key=lambda row: row["start_time_ms"])
+    living, jobs, others = _living(rows), {}, []
+    for id, record in records.items():
+        is_stale = not record.job.status.is_terminal() and record.runner not in living
+        jobs[id] = _after_its_runner(ask, id, record) if is_stale else record.job
+    for row in rows:
+        job = jobs.get(row["metadata"].get("job_submission_id"))
+        if job and row["start_time_ms"] >= job.start_time:  # Or it is of a deleted job with the same id.
             _attach(job, row)
-        elif row["namespace"] != NAMESPACE:
-            drivers.append(_of_driver(row))
-    return sorted(submitted.values(), key=lambda job: job.start_time or 0) + drivers
+        else:
+            others.append(row)
+    return list(jobs.values()), others
 
 
-def read(ask: Ask, submission_id: str) -> JobDetails | None:
-    """A submitted job's record, without its driver."""
-    runner, job = _load(ask, submission_id)
-    if job is None or job.status.is_terminal() or _pid_of(ask, runner):
-        return job
-    again, job = _load(ask, submission_id)  # A runner writes the job's end just before it leaves.
-    if job is not None and again == runner and not job.status.is_terminal():
+def _after_its_runner(ask: Ask, submission_id: str, record: _Record) -> JobDetails:
+    """A runner writes the job's end just before it leaves, so the record is read once more."""
+    runner, job = _load(ask, submission_id) or record
+    if runner == record.runner and not job.status.is_terminal():
         job.status, job.error_type = JobStatus.FAILED, "JOB_SUPERVISOR_ACTOR_DIED"
         job.message = "The job's runner process on the head was killed, and the job with it."
     return job
 
 
-def find(ask: Ask, id: str) -> JobDetails | None:
-    """The job with this submission id or job id, with its driver."""
-    job = read(ask, id)
-    if job is None:
-        return next((each for each in read_all(ask) if each.job_id == id), None)
-    for row in sorted(ask(queries.JobRows()), key=lambda row: row["start_time_ms"]):
-        if row["metadata"].get("job_submission_id") == id:
-            _attach(job, row)
-    return job
-
-
-def runner_pid(ask: Ask, submission_id: str) -> int | None:
-    """The process that runs an unfinished job."""
-    runner, job = _load(ask, submission_id)
-    return None if job is None or job.status.is_terminal() else _pid_of(ask, runner)
-
-
-def _load(ask: Ask, submission_id: str) -> tuple[str, JobDetails | None]:
-    if (value := ask(queries.GetKey(_KEYS, submission_id.encode()))) is None:
-        return "", None
-    runner, fields = json.loads(value)
-    return runner, JobDetails.from_dict(fields)
-
-
-def _pid_of(ask: Ask, job_id: str) -> int | None:
-    rows = ask(queries.JobRows())
-    return next((r["driver_pid"] for r in rows if r["job_id"] == job_id and r["status"] == "RUNNING"), None)
+def _living(rows: list[Row]) -> dict[str, int]:
+    """The pid of each running driver."""
+    return {row["job_id"]: row["driver_pid"] for row in rows if row["status"] == "RUNNING"}
 
 
 def _attach(job: JobDetails, driver: Row) -> None:

@@ -9,12 +9,14 @@ A search that is given no address sees only agents that were started with the se
 import os
 import socket
 import struct
+from collections.abc import Callable
 from contextlib import suppress
 from typing import NamedTuple
 
 from aliquot._wire.addresses import resolve, split_address
 
 SCHEME = "unix:"
+TEST_OWNER = "test"  # Of the nodes of `cluster_utils`, which only those who ask for them join.
 _THIS_MACHINE = {"127.0.0.1", "::1", "0.0.0.0", "127.0.1.1"}  # Debian gives the host's name the last.
 
 
@@ -23,13 +25,17 @@ class Role(NamedTuple):
 
     kind: str  # "head", "node" or "guest".
     head: str
-    owner: str = ""  # The id of the Slurm job that it runs in, or "test" for a node of `cluster_utils`.
+    owner: str = ""  # The id of the Slurm job that it runs in, if any, or TEST_OWNER.
 
 
 def current_owner() -> str:
-    """Two Slurm jobs of one user can share a machine, and must not take each other's agents for their own."""
     job = os.environ.get("SLURM_JOB_ID", "")
     return job if job.isdecimal() else ""
+
+
+def is_of_another_job(owner: str) -> bool:
+    """Two Slurm jobs of one user can share a machine, and must not take each other's agents for their own."""
+    return owner.isdecimal() and current_owner() not in ("", owner)
 
 
 def listen(role: Role | None = None) -> tuple[socket.socket, str]:
@@ -93,12 +99,15 @@ def find_started(head: str | None = None) -> list[str]:
 
 def find_own() -> str | None:
     """For an `init()` with no address: an agent of the cluster that was started here, if there is one."""
-    return _only(_clusters(owner=current_owner()))
+    job = current_owner()
+    return _only(_clusters(lambda owner: owner == job)) or _only(
+        _clusters(lambda owner: owner != TEST_OWNER and not is_of_another_job(owner))
+    )
 
 
 def find_one() -> str:
     """For "auto": the one cluster that has an agent here, or else the one runtime that a program started."""
-    found = find_own() or _only(_clusters(owner=None))
+    found = find_own() or _only(_clusters(lambda owner: True))
     found = found or _only(
         {each: each for each in find_all() if role_of(each) is None and _is_in_scope(each)}
     )
@@ -110,11 +119,11 @@ def find_one() -> str:
     return found
 
 
-def _clusters(owner: str | None) -> dict[str, str]:
+def _clusters(accepts: Callable[[str], bool]) -> dict[str, str]:
     """For each head's address, an agent of its cluster. Anyone can take a name, so each one is tried."""
     clusters: dict[str, str] = {}
     for address in find_started():
-        if (role := role_of(address)) and owner in (None, role.owner) and role.head not in clusters:
+        if (role := role_of(address)) and accepts(role.owner) and role.head not in clusters:
             with suppress(ConnectionError), connect(address):
                 clusters[role.head] = address
     return clusters

@@ -11,7 +11,6 @@ connects learns nothing derived from the token.
 from __future__ import annotations
 
 import asyncio
-import codecs
 import contextlib
 import enum
 import hmac
@@ -111,8 +110,7 @@ def _read_token(path: Path) -> str:
             f"The token file {path} has mode {stat.S_IMODE(mode):04o}, and whoever reads it can run code "
             f"on the cluster. Run: chmod 600 {path}"
         )
-    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    return _checked(data.decode("utf-16" if wide else "utf-8-sig", errors="replace"), str(path))
+    return _checked(data.decode("utf-8-sig", errors="replace"), str(path))
 
 
 def _checked(text: str, source: str) -> str:

@@ -1,11 +1,8 @@
 """`aliquot run`: a Python program or any command, in which `ray` is aliquot."""
 
-import ctypes
 import os
 import re
-import shutil
 import signal
-import subprocess
 import sys
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -50,11 +47,17 @@ def _is_for_python(word: str) -> bool:
     """Whether the first word is an option, or a script that could not be run as a command."""
     if word.startswith("-"):
         return True
-    if shutil.which(word):
+    if _is_command(word):
         with suppress(OSError), open(word, "rb") as file:  # Some file systems mark every file executable.
             return word.endswith(".py") and file.read(2) != b"#!"
         return False
     return os.path.exists(word) and not word.endswith(".sh")
+
+
+def _is_command(word: str) -> bool:
+    import shutil
+
+    return shutil.which(word) is not None
 
 
 def _run_command(command: Sequence[str]) -> NoReturn:
@@ -87,7 +90,8 @@ def _check(arguments: Sequence[str]) -> None:
     if not arguments:
         raise click.UsageError("Name a program: `aliquot run script.py` or `aliquot run -- bash train.sh`.")
     first = arguments[0]
-    if first.endswith(".sh") or (not os.path.exists(first) and shutil.which(first)):
+    is_unknown = not first.startswith("-") and not os.path.exists(first)
+    if first.endswith(".sh") or (is_unknown and _is_command(first)):
         shell = "bash " * first.endswith(".sh")
         raise click.UsageError(f"{first} is no Python script. Write: aliquot run -- {shell}{first} ...")
     for argument in arguments:
@@ -114,6 +118,9 @@ def _own_interpreter_options() -> list[str]:
 
 def _supervise(command: list[str], environ: Mapping[str, str]) -> int:
     """Run the program as a child, for when something must be undone after it, and return its status."""
+    import ctypes
+    import subprocess
+
     prctl = ctypes.CDLL(None).prctl
     program: subprocess.Popen[bytes] | None = None
     early: list[int] = []

@@ -52,10 +52,10 @@ def _find_agents(head: str | None) -> list[psutil.Process]:
         addresses = local.find_started(head)
     except (ValueError, OSError) as error:
         raise click.ClickException(str(error)) from None
-    if not head and (job := local.current_owner()):  # Another Slurm job's agents are not ours to stop.
-        addresses = [each for each in addresses if (role := local.role_of(each)) and role.owner in (job, "")]
     agents = []
     for address in addresses:
+        if not head and (role := local.role_of(address)) and local.is_of_another_job(role.owner):
+            continue
         with suppress(ConnectionError, psutil.NoSuchProcess), local.connect(address) as sock:
             if pid := local.peer_pid(sock):  # From the kernel, so never a stale pid or another user's.
                 agents.append(psutil.Process(pid))

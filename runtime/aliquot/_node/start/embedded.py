@@ -52,7 +52,8 @@ async def _serve(driver: socket.socket, options: Mapping[str, Any], launch: Laun
             from aliquot._node.start.web import WebOptions, WebPorts
             from aliquot._wire.security import Security
 
-            ports = WebPorts(WebOptions(**web), Security.from_environment(create=True), host)
+            security = Security(web.pop("token"))
+            ports = WebPorts(WebOptions(**web), security, host)
             offer = offer._replace(spec=ports.describe(offer.spec))
         agent = Agent(offer, settings.spill_directory, partial(head.submit, offer.spec.id))
     except (ValueError, OSError) as error:

@@ -59,7 +59,7 @@ def serve_for_parent(
     if os.getppid() != parent:
         return
     try:
-        plan = Plan(NodeOptions(**options), head, host, port, web=WebOptions(**web), owner="test")
+        plan = Plan(NodeOptions(**options), head, host, port, web=WebOptions(**web), owner=local.TEST_OWNER)
         uvloop.run(serve(plan, report))
     except (ValueError, OSError) as error:
         print(json.dumps({"error": str(error)}))
