@@ -1,4 +1,6 @@
+import json
 import os
+import shutil
 import subprocess
 import sys
 import zipfile
@@ -6,6 +8,7 @@ import zipfile
 import pytest
 
 import aliquot
+from aliquot._runtime_env.archives import MAX_BYTES
 from aliquot.exceptions import RuntimeEnvSetupError
 
 
@@ -84,3 +87,57 @@ def test_py_executable_and_nsight_start_the_worker(run, tmp_path):
 def test_an_environment_that_cannot_be_set_up_fails_the_call(run, env, message):
     with pytest.raises(RuntimeEnvSetupError, match=message):
         run(env, lambda: None)
+
+
+def test_a_conda_environment_is_found_by_name_and_activated(run, tmp_path):
+    prefix = tmp_path / "envs/train"
+    for folder in ("bin", "conda-meta", "etc/conda/activate.d"):
+        (prefix / folder).mkdir(parents=True)
+    script(prefix / "bin/python", f'exec {sys.executable} "$@"')
+    (prefix / "etc/conda/activate.d/cuda.sh").write_text("export CUDA_HOME=$CONDA_PREFIX/cuda")
+    (prefix / "conda-meta/state").write_text('{"env_vars": {"STORED": "1"}}')
+    variables = {"MAMBA_ROOT_PREFIX": str(tmp_path), "PATH": os.environ["PATH"]}
+
+    def look():
+        return shutil.which("python"), os.environ["CUDA_HOME"], os.environ["STORED"]
+
+    assert run({"conda": "train", "env_vars": variables}, look) == (
+        f"{prefix}/bin/python",
+        f"{prefix}/cuda",
+        "1",
+    )
+    with pytest.raises(RuntimeEnvSetupError, match=r"no conda environment 'trian'. It has .*train"):
+        run({"conda": "trian", "env_vars": variables}, look)
+
+
+def test_a_zip_file_is_a_working_dir_and_one_at_an_address_loses_its_wrapper(run, tmp_path):
+    with zipfile.ZipFile(path := tmp_path / "code.zip", "w") as zipped:
+        zipped.writestr("repo-main/prompts.txt", "")
+
+    assert run({"working_dir": path}, lambda: os.listdir()) == ["repo-main"]
+    assert run({"working_dir": path.as_uri()}, lambda: os.listdir()) == ["prompts.txt"]
+
+
+def test_a_workers_own_environment_names_the_same_copy_when_it_is_given_again(run, tmp_path):
+    def nest():
+        own = json.loads(json.dumps(aliquot.get_runtime_context().runtime_env))
+        child = aliquot.remote(runtime_env={**own, "env_vars": {"A": "1"}})(lambda: os.getcwd())
+        return os.getcwd(), aliquot.get(child.remote()), own["billing"]
+
+    mine, childs, billing = run({"working_dir": tmp_path, "billing": {"teams": ["vision"]}}, nest)
+
+    assert mine == childs != str(tmp_path)
+    assert billing == {"teams": ["vision"]}
+
+
+def test_a_folder_past_the_limit_is_used_in_place_with_a_warning(run, tmp_path):
+    (tmp_path / "weights").touch()
+    os.truncate(tmp_path / "weights", MAX_BYTES + 1)
+
+    with pytest.warns(UserWarning, match="excludes.*in place"):
+        assert run({"working_dir": tmp_path}, lambda: os.getcwd()) == str(tmp_path)
+
+
+def test_a_snapshot_that_the_cluster_lacks_is_refused_at_once(run):
+    with pytest.raises(RuntimeEnvSetupError, match="does not have snapshot://00/job"):
+        run({"working_dir": "snapshot://00/job"}, lambda: None)

@@ -83,6 +83,7 @@ print(counts, (numpy.ones((400, 400)) @ numpy.ones(400))[0])
         assert await node.run(source, how, env=env) == [f"{{{count}}} 400.0"]
 
 
+@pytest.mark.slow
 @needs("torch")
 async def test_workers_with_torch_preloaded_get_their_own_threads_and_random_state(node):
     how = launch(preload=("torch",))

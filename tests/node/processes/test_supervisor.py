@@ -1,6 +1,7 @@
 """Starting workers, and what they find when they start."""
 
 import contextlib
+import dataclasses
 import errno
 import os
 import re
@@ -225,3 +226,25 @@ async def test_close_ends_running_waiting_and_booting_workers_but_no_other_child
 def test_only_variables_read_at_start_up_need_a_fresh_interpreter():
     assert all(map(needs_fresh_interpreter, ["LD_PRELOAD", "PYTHONHASHSEED", "MALLOC_ARENA_MAX", "TZ"]))
     assert not any(map(needs_fresh_interpreter, ["PYTORCH_JIT", "OMP_NUM_THREADS", "CUDA_VISIBLE_DEVICES"]))
+
+
+async def test_an_idle_fork_server_ends_unless_it_is_kept_warm(node, monkeypatch):
+    monkeypatch.setattr(pool, "IDLE_SECONDS", 0.01)
+    kept, idle = launch(env={"WHICH": "kept"}), launch(env={"WHICH": "idle"})
+    node.supervisor.warm(kept)
+    await node.run("pass", kept)
+    await node.run("pass", idle)
+
+    await eventually(lambda: len(named("forks")) == 1)
+
+    assert named("forks")[0].environ()["WHICH"] == "kept"
+    assert await node.run("print('again')", idle) == ["again"]
+
+
+async def test_another_version_of_python_or_of_aliquot_is_refused_by_name(node, tmp_path):
+    (tmp_path / "aliquot.py").write_text("__version__ = '0.0.7'")
+    old_aliquot = node.spawn("pass", launch(paths=[tmp_path]))
+    old_python = node.spawn("pass", dataclasses.replace(launch(), python_version="3.2"))
+
+    assert "has aliquot 0.0.7, but the runtime is" in (await node.exit(old_aliquot)).start_error
+    assert "but the driver runs Python 3.2" in (await node.exit(old_python)).start_error

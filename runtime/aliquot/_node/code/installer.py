@@ -13,6 +13,7 @@ import sys
 import venv
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from email.parser import HeaderParser
 from importlib import metadata, util
 from pathlib import Path
 from typing import Any
@@ -26,7 +27,7 @@ _STAND_IN = "aliquot stand-in"
 
 
 def main(payload: bytes, fds: list[int]) -> None:
-    folder, key, asked = decode_message(payload)
+    folder, key, asked, agents_uv = decode_message(payload)
     os.dup2(2, 1)  # One stream, whose last lines become the error.
     site = _create(Path(folder))
     temporary = Path(folder, "tmp")  # Downloads land on the same disk, and go with the folder.
@@ -34,7 +35,7 @@ def main(payload: bytes, fds: list[int]) -> None:
     os.environ.update(TMPDIR=str(temporary), VIRTUAL_ENV=folder, NO_COLOR="1", PIP_USER="0")
     requirements = temporary / "requirements.txt"
     requirements.write_text("\n".join(map(_as_requirement, asked["packages"])), encoding="utf-8")
-    python, uv = f"{folder}/bin/python", find_uv(None)
+    python, uv = f"{folder}/bin/python", find_uv(None) or agents_uv
     has_pip = util.find_spec("pip") is not None
     if uv is None and not has_pip:
         sys.exit(f"Neither uv nor pip is installed for {sys.executable}. Install aliquot[uv].")
@@ -106,12 +107,14 @@ def _stand_ins(site: Path) -> Iterator[None]:
     seen = set()
     for package in metadata.distributions(path=list(library_folders(sys.path))):
         text = package.read_text("METADATA") or package.read_text("PKG-INFO")
-        name = text and re.sub(r"[-_.]+", "_", package.name).lower()
-        if text and name not in seen:
+        headers = (text or "").partition("\n\n")[0] + "\n"
+        fields = HeaderParser().parsestr(headers)
+        name = re.sub(r"[-_.]+", "_", fields.get("Name", "")).lower()
+        if name and name not in seen:
             seen.add(name)
-            record = site / f"{name}-{package.version}.dist-info"
+            record = site / f"{name}-{fields['Version']}.dist-info"
             record.mkdir()
-            files = {"METADATA": text, "INSTALLER": _STAND_IN}
+            files = {"METADATA": headers, "INSTALLER": _STAND_IN}
             files["RECORD"] = "".join(f"{record.name}/{file},,\n" for file in (*files, "RECORD"))
             for file, content in files.items():
                 (record / file).write_text(content, encoding="utf-8")

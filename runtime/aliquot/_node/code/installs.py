@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 from aliquot._core import encode_message
 from aliquot._node.code import scratch
+from aliquot._node.code.uv_run import find_uv
 from aliquot._node.processes.supervisor import Launch, Supervisor
 from aliquot._runtime_env.driver_code import library_folders
 from aliquot._runtime_env.variables import WORKING_DIR_VARIABLE
@@ -107,7 +108,7 @@ class Installs:
         began, what = time.monotonic(), f"the packages of runtime_env[{order.key!r}]"
         venv.say([f"aliquot: installing {what}."])
         launch = dataclasses.replace(order.base, entry=_ENTRY, preload=(), argv=(), reloads=0)
-        payload = encode_message((venv.folder, order.key, order.asked))
+        payload = encode_message((venv.folder, order.key, order.asked, find_uv(None)))
         timeout = order.timeout or _DEFAULT_TIMEOUT
         try:
             running = self._supervisor.run(launch, order.variables, order.cwd, payload, venv.say)
