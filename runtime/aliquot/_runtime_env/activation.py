@@ -6,6 +6,8 @@ from collections.abc import Callable, Mapping
 from importlib import import_module
 from typing import Any
 
+from aliquot._runtime_env.driver_code import DRIVER_CODE, DriverCode
+
 # Keys that the agent adds for the worker. It also replaces working_dir by the node's own copy.
 IMPORT_PATH = "_import_path"
 ARGV = "_argv"
@@ -14,6 +16,8 @@ ARGV = "_argv"
 def activate(env: Mapping[str, Any]) -> None:
     """Take the environment's folder, import path and arguments. Its variables are already set."""
     sys.argv[:] = env[ARGV] or [""]
+    if DRIVER_CODE in env:
+        sys.path[:] = DriverCode.of(env).around(sys.path)
     if working_dir := env.get("working_dir"):
         os.chdir(working_dir)
     if "PYTHONPATH" in env.get("env_vars", ()):  # Python put it behind the driver's path, packages and all.

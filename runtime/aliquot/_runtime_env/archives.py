@@ -16,7 +16,6 @@ MAX_FILES = 50_000
 _MAX_DATA_FILE = 1 << 20  # In a package beside the script. Larger ones are data sets and checkpoints.
 _CODE = (".py", ".so")
 _NEVER = frozenset({".git", "__pycache__"})
-_IGNORE_FILES = (".gitignore", ".rayignore")
 _RAW_NAME = b"latin-1"  # The comment of a member whose name is not UTF-8, and is stored byte for byte.
 
 # For each file: its name below the source's parent, size, whole seconds of mtime, and inode.
@@ -181,7 +180,8 @@ def _is_importable(name: str, path: str, in_package: bool) -> bool:
 
 def _rules_in(folder: str) -> _Rules:
     lines: list[str] = []
-    for name in _IGNORE_FILES:
+    rayignore_only = os.environ.get("RAY_RUNTIME_ENV_IGNORE_GITIGNORE") == "1"
+    for name in (".rayignore",) if rayignore_only else (".gitignore", ".rayignore"):
         if os.path.isfile(path := os.path.join(folder, name)):
             with open(path, encoding="utf-8-sig", errors="surrogateescape") as file:
                 lines += file.read().splitlines()

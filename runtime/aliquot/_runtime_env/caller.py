@@ -8,8 +8,8 @@ import threading
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
-from aliquot._runtime_env.checks import DRIVER_CODE, merge
-from aliquot._runtime_env.driver_code import ImportWatch
+from aliquot._runtime_env.checks import merge
+from aliquot._runtime_env.driver_code import DRIVER_CODE, ImportWatch
 from aliquot._runtime_env.uris import code_entries, is_within, original_path
 from aliquot._runtime_env.uv_run import find_uv_run
 
@@ -24,11 +24,12 @@ class _Caller:
     def __init__(self) -> None:
         self.watch: ImportWatch | None = None  # Only a driver has one.
         self._snapshots: Snapshots | None = None
-        self._reloads_seen = 0
-        self._outdated: set[str] = set()  # Folders of the job's snapshots that hold a reloaded module.
+        self._reloads: dict[str, int] = {}  # For each folder, those of its modules before its snapshot.
         self._lock = threading.RLock()
 
-    def with_snapshots(self, env: dict[str, Any], inherited: list[str], identity: Identity | None) -> Any:
+    def with_snapshots(
+        self, env: dict[str, Any], inherited: list[str], identity: Identity | None
+    ) -> dict[str, Any]:
         from aliquot._runtime_env.snapshots import Snapshots
 
         with self._lock:
@@ -47,17 +48,18 @@ class _Caller:
         if self._snapshots is not None:
             self._snapshots.hand_over(identity.address, identity.job)
 
-    def _without_outdated(self, env: dict[str, Any], reloaded: list[str], snapshots: Snapshots) -> Any:
+    def _without_outdated(
+        self, env: dict[str, Any], reloaded: list[str], snapshots: Snapshots
+    ) -> dict[str, Any]:
         """A reload asks for the new code, so the folder that holds it is named by its path again."""
-        for file in reloaded[self._reloads_seen :]:
-            for folder in map(original_path, code_entries(env)):
-                if is_within(file, folder):
-                    self._outdated.add(folder)
-                    snapshots.forget(folder)
-        self._reloads_seen = len(reloaded)
 
         def current(entry: str) -> str:
-            return original_path(entry) if original_path(entry) in self._outdated else entry
+            folder = original_path(entry)
+            count = sum(is_within(file, folder) for file in reloaded)
+            if count > self._reloads.get(folder, 0):
+                self._reloads[folder] = count
+                snapshots.forget(folder)
+            return folder if count else entry
 
         if "working_dir" in env:
             env["working_dir"] = current(env["working_dir"])
@@ -115,8 +117,8 @@ def for_call(
     env, watch = merge(parent, given), _caller.watch
     if watch is not None:
         watch.catch_up()
-        if watch.reloaded or watch.sys_path:
-            env[DRIVER_CODE] = len(watch.reloaded), watch.sys_path
+        if any(watch.changes):
+            env[DRIVER_CODE] = watch.changes
     if (given is not None or DRIVER_CODE in env) and code_entries(env):
         return _caller.with_snapshots(env, code_entries(parent), identity)
     return env

@@ -10,11 +10,11 @@ from functools import partial
 from types import ModuleType
 from typing import Any
 
+from aliquot._runtime_env.driver_code import DRIVER_CODE
 from aliquot._runtime_env.uris import is_snapshot
 from aliquot._spelling import hint
 
 ARCHIVES = (".whl", ".zip", ".egg")
-DRIVER_CODE = "_driver_code"  # The key that tells how the driver's imports have changed since `init`.
 NSIGHT_DEFAULT = {"t": "cuda,cudnn,cublas,nvtx", "o": "worker_process_%p", "stop-on-exit": "true"}
 
 _CONFIG_TYPES = {"setup_timeout_seconds": int, "eager_install": bool, "log_files": list}

@@ -8,16 +8,34 @@ from __future__ import annotations
 
 import os
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from importlib import import_module
+from itertools import takewhile
 from types import FunctionType, ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 from aliquot._runtime_env.uris import is_within
+
+DRIVER_CODE = "_driver_code"  # The key of a merged environment that holds a `DriverCode`.
 
 _LIBRARY_MARKS = ("site-packages", "dist-packages", f"{os.sep}lib{os.sep}python")
 
 late_folders: list[str] = []  # On this process's path, though processes that started earlier lack them.
+
+
+class DriverCode(NamedTuple):
+    """How the driver's imports have changed since `init`."""
+
+    reloads: int = 0
+    prepended: tuple[str, ...] = ()  # Folders put on `sys.path`, before and after its installed packages.
+    appended: tuple[str, ...] = ()
+
+    @classmethod
+    def of(cls, env: Mapping[str, Any]) -> DriverCode:
+        return cls(*env.get(DRIVER_CODE, ()))
+
+    def around(self, sys_path: Sequence[str]) -> tuple[str, ...]:
+        return *self.prepended, *sys_path, *self.appended
 
 
 def program_folders(sys_path: Sequence[str]) -> tuple[str, ...]:
@@ -31,22 +49,17 @@ def library_folders(sys_path: Sequence[str]) -> tuple[str, ...]:
     return tuple(path for path in sys_path if path not in programs or is_within(path, ours))
 
 
-def absolute_sys_path() -> tuple[str, ...]:
-    return tuple(os.path.abspath(path) for path in sys.path if isinstance(path, str))
-
-
 class ImportWatch:
     """A finder that finds nothing. It calls `on_change` from within an import, so that must not block."""
 
     def __init__(self, on_change: Callable[[], None]) -> None:
+        self.changes = DriverCode()
         self.reloaded: list[str] = []  # The file of each module that has run again.
-        self.sys_path: tuple[str, ...] = ()  # Empty while it has no folder that the job's workers lack.
         self._on_change = on_change
-        self._first_path = absolute_sys_path()
         self._seen_path = list(sys.path)
-        self._files: dict[str, str] = {}  # Of the program's modules that have been seen loaded.
-        self._note_loaded(list(sys.modules))
-        self._unconfirmed: list[str] = []  # Looked for, but perhaps never found.
+        self._known_folders = set(_absolute(sys.path))
+        self._loaded: dict[str, ModuleType | None] = dict(sys.modules)
+        self._sought: set[str] = set()  # Looked for since the last call was routed, and perhaps never found.
 
     def start(self) -> None:
         sys.meta_path.insert(0, self)
@@ -57,43 +70,43 @@ class ImportWatch:
         late_folders.clear()
 
     def find_spec(self, name: str, path: object = None, target: ModuleType | None = None) -> None:
-        file = getattr(target, "__file__", None)
-        if file is None and name not in sys.modules:  # Taken out of sys.modules, and imported again?
-            file = self._files.pop(name, None)
-        if file is not None:
+        if target is None and name not in sys.modules:  # Taken out of sys.modules, and imported again?
+            target = self._loaded.pop(name, None)
+        if file := _file_of(target):
             self.reloaded.append(file)
-            self._on_change()
-        self._unconfirmed.append(name)
-        del self._unconfirmed[:-10_000]
-        self.check_path()
+            self._change(reloads=len(self.reloaded))
+        self._sought.add(name)
+        self._check_path()
 
     def catch_up(self) -> None:
         """Call before routing a call."""
-        self.check_path()
-        if self._unconfirmed:
-            names, self._unconfirmed = self._unconfirmed, []
-            self._note_loaded(names)
+        self._check_path()
+        if self._sought:
+            names, self._sought = self._sought, set()
+            self._loaded.update({name: sys.modules.get(name) for name in list(names)})
 
-    def check_path(self) -> None:
+    def _check_path(self) -> None:
         if sys.path == self._seen_path:
             return
         self._seen_path = list(sys.path)
-        now = absolute_sys_path()
-        added = [folder for folder in program_folders(now) if folder not in self._first_path]
-        late_folders.extend(folder for folder in added if folder not in late_folders)
-        if added and not set(added) <= set(self.sys_path):
-            self.sys_path = tuple(dict.fromkeys([*now, *self.sys_path, *self._first_path]))
-            self._on_change()
+        now = _absolute(self._seen_path)
+        if added := [folder for folder in program_folders(now) if folder not in self._known_folders]:
+            self._known_folders.update(added)
+            late_folders.extend(added)
+            leading = set(takewhile(lambda folder: program_folders([folder]), now))
+            self._change(
+                prepended=(*(each for each in added if each in leading), *self.changes.prepended),
+                appended=(*self.changes.appended, *(each for each in added if each not in leading)),
+            )
 
-    def _note_loaded(self, names: list[str]) -> None:
-        for name in names:
-            if (file := _file_of(name)) and program_folders([file]):
-                self._files[name] = file
+    def _change(self, **fields: Any) -> None:
+        self.changes = self.changes._replace(**fields)
+        self._on_change()
 
 
 def reduce_with_folder(value: object) -> Any:
     """Pickle a class or function from a late folder so that any process on this machine can import it."""
-    if isinstance(value, type | FunctionType) and (file := _file_of(value.__module__)):
+    if isinstance(value, type | FunctionType) and (file := _file_of(sys.modules.get(value.__module__))):
         top = value.__module__.partition(".")[0]
         for folder in late_folders:
             if is_within(file, f"{folder}/{top}") or file.startswith(f"{folder}/{top}."):
@@ -111,8 +124,11 @@ def _import_from(folder: str, module: str, name: str) -> Any:
     return found
 
 
-def _file_of(name: str) -> str | None:
-    module = sys.modules.get(name)
+def _absolute(sys_path: Sequence[object]) -> list[str]:
+    return [os.path.abspath(path) for path in sys_path if isinstance(path, str)]
+
+
+def _file_of(module: object) -> str | None:
     if not issubclass(type(module), ModuleType):
         return None
     # Not getattr, which would wake a module that loads lazily.

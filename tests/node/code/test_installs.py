@@ -92,8 +92,9 @@ def test_a_full_cache_drops_only_environments_that_are_not_in_use(start, tmp_pat
             return sys.prefix, os.getpid()
 
     kept, dropped = (Resident.options(runtime_env=env).remote() for env in envs[:2])
-    (kept_folder, _), (dropped_folder, _) = aliquot.get([kept.where.remote(), dropped.where.remote()])
+    (kept_folder, _), (dropped_folder, pid) = aliquot.get([kept.where.remote(), dropped.where.remote()])
     aliquot.kill(dropped)
+    eventually(lambda: not is_running(pid))
 
     run(envs[2], os.getpid)
 

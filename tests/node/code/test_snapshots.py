@@ -25,7 +25,8 @@ def test_workers_see_the_folder_as_it_was_at_init_and_its_copy_goes_with_the_dri
             open("checkpoint.pt", "w").close()
             return __import__("recipe").RATE
 
-        print(aliquot.get(train.remote()), aliquot.get(train.options(runtime_env={{"working_dir": job}}).remote()))
+        named_again = train.options(runtime_env={{"working_dir": job}})
+        print(aliquot.get(train.remote()), aliquot.get(named_again.remote()))
     """
     done = run_script(tmp_path, source, env={"TMPDIR": str(tmp_path / "tmp")})
 

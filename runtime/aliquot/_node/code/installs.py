@@ -16,6 +16,7 @@ from aliquot._node.code import scratch
 from aliquot._node.code.uv_run import find_uv
 from aliquot._node.processes.supervisor import Launch, Supervisor
 from aliquot._runtime_env.driver_code import library_folders
+from aliquot._runtime_env.uris import is_within
 from aliquot._runtime_env.variables import WORKING_DIR_VARIABLE
 from aliquot.exceptions import RuntimeEnvSetupError
 
@@ -76,7 +77,7 @@ class Installs:
         asked = _with_working_dir(order)
         identity = _identity(order, asked)
         # A submitted job's driver runs in the environment that it then asks for.
-        running_in = (each for each in self._venvs.values() if each.python == order.base.python[-1])
+        running_in = (each for each in self._venvs.values() if is_within(order.base.python[-1], each.folder))
         venv = next((each for each in running_in if each.asked == encode_message(asked)), None)
         venv = venv or self._venvs.get(identity)
         if venv is None:

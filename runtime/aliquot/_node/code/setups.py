@@ -8,7 +8,7 @@ from __future__ import annotations
 import asyncio
 import os
 import socket
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -21,7 +21,7 @@ from aliquot._node.forking.environment import (
 )
 from aliquot._node.processes.supervisor import Launch, Supervisor
 from aliquot._runtime_env.activation import ARGV, IMPORT_PATH
-from aliquot._runtime_env.checks import DRIVER_CODE
+from aliquot._runtime_env.driver_code import DRIVER_CODE, DriverCode
 from aliquot._runtime_env.uris import code_entries, is_snapshot, is_within, original_path
 from aliquot._runtime_env.variables import WORKING_DIR_VARIABLE
 from aliquot._wire.specs import JobSpec, NodeSpec
@@ -55,16 +55,16 @@ class Setups:
         """The setup of an environment that needs no waiting, or else None."""
         if self._is_from_afar(job) or code_entries(env) or env.keys() & {"pip", "uv", "conda"}:
             return None
-        job = _with_late_paths(job, env)
         return _setup(job, {**env, IMPORT_PATH: ()}, plain_interpreter(job, env))
 
     async def prepare(self, public_id: int, job: JobSpec, env: Mapping[str, Any], say: Say) -> Setup:
         """Raises RuntimeEnvSetupError. `say` gets lines of progress for the user."""
-        job = _with_late_paths(job, env)
         local = await self._with_copies(public_id, job, env)
         python = await self._interpreter(public_id, job, env, local)
         if self._is_from_afar(job):
-            job = await self._with_shipped_modules(public_id, job, env, say)
+            moved, late = await self._ship_modules(public_id, job, env, say), DriverCode.of(env)
+            job = job._replace(sys_path=moved(job.sys_path))
+            local[DRIVER_CODE] = late.reloads, moved(late.prepended), moved(late.appended)
         if not env.keys() & {"pip", "uv"}:
             return _setup(job, local, python)
         venv = await self._venv(job, local, python, say)
@@ -148,13 +148,16 @@ class Setups:
         local, import_path = dict(env), [folders[entry] for entry in env.get("py_modules", ())]
         if entry := env.get("working_dir", ""):
             local["working_dir"] = folders[entry]
-            inside = (_in_copy(path, entry, folders[entry]) for path in job.sys_path)
+            inside = (
+                _in_copy(path, entry, folders[entry]) for path in DriverCode.of(env).around(job.sys_path)
+            )
             import_path[:0] = [folders[entry], *filter(None, inside)]
         return {**local, IMPORT_PATH: tuple(dict.fromkeys(import_path))}
 
-    async def _with_shipped_modules(
+    async def _ship_modules(
         self, public_id: int, job: JobSpec, env: Mapping[str, Any], say: Say
-    ) -> JobSpec:
+    ) -> Callable[[Sequence[str]], tuple[str, ...]]:
+        """Returns a function from the driver's import paths to this node's."""
         from aliquot._node.code.shipping import modules_of
 
         moved = {}
@@ -163,7 +166,7 @@ class Setups:
                 moved[source.path] = await self._shipped.path_of(public_id, job, env, source)
             except RuntimeEnvSetupError as error:  # None of them may be needed.
                 say([f"aliquot: {error}"])
-        return job._replace(sys_path=tuple(moved.get(path, path) for path in job.sys_path))
+        return lambda paths: tuple(moved.get(path, path) for path in paths)
 
     async def _interpreter(
         self, public_id: int, job: JobSpec, env: Mapping[str, Any], local: Mapping[str, Any]
@@ -208,10 +211,6 @@ def _setup(job: JobSpec, local: Mapping[str, Any], python: Interpreter) -> Setup
     return Setup(
         launch_for(job, local, python), asked_variables(job, local, python), {**local, ARGV: job.argv}
     )
-
-
-def _with_late_paths(job: JobSpec, env: Mapping[str, Any]) -> JobSpec:
-    return job._replace(sys_path=env[DRIVER_CODE][1] or job.sys_path) if DRIVER_CODE in env else job
 
 
 def _in_copy(path: str, entry: str, copy: str) -> str | None:

@@ -20,8 +20,7 @@ from aliquot._node.code import exchange, scratch
 from aliquot._node.code.snapshots import Archives
 from aliquot._runtime_env import archives
 from aliquot._runtime_env.archives import Source
-from aliquot._runtime_env.checks import DRIVER_CODE
-from aliquot._runtime_env.driver_code import program_folders
+from aliquot._runtime_env.driver_code import DriverCode, program_folders
 from aliquot._runtime_env.uris import is_within, original_path
 from aliquot._wire.network import Hello
 from aliquot._wire.specs import JobSpec
@@ -37,7 +36,7 @@ def modules_of(job: JobSpec, env: Mapping[str, Any]) -> list[Source]:
     working_dir = original_path(env.get("working_dir", ""))
     return [
         Source(path, True, tuple(env.get("excludes", ())))
-        for path in dict.fromkeys(program_folders(env.get(DRIVER_CODE, (0, ()))[1] or job.sys_path))
+        for path in dict.fromkeys(program_folders(DriverCode.of(env).around(job.sys_path)))
         if job.script_folder and is_within(path, job.script_folder)
         if not (working_dir and is_within(path, working_dir))
     ]
@@ -91,7 +90,7 @@ class CodeCache:
         job, env = client.job.spec, decode_message(runtime_env)
         for source in modules_of(job, env) + ([uv_project_of(job, env)] if job.uv_run else []):
             for archive in (False, True):
-                self._answer(client.job.public_id, job.origin, _reloads(env), source, archive)
+                self._answer(client.job.public_id, job.origin, DriverCode.of(env).reloads, source, archive)
 
     async def settled(self) -> None:
         if pending := [answer for answer in self._answers.values() if not answer.done()]:
@@ -136,7 +135,7 @@ class ShippedCode:
         self._folders: dict[int, list[str]] = {}
 
     async def path_of(self, public_id: int, job: JobSpec, env: Mapping[str, Any], source: Source) -> str:
-        known, key = self._paths.setdefault(public_id, {}), (_reloads(env), source)
+        known, key = self._paths.setdefault(public_id, {}), (DriverCode.of(env).reloads, source)
         if key not in known or (known[key].done() and known[key].exception()):
             known[key] = asyncio.create_task(self._obtain(public_id, job.origin, *key))
         return await asyncio.shield(known[key])
@@ -162,7 +161,3 @@ class ShippedCode:
             if os.path.exists(source.path):  # Too large to compare, or its driver's machine is gone.
                 return source.path
             raise RuntimeEnvSetupError(f"{source.path} was not copied to this node. {error}") from None
-
-
-def _reloads(env: Mapping[str, Any]) -> int:
-    return env[DRIVER_CODE][0] if DRIVER_CODE in env else 0

@@ -9,8 +9,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from aliquot._node.forking.launch import Launch, needs_fresh_interpreter
-from aliquot._runtime_env.checks import DRIVER_CODE
-from aliquot._runtime_env.driver_code import program_folders
+from aliquot._runtime_env.driver_code import DriverCode, program_folders
 from aliquot._runtime_env.variables import DEVICE_VARIABLES, WORKING_DIR_VARIABLE, expand
 
 if TYPE_CHECKING:
@@ -73,7 +72,7 @@ def launch_for(job: JobSpec, env: Mapping[str, Any], python: Interpreter) -> Lau
         sys_path=program_folders(job.sys_path) if python.foreign else job.sys_path,
         preload=job.preload,
         argv=job.argv if job.preload else (),
-        reloads=env[DRIVER_CODE][0] if job.preload and DRIVER_CODE in env else 0,
+        reloads=DriverCode.of(env).reloads if job.preload else 0,
         python_version=job.python_version,
         cwd=python.cwd,
     )

@@ -22,6 +22,7 @@ _MOST_FORKING = 8
 _MOST_SPARES = 8  # While workers come and go. A quiet pool keeps one.
 _QUIET_AFTER = 1.0
 IDLE_SECONDS = 10.0  # A fork server with no worker ends after this, unless it is kept warm.
+_IDLE_SECONDS_WITH_PRELOADS = 120.0  # They can take many seconds to import again.
 _MOST_LOSSES = 3 * _MOST_FORKING  # In a row, of processes that died before they could be used.
 
 
@@ -138,7 +139,8 @@ class Pool:
     def _time_idleness(self) -> None:
         is_idle = self._server is not None and not (self._waiting or self._running or self._kept_warm)
         if is_idle and self._idle_timer is None:
-            self._idle_timer = self._loop.call_later(IDLE_SECONDS, self._shut_down)
+            seconds = _IDLE_SECONDS_WITH_PRELOADS if self._launch.preload else IDLE_SECONDS
+            self._idle_timer = self._loop.call_later(seconds, self._shut_down)
         elif not is_idle and self._idle_timer is not None:
             self._idle_timer.cancel()
             self._idle_timer = None
