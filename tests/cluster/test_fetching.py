@@ -28,7 +28,7 @@ class Reader:
         self.neighbours.dial = self._dial
         self.store = ObjectStore(8 * SIZE, folder, self.neighbours.fetch)
         self.holder = ObjectStore(20 * SIZE, folder, None)
-        self.spec, self.workers = SimpleNamespace(address="reader"), SimpleNamespace()
+        self.spec, self.workers = SimpleNamespace(address="reader"), SimpleNamespace(setups=SimpleNamespace())
         self.clients, self.from_controller = {CLIENT: None}, {}
         self.locations = lambda: ("holder",)
         self.served = {}
