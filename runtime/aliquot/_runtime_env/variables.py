@@ -25,6 +25,12 @@ def expand(env_vars: Mapping[str, str], inherited: Mapping[str, str]) -> dict[st
     return expanded
 
 
+def with_working_dir(text: str, environ: Mapping[str, str]) -> str:
+    """Expand that one variable. In a requirement, the installer expands the others itself."""
+    mention = f"${{{WORKING_DIR_VARIABLE}}}"
+    return text.replace(mention, environ.get(WORKING_DIR_VARIABLE, mention))
+
+
 def chooses_own_devices(settings: Mapping[str, str]) -> bool:
     """Whether these variables ask that a worker's device list be left as it is."""
     flags = (settings.get(f"RAY_EXPERIMENTAL_NOSET_{name}", "") for name in DEVICE_LISTS)

@@ -1,4 +1,5 @@
 import os
+import shutil
 import subprocess
 import sys
 from importlib import import_module, metadata, util
@@ -35,7 +36,7 @@ def test_packages_are_installed_once_on_top_of_the_drivers(runtime, tmp_path, ca
     wheel(tmp_path, "reward", requires=["numpy"])  # No index has NumPy: the driver's must do.
     wheel(tmp_path, "pathspec", "0.0.1")
     (tmp_path / "pip.conf").write_text(f"[install]\nfind-links =\n  /no/such/folder\n  {tmp_path}")
-    env = {"pip": ["-r ${RAY_RUNTIME_ENV_CREATE_WORKING_DIR}/requirements.txt"], "working_dir": job}
+    env = {"pip": ["-r ${RAY_RUNTIME_ENV_CREATE_WORKING_DIR}/requirements.txt"]}
     settings = {"PIP_CONFIG_FILE": str(tmp_path / "pip.conf")}
 
     def look():
@@ -43,8 +44,9 @@ def test_packages_are_installed_once_on_top_of_the_drivers(runtime, tmp_path, ca
         child = subprocess.call(["python", "-c", "import aliquot, numpy, reward"])
         return sys.prefix, versions, metadata.distribution("numpy").locate_file(""), child
 
-    ranks = [submit({**env, "env_vars": {**settings, "RANK": rank}}, look) for rank in "01"]
-    first, second = aliquot.get(ranks)
+    other = shutil.copytree(job, tmp_path / "another job with the same requirements")
+    refs = [submit({**env, "env_vars": settings, "working_dir": folder}, look) for folder in (job, other)]
+    first, second = aliquot.get(refs)
 
     assert first == second
     assert first[1:] == (("0.0.1", "0.0.1"), metadata.distribution("numpy").locate_file(""), 0)
@@ -72,6 +74,17 @@ def test_a_rebuilt_wheel_is_installed_anew_and_pips_own_options_go_to_pip(runtim
         path = wheel(tmp_path, "recipe", requires=["absent"], source=f"RATE = {rate}")
         env = {"pip": {"packages": [path], "pip_install_options": ["--no-deps", "--no-compile"]}}
         assert run({**env, "env_vars": {"RUN": str(rate)}}, lambda: import_module("recipe").RATE) == rate
+
+
+@pytest.mark.slow
+def test_a_check_names_what_is_missing_and_not_what_the_driver_has(runtime, tmp_path):
+    path = wheel(tmp_path, "needy", requires=["absent", "numpy"])
+    asked = {"packages": [path], "uv_pip_install_options": ["--no-deps"], "uv_check": True}
+
+    with pytest.raises(RuntimeEnvSetupError, match="`needy` requires `absent`") as error:
+        run({"uv": asked}, os.getpid)
+
+    assert "`needy` requires `numpy`" not in str(error.value) and "broken" not in str(error.value)
 
 
 @pytest.mark.slow

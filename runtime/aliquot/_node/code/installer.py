@@ -11,7 +11,7 @@ import shutil
 import subprocess
 import sys
 import venv
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from email.parser import HeaderParser
 from importlib import metadata, util
@@ -22,8 +22,10 @@ from aliquot._core import decode_message
 from aliquot._node.code import pip_settings
 from aliquot._node.code.uv_run import find_uv
 from aliquot._runtime_env.driver_code import library_folders
+from aliquot._runtime_env.variables import with_working_dir
 
 _STAND_IN = "aliquot stand-in"
+_ANY_PLATFORM = "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n"
 
 
 def main(payload: bytes, fds: list[int]) -> None:
@@ -61,7 +63,8 @@ def _create(folder: Path) -> Path:
 
 
 def _as_requirement(line: str) -> str:
-    """uv takes a relative path as a package's name, or as relative to the requirements file."""
+    """The requirements file lies elsewhere, and the path of an option would be taken as relative to it."""
+    line = with_working_dir(line, os.environ)
     if option := re.fullmatch(
         r"(-[rcfe]|--requirement|--constraint|--find-links)[\s=]*([^\s/$:][^:]*)", line
     ):
@@ -69,10 +72,15 @@ def _as_requirement(line: str) -> str:
     return line
 
 
+def _own_options(asked: Mapping[str, Any]) -> list[str]:
+    options = asked.get("uv_pip_install_options") or asked.get("pip_install_options", ())
+    return [with_working_dir(option, os.environ) for option in options]
+
+
 def _install_with_pip(python: str, requirements: Path, asked: Mapping[str, Any]) -> None:
     if version := asked.get("pip_version"):
         _pip(python, "install", f"pip{version}")
-    _pip(python, "install", "-r", str(requirements), *asked.get("pip_install_options", ()))
+    _pip(python, "install", "-r", str(requirements), *_own_options(asked))
     if asked.get("pip_check") or asked.get("uv_check"):
         _pip(python, "check")
 
@@ -82,7 +90,7 @@ def _pip(python: str, *words: str) -> None:
 
 
 def _install_with_uv(uv: str, python: str, requirements: Path, key: str, asked: Mapping[str, Any]) -> None:
-    own: Sequence[str] = asked.get("uv_pip_install_options") or asked.get("pip_install_options", ())
+    own = _own_options(asked)
     settings = pip_settings.read_pip_settings(os.environ)
     options, defaults = pip_settings.for_uv(settings, [*asked["packages"], *own])
     if key == "pip" or "extra-index-url" in settings:  # As pip does: the best version on any index.
@@ -114,7 +122,7 @@ def _stand_ins(site: Path) -> Iterator[None]:
             seen.add(name)
             record = site / f"{name}-{fields['Version']}.dist-info"
             record.mkdir()
-            files = {"METADATA": headers, "INSTALLER": _STAND_IN}
+            files = {"METADATA": headers, "INSTALLER": _STAND_IN, "WHEEL": _ANY_PLATFORM}
             files["RECORD"] = "".join(f"{record.name}/{file},,\n" for file in (*files, "RECORD"))
             for file, content in files.items():
                 (record / file).write_text(content, encoding="utf-8")

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import asyncio
 import dataclasses
+import hashlib
 import os
 import time
 from collections import deque
-from collections.abc import Callable, Collection, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any, NamedTuple
 
 from aliquot._core import encode_message
@@ -17,7 +17,7 @@ from aliquot._node.code.uv_run import find_uv
 from aliquot._node.processes.supervisor import Launch, Supervisor
 from aliquot._runtime_env.driver_code import library_folders
 from aliquot._runtime_env.uris import is_within
-from aliquot._runtime_env.variables import WORKING_DIR_VARIABLE
+from aliquot._runtime_env.variables import with_working_dir
 from aliquot.exceptions import RuntimeEnvSetupError
 
 Say = Callable[[list[str]], None]
@@ -32,6 +32,7 @@ _READ_BY_INSTALLERS = ("PIP_", "UV_")
 class Order(NamedTuple):
     """What to install, and on top of what."""
 
+    job: int
     key: str  # "pip" or "uv".
     asked: Mapping[str, Any]
     base: Launch
@@ -74,15 +75,15 @@ class Installs:
 
     async def venv_for(self, order: Order, say: Say) -> Venv:
         """An install that nobody waits for any more is abandoned."""
-        asked = _with_working_dir(order)
-        identity = _identity(order, asked)
+        asked = encode_message(sorted(order.asked.items()))
+        identity = asked, *await asyncio.to_thread(_circumstances, order)
         # A submitted job's driver runs in the environment that it then asks for.
         running_in = (each for each in self._venvs.values() if is_within(order.base.python[-1], each.folder))
-        venv = next((each for each in running_in if each.asked == encode_message(asked)), None)
+        venv = next((each for each in running_in if each.asked == asked), None)
         venv = venv or self._venvs.get(identity)
         if venv is None:
-            venv = self._venvs[identity] = Venv(self._new_folder("venv"), encode_message(asked))
-            venv.built = asyncio.create_task(self._build(identity, venv, order._replace(asked=asked)))
+            venv = self._venvs[identity] = Venv(self._new_folder("venv"), asked)
+            venv.built = asyncio.create_task(self._build(identity, venv, order))
         if not venv.built.done() and venv.progress:
             say(list(venv.progress))
         venv.listeners.append(say)
@@ -144,29 +145,43 @@ class Installs:
             del self._venvs[identity]
 
 
-def _with_working_dir(order: Order) -> dict[str, Any]:
-    mention = f"${{{WORKING_DIR_VARIABLE}}}"
-    folder = order.variables.get(WORKING_DIR_VARIABLE, mention)
-    return {
-        name: [line.replace(mention, folder) for line in value] if isinstance(value, list | tuple) else value
-        for name, value in sorted(order.asked.items())
-    }
-
-
-def _identity(order: Order, asked: Mapping[str, Any]) -> tuple[object, ...]:
-    """All that decides what an install gives, down to the local files that it names."""
+def _circumstances(order: Order) -> tuple[object, ...]:
+    """What decides the result of an install besides the list of packages. This blocks."""
     environ = {**dict(order.base.env), **order.variables}
     settings = sorted(item for item in environ.items() if item[0].startswith(_READ_BY_INSTALLERS))
-    files = []
-    for line in asked["packages"]:
-        for word in (line, *line.split()):
-            with suppress(OSError, ValueError):
-                if "." in word or os.sep in word:  # A bare name is a package's, even beside such a folder.
-                    path = word.removeprefix("file://").partition("[")[0]
-                    status = os.stat(os.path.join(order.cwd or "", path))
-                    files.append((status.st_ino, status.st_size, status.st_mtime_ns))
     base = order.base.python, order.base.cwd, library_folders(order.base.sys_path)
-    return order.key, encode_message(asked), base, tuple(settings), tuple(files)
+    contents: dict[str, object] = {}
+    lists = (value for value in order.asked.values() if isinstance(value, list | tuple))
+    _note_local_paths((line for lines in lists for line in lines), order.cwd or "", order, contents)
+    return order.key, base, tuple(settings), tuple(contents.values())
+
+
+def _note_local_paths(lines: Iterable[str], folder: str, order: Order, contents: dict[str, object]) -> None:
+    """A file counts by its content, wherever a job's copy lies. A source folder is never shared by jobs."""
+    for line in (with_working_dir(line, order.variables).strip() for line in lines):
+        for word in (line, *line.replace("=", " ").split()):
+            if (
+                "." not in word and os.sep not in word
+            ):  # A bare name is a package's, even beside such a folder.
+                continue
+            name = word.removeprefix("file://").partition("[")[0]
+            for path in dict.fromkeys(os.path.join(start, name) for start in (folder, order.cwd or "")):
+                if os.path.isdir(path):
+                    contents[path] = path, order.job
+                elif os.path.isfile(path) and (path := os.path.realpath(path)) not in contents:
+                    contents[path] = _digest(path)
+                    if line.startswith(("-r", "--requirement", "-c", "--constraint")):
+                        with open(path, encoding="utf-8-sig", errors="replace") as file:
+                            included = [each.partition(" #")[0] for each in file if not each.startswith("#")]
+                        _note_local_paths(included, os.path.dirname(path), order, contents)
+
+
+def _digest(path: str) -> bytes:
+    digest = hashlib.sha256()
+    with open(path, "rb") as file:
+        while chunk := file.read(1 << 20):
+            digest.update(chunk)
+    return digest.digest()
 
 
 def _cache_size() -> float:

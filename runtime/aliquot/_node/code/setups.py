@@ -67,7 +67,7 @@ class Setups:
             local[DRIVER_CODE] = late.reloads, moved(late.prepended), moved(late.appended)
         if not env.keys() & {"pip", "uv"}:
             return _setup(job, local, python)
-        venv = await self._venv(job, local, python, say)
+        venv = await self._venv(public_id, job, local, python, say)
         inside = python._replace(
             command=(venv.python,),
             foreign=True,
@@ -190,13 +190,16 @@ class Setups:
             return await asyncio.to_thread(uv_run_interpreter, job, project, inherited_from(job))
         return python
 
-    async def _venv(self, job: JobSpec, local: Mapping[str, Any], base: Interpreter, say: Say) -> Venv:
+    async def _venv(
+        self, public_id: int, job: JobSpec, local: Mapping[str, Any], base: Interpreter, say: Say
+    ) -> Venv:
         from aliquot._node.code.installs import Order
 
         key, variables = "pip" if "pip" in local else "uv", asked_variables(job, local, base)
         if "working_dir" in local:
             variables[WORKING_DIR_VARIABLE] = local["working_dir"]
         order = Order(
+            job=public_id,
             key=key,
             asked=local[key],
             base=launch_for(job, {name: value for name, value in local.items() if name != "nsight"}, base),
