@@ -2,7 +2,7 @@ import http.client
 import json
 import sys
 import textwrap
-from contextlib import closing
+from contextlib import closing, suppress
 
 import psutil
 import pytest
@@ -37,12 +37,13 @@ def first_line(client, job):
 
 
 def head_processes(head, label):
-    def is_ours(process):
-        return label in (process.info["cmdline"] or ()) and process.environ()["XDG_STATE_HOME"] == str(
-            head.folder
-        )
-
-    return list(filter(is_ours, psutil.process_iter(["cmdline"])))
+    found = []
+    for process in psutil.process_iter(["cmdline"]):
+        with suppress(psutil.Error):  # Those of other tests come and go.
+            is_labelled = label in (process.info["cmdline"] or ())
+            if is_labelled and process.environ().get("XDG_STATE_HOME") == str(head.folder):
+                found.append(process)
+    return found
 
 
 def send(head, method, path, token=None, body=None):

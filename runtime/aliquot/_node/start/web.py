@@ -118,11 +118,11 @@ class WebPorts:
 
     def _on_server_end(self) -> None:
         """Callers that wait are turned away, so that a server that cannot start is not tried without end."""
-        self._end_server()
         for listener in self._listeners.values():
             with suppress(OSError):
                 while True:
                     listener.accept()[0].close()
+        self._end_server()
         self._await_connection()
 
     def _end_server(self) -> None:
