@@ -16,6 +16,11 @@ from typing import Any
 _STEERING = (StopIteration, StopAsyncIteration, GeneratorExit, SystemExit)
 
 
+def _message_attribute() -> functools.cached_property[str]:
+    """The message, under a name that Ray gives it. A subclass can still assign to it."""
+    return functools.cached_property(lambda error: str(error))
+
+
 class RayError(Exception):
     """The base of every error that the runtime raises."""
 
@@ -112,6 +117,8 @@ def _combine(error: RayTaskError, cause: BaseException) -> RayTaskError:
 class TaskCancelledError(RayError):
     """The call was cancelled."""
 
+    error_message = _message_attribute()
+
     def __init__(self, *args: object, task_id: Any = None, error_message: str | None = None) -> None:
         super().__init__(*args or filter(None, [error_message]))
         self.task_id = task_id
@@ -140,10 +147,7 @@ class RayActorError(RayError):
         super().__init__(message or error_msg or error_message)
         self.actor_id, self.actor_init_failed, self.preempted = actor_id, actor_init_failed, preempted
 
-    @property
-    def error_msg(self) -> str:
-        """The message."""
-        return str(self)
+    error_msg = _message_attribute()
 
 
 class ActorDiedError(RayActorError):
@@ -170,9 +174,13 @@ class TaskPlacementGroupRemoved(RayError):
 class TaskUnschedulableError(RayError):
     """The task can never be placed as it asks."""
 
+    error_message = _message_attribute()
+
 
 class ActorUnschedulableError(RayError):
     """The actor can never be placed as it asks."""
+
+    error_message = _message_attribute()
 
 
 class ActorAlreadyExistsError(ValueError, RayError):
@@ -194,6 +202,8 @@ class AsyncioActorExit(RayError):
 class RuntimeEnvSetupError(RayError):
     """The worker's `runtime_env` could not be set up."""
 
+    error_message = _message_attribute()
+
 
 class GetTimeoutError(RayError, TimeoutError):
     """The value was not ready in time. The call itself goes on."""
@@ -213,6 +223,8 @@ class OutOfDiskError(RayError):
 
 class OutOfMemoryError(RayError):
     """The worker was killed because its node ran out of memory."""
+
+    message = _message_attribute()
 
 
 class ObjectLostError(RayError):
@@ -242,6 +254,8 @@ class ReferenceCountingAssertionError(ObjectLostError, AssertionError):
 class NodeDiedError(RayError):
     """The node that ran the work was lost."""
 
+    message = _message_attribute()
+
 
 class LocalRayletDiedError(RayError):
     """This machine's agent died."""
@@ -253,6 +267,8 @@ class RaySystemError(RayError):
 
 class RpcError(RayError):
     """A connection inside the runtime failed."""
+
+    message = _message_attribute()
 
     def __init__(self, message: str = "", rpc_code: int | None = None) -> None:
         super().__init__(message)

@@ -1,5 +1,6 @@
 import asyncio
 import pickle
+import sys
 
 import pytest
 
@@ -84,7 +85,7 @@ def test_a_graph_runs_in_another_process_and_may_be_deeper_than_the_stack(log):
     graph = pair.bind(pair.bind(1))
     assert aliquot.get(aliquot.remote(lambda node: aliquot.get(pair.bind(node).execute())).remote(graph))
     node = 0
-    for _ in range(1500):
+    for _ in range(sys.getrecursionlimit() + 10):
         node, _ = log.split.bind(node)
     assert aliquot.get(node.execute()) == 0
 

@@ -57,6 +57,7 @@ def test_an_actors_error_keeps_its_details_when_pickled():
     error = pickle.loads(pickle.dumps(exceptions.ActorDiedError(cause)))
     assert (error.actor_id, error.actor_init_failed) == ("0a", True)
     assert "Engine.__init__" in error.error_msg
+    assert exceptions.RuntimeEnvSetupError("no such package").error_message == "no such package"
 
 
 @pytest.mark.skipif(sys.version_info < (3, 14), reason="Earlier Pythons evaluate annotations at once")

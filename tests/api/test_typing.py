@@ -68,7 +68,10 @@ def check(folder, *command):
 def test_mypy_infers_results_and_flags_only_the_wrong_calls(tmp_path):
     (tmp_path / "aliquot").symlink_to(Path(SOURCES, "aliquot"))
 
-    output = check(tmp_path, "mypy", "--follow-imports=silent", "--ignore-missing-imports")
+    # Without site-packages it does not read NumPy, PyTorch and pandas, which no type here comes from.
+    output = check(
+        tmp_path, "mypy", "--follow-imports=silent", "--ignore-missing-imports", "--no-site-packages"
+    )
 
     assert {int(line) for line in re.findall(r"program.py:(\d+): error", output)} == WRONG, output
 

@@ -79,7 +79,13 @@ def placement_group(
 
 
 def remove_placement_group(placement_group: PlacementGroup) -> None:
-    """Give a group back. Its actors are killed, and its running, queued and later calls fail."""
+    """Give a group back. Its actors are killed, and its running, queued and later calls fail.
+
+    Removing a group twice does nothing.
+
+    Raises:
+        TypeError: The argument is not a placement group.
+    """
     if not isinstance(placement_group, PlacementGroup):
         raise TypeError(f"remove_placement_group() takes a placement group, not {placement_group!r}.")
     client = placement_group._client or current.client()

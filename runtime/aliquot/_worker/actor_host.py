@@ -34,13 +34,13 @@ class ActorHost(Worker):
     def __init__(self, client: Client, board: Board) -> None:
         super().__init__(client, board)
         self.instance: Any = None
-        self._birth: messages.BecomeActor | None = None
+        self._to_construct: messages.BecomeActor | None = None
         self._groups: dict[str, Accept] | None = None  # None while calls run on the main thread, or wait.
         self._main_loop: EventLoopGroup | None = None
         client.handlers[messages.BecomeActor] = self._on_become_actor
 
     def serve(self) -> None:
-        self._wait_until(lambda: self._birth is not None)
+        self._wait_until(lambda: self._to_construct is not None)
         spec = self.actor
         assert spec is not None
         title.show(self.board, self.title_prefix, spec.class_name)
@@ -107,7 +107,7 @@ class ActorHost(Worker):
             self._main_loop.stop()
 
     def _on_become_actor(self, message: messages.BecomeActor) -> None:
-        self._birth, self.actor = message, message.spec
+        self._to_construct, self.actor = message, message.spec
         self.grant, self.restarts = message.grant, message.restarts
         if message.spec.captures_children:
             current.context = current.Context(self.client, message.grant.group)
@@ -133,9 +133,9 @@ class ActorHost(Worker):
     @contextlib.contextmanager
     def _constructing(self) -> Iterator[Callable[[], tuple[Any, list[Any], dict[str, Any]]]]:
         """Tell the controller how the block ends. It is given a way to load the class and its arguments."""
-        assert self._birth is not None
-        spec, inputs, load = self._birth.spec, self._birth.inputs, self.client.values.unpack
-        self._birth = None
+        assert self._to_construct is not None
+        spec, inputs, load = self._to_construct.spec, self._to_construct.inputs, self.client.values.unpack
+        self._to_construct = None
 
         def unpack() -> tuple[Any, list[Any], dict[str, Any]]:
             cls, (args, kwargs) = load(spec.cls), load(spec.arguments)
