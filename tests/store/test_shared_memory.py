@@ -155,6 +155,16 @@ def test_after_shutdown_an_array_keeps_its_values_and_no_more_of_the_store(spill
         arena_bytes()
 
 
+def test_a_program_that_ends_with_an_array_in_hand_ends_quietly(tmp_path):
+    source = """
+        import aliquot, numpy as np
+        aliquot.init(num_cpus=0)
+        np.kept = kept = aliquot.get(aliquot.put(np.ones(100_000)))
+    """
+    run = run_script(tmp_path, source)
+    assert (run.returncode, run.stderr) == (0, "")
+
+
 def test_a_store_larger_than_the_address_space_works_and_an_array_past_it_names_the_limit(tmp_path):
     source = """
         import resource, aliquot

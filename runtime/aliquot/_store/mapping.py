@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import sys
 import traceback
 import weakref
 from collections.abc import Callable
@@ -124,8 +125,10 @@ class StoreFile:
         for region, (_, size) in self._views().items():
             weakref.finalize(region, self._on_view_gone, size).atexit = False
 
-    def _on_view_gone(self, size: int) -> None:
+    def _on_view_gone(self, size: int, is_exiting: Callable[[], bool] = sys.is_finalizing) -> None:
         """A claim shrinks each time that half of it is unused, which keeps the total cost linear."""
+        if is_exiting():  # This module's globals may be gone, and the kernel is about to end the claim.
+            return
         self._dropped += size
         if 2 * self._dropped >= self._claimed:
             self._renew_claim()
