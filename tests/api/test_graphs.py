@@ -78,6 +78,7 @@ def test_a_bound_class_is_created_for_each_run_and_gets_its_calls_in_order():
     actor = Log.bind(pair.bind(0))
     actor.add.bind(1)
     last = actor.add.options(name="last").bind(2)
+    assert (last.get_options(), last.get_args()) == ({"name": "last"}, (2,))
     assert aliquot.get([last.execute(), last.execute()]) == [[(0, None), 1, 2]] * 2
 
 

@@ -29,6 +29,12 @@ def test_an_actor_class_shows_its_methods_options_and_plain_class():
     assert metadata.modified_class().step() is None
 
 
+def test_default_options_can_be_changed_in_place():
+    copy = Engine.options()
+    copy._default_options.update(num_gpus=1)
+    assert (copy.__ray_metadata__.num_gpus, Engine.__ray_metadata__.num_gpus) == (1, 0.5)
+
+
 def test_classes_carry_their_public_names():
     assert type(Engine).__module__ == "aliquot.actor"
     assert type(aliquot.remote(print)).__module__ == "aliquot.remote_function"

@@ -48,6 +48,12 @@ def test_a_dead_actors_error_names_it_and_says_whether_it_was_ever_built():
     assert "ZeroDivisionError" in str(error_of(broken.read.remote()))
 
 
+def test_a_constructors_error_is_printed_though_nobody_calls_the_actor(capfd):
+    never_called = Later.remote([aliquot.put("text")])
+    eventually(lambda: "unsupported operand" in capfd.readouterr().err)
+    del never_called
+
+
 def test_a_call_whose_argument_was_lost_says_so_down_the_chain():
     keep = aliquot.remote(lambda value: value)
     lost = aliquot.remote(max_retries=0)(lambda: os._exit(1)).remote()

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import contextvars
 import inspect
+import sys
 import traceback
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -152,6 +153,7 @@ class ActorHost(Worker):
             self.board.end(slot, True)
             if not self.exiting:
                 described = errors.restore(self.capture(error, name))
+                print(described, file=sys.stderr, flush=True)  # The program may never call this actor.
                 self._end(f"its constructor raised an error.\n{described}", actor_init_failed=True)
         else:
             self.board.end(slot, False)

@@ -106,7 +106,7 @@ class ActorClass(Generic[_T]):
 
     @property
     def _default_options(self) -> dict[str, Any]:
-        return dict(self._aliquot_options)
+        return self._aliquot_options  # Not a copy: frameworks update it in place.
 
     @property
     def __ray_metadata__(self) -> SimpleNamespace:

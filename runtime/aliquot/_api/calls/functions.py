@@ -134,7 +134,8 @@ class RemoteFunction(Generic[_P, _R]):
 
     @property
     def _default_options(self) -> dict[str, Any]:
-        return dict(self._options)
+        self._route = _UNROUTED  # Frameworks update the options in place.
+        return self._options
 
     def __call__(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise TypeError(f"{self._name} is a remote function. Call it as {self._name}.remote(...).")

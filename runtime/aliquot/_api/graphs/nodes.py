@@ -116,6 +116,10 @@ class DAGNode:
         """The keyword arguments that were bound."""
         return dict(self._kwargs)
 
+    def get_options(self) -> dict[str, Any]:
+        """The options of this node's call."""
+        return {}
+
     def _run(self, results: dict[DAGNode, Any], given: Any) -> Any:
         raise NotImplementedError
 
@@ -181,6 +185,9 @@ class FunctionNode(DAGNode):
         super().__init__(args, kwargs)
         self._function = function
 
+    def get_options(self) -> dict[str, Any]:
+        return dict(self._function._options)
+
     def _run(self, results: dict[DAGNode, Any], given: Any) -> Any:
         return self._call(self._function.remote, results)
 
@@ -199,6 +206,9 @@ class ClassNode(DAGNode):
             )
         self._actor_class = actor_class
         self._last_call: DAGNode = self
+
+    def get_options(self) -> dict[str, Any]:
+        return dict(self._actor_class._default_options)
 
     def __getattr__(self, name: str) -> _UnboundMethod:
         if name.startswith("__") or name == "_actor_class":
@@ -233,6 +243,10 @@ class ClassMethodNode(DAGNode):
     ) -> None:
         super().__init__(args, kwargs, after)
         self._method = method
+
+    def get_options(self) -> dict[str, Any]:
+        method = self._method
+        return dict(method.given_options if isinstance(method, _UnboundMethod) else method._options)
 
     def _run(self, results: dict[DAGNode, Any], given: Any) -> Any:
         method = self._method
