@@ -1,6 +1,6 @@
 """Remote functions and actors on an exact ledger of CPUs and GPU shares."""
 
-__version__ = "0.2.0"
+from aliquot._version import __version__ as __version__
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

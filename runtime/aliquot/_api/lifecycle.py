@@ -8,11 +8,11 @@ import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from aliquot import __version__
 from aliquot._api.groups import get_placement_group, placement_group
 from aliquot._api.options.group import PlacementGroup
 from aliquot._api.startup_options import check_init_options, node_options, web_options
 from aliquot._client import current, session
+from aliquot._version import __version__
 from aliquot._wire import local, queries
 
 if TYPE_CHECKING:

@@ -11,11 +11,12 @@ from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager, suppress
 from typing import Any, NamedTuple
 
-from aliquot import __version__, _runtime_env, exceptions
+from aliquot import _runtime_env, exceptions
 from aliquot._client import submitted
 from aliquot._client.client import Client
 from aliquot._client.embedded import EmbeddedAgent
 from aliquot._core import Channel, encode_message
+from aliquot._version import __version__
 from aliquot._wire import greeting, local, messages
 from aliquot._wire.specs import JobSpec
 

@@ -6,7 +6,7 @@ refusal, in the form that version 0.1.0 gave it. Neither form may change.
 
 from typing import Any
 
-from aliquot import __version__
+from aliquot._version import __version__
 
 _ANSWER, _FAILURE = 34, 9  # Their numbers in 0.1.0.
 

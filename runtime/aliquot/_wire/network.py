@@ -14,7 +14,7 @@ from typing import Any
 
 import msgpack
 
-import aliquot
+from aliquot._version import __version__
 from aliquot._wire import relay
 from aliquot._wire.addresses import join_address, split_address
 from aliquot._wire.security import Security, challenge, read_exactly, respond
@@ -34,7 +34,7 @@ class VersionMismatchError(ConnectionError):
 
 def software() -> str:
     """Pickled code runs only on the Python that made it, so that is part of the version."""
-    return f"aliquot {aliquot.__version__} on Python {sys.version_info.major}.{sys.version_info.minor}"
+    return f"aliquot {__version__} on Python {sys.version_info.major}.{sys.version_info.minor}"
 
 
 async def dial(address: str, security: Security, hello: Hello) -> socket.socket:

@@ -15,8 +15,7 @@ from aliquot._api.calls.handles import ActorHandle
 from aliquot._api.calls.signatures import Signature, parameters_of
 from aliquot._api.options import specs
 from aliquot._api.options.checks import check_actor_options, check_method_options, option_names
-from aliquot._client import current
-from aliquot._client.shell import submit
+from aliquot._client import current, submit
 from aliquot._core import ObjectRef
 from aliquot._wire import messages, queries
 from aliquot._wire.specs import ActorSpec

@@ -12,8 +12,7 @@ from aliquot._api.calls.code import Code
 from aliquot._api.calls.signatures import Signature, parameters_of
 from aliquot._api.options import specs
 from aliquot._api.options.checks import check_task_options
-from aliquot._client import current
-from aliquot._client.shell import submit
+from aliquot._client import current, submit
 from aliquot._wire.specs import TaskSpec
 
 if TYPE_CHECKING:

@@ -10,7 +10,7 @@ from aliquot._api.calls.methods import Interface
 from aliquot._api.calls.signatures import Signature
 from aliquot._api.options import specs
 from aliquot._api.options.checks import check_method_options
-from aliquot._client.shell import submit
+from aliquot._client import submit
 from aliquot._client.state.actor_lane import ActorLane
 from aliquot._core import Invoker, ObjectRef
 from aliquot._ids import ActorID

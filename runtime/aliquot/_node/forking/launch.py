@@ -11,8 +11,8 @@ import subprocess
 import sys
 from dataclasses import dataclass
 
-from aliquot import __version__
 from aliquot._node.forking import channel
+from aliquot._version import __version__
 
 _BOOT_SCRIPT = os.path.join(os.path.dirname(os.path.abspath(__file__)), "boot.py")
 _PACKAGE_ROOT = _BOOT_SCRIPT.rsplit(os.sep, 4)[0]
