@@ -1,7 +1,6 @@
 """Starting workers, and what they find when they start."""
 
 import contextlib
-import dataclasses
 import errno
 import os
 import re
@@ -244,7 +243,7 @@ async def test_an_idle_fork_server_ends_unless_it_is_kept_warm(node, monkeypatch
 async def test_another_version_of_python_or_of_aliquot_is_refused_by_name(node, tmp_path):
     (tmp_path / "aliquot.py").write_text("__version__ = '0.0.7'")
     old_aliquot = node.spawn("pass", launch(paths=[tmp_path]))
-    old_python = node.spawn("pass", dataclasses.replace(launch(), python_version="3.2"))
+    old_python = node.spawn("pass", launch()._replace(python_version="3.2"))
 
     assert "has aliquot 0.0.7, but the runtime is" in (await node.exit(old_aliquot)).start_error
     assert "but the driver runs Python 3.2" in (await node.exit(old_python)).start_error

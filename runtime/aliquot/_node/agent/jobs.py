@@ -26,11 +26,12 @@ class Waiter(NamedTuple):
     fail: Callable[[str], None]
 
 
-@dataclass(eq=False)
 class _Preparation:
-    task: asyncio.Task[None] = field(init=False)
-    waiters: list[Waiter] = field(default_factory=list)
-    unsaid: list[str] = field(default_factory=list)  # Progress made before any worker was waiting.
+    task: asyncio.Task[None]
+
+    def __init__(self) -> None:
+        self.waiters: list[Waiter] = []
+        self.unsaid: list[str] = []  # Progress made before any worker was waiting.
 
     def say(self, lines: list[str]) -> None:
         self.unsaid = [*self.unsaid[-100:], *lines]

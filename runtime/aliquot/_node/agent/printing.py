@@ -1,7 +1,6 @@
 """Passes workers' prints on to this node's drivers. A driver that does not read holds up only its own job."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 
 from aliquot._node.agent.peer import Peer
 from aliquot._wire import messages
@@ -12,13 +11,10 @@ MOST_KEPT = 128 << 20  # Its other workers do not wait, so past this their print
 _DROPPED = messages.Output("", 2, ("aliquot: some of the workers' prints were dropped, unread.",))
 
 
-@dataclass
 class _Reader:
-    job: int
-    peer: Peer
-    socket_full: bool = False
-    stdout_full: bool = False
-    dropping: bool = False
+    def __init__(self, job: int, peer: Peer) -> None:
+        self.job, self.peer = job, peer
+        self.socket_full = self.stdout_full = self.dropping = False
 
 
 class Printing:

@@ -109,7 +109,7 @@ class Installs:
     async def _install(self, venv: Venv, order: Order) -> None:
         began, what = time.monotonic(), f"the packages of runtime_env[{order.key!r}]"
         venv.say([f"aliquot: installing {what}."])
-        launch = dataclasses.replace(order.base, entry=_ENTRY, preload=(), argv=(), reloads=0)
+        launch = order.base._replace(entry=_ENTRY, preload=(), argv=(), reloads=0)
         payload = encode_message((venv.folder, order.key, order.asked, find_uv(None)))
         timeout = order.timeout or _DEFAULT_TIMEOUT
         try:

@@ -9,7 +9,7 @@ import signal
 import socket
 import subprocess
 import sys
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from aliquot._node.forking import channel
 from aliquot._version import __version__
@@ -21,8 +21,7 @@ _STARTUP_PREFIXES = ("LD_", "PYTHON", "MALLOC_", "LC_", "ASAN_", "TCMALLOC_", "M
 _STARTUP_NAMES = frozenset({"GLIBC_TUNABLES", "GCONV_PATH", "LANG", "LOCPATH", "TZ", "TZDIR"})
 
 
-@dataclass(frozen=True)
-class Launch:
+class Launch(NamedTuple):
     """All that is fixed when an interpreter starts. Workers with equal launches share a fork server."""
 
     python: tuple[str, ...]  # The command that runs a script: sys.executable, or "uv run python".
@@ -41,8 +40,7 @@ def needs_fresh_interpreter(name: str) -> bool:
     return name.startswith(_STARTUP_PREFIXES) or name in _STARTUP_NAMES
 
 
-@dataclass(frozen=True)
-class Booting:
+class Booting(NamedTuple):
     process: subprocess.Popen[bytes]
     control: socket.socket
     output: int  # Its stdout and stderr.
