@@ -12,6 +12,7 @@ from aliquot._core import WHOLE, Ledger
 from aliquot.autoscaler._encoding import _Encoder, _Piece
 from aliquot.autoscaler._packing import best_packing, pack
 from aliquot.autoscaler._packing.coarsen import coarsen
+from aliquot.autoscaler._packing.cuts import Cuts
 from aliquot.autoscaler._packing.greedy import best_fit_decreasing
 from aliquot.autoscaler._planner import offers_for
 from tests.autoscaler.world import group, node, node_type, plan, request
@@ -208,3 +209,19 @@ def test_the_leftovers_of_many_different_nodes_are_used_first():
     nodes = [node(CPU=8, GPU=1, devices=[0.3 + index / 1000]) for index in range(100)]
 
     assert plan([node_type("one", GPU=1)], nodes, waiting=[request(GPU=0.3)] * 106).launch == {"one": 2}
+
+
+@pytest.mark.parametrize(("most", "launch"), [(None, {"cheap": 3}), (1, {"cheap": 1, "dear": 2})])
+def test_a_dearer_and_smaller_type_is_bought_only_when_the_other_runs_out(most, launch):
+    types = [node_type("cheap", most=most, CPU=8, GPU=1), node_type("dear", cost=1.5, CPU=4, GPU=1)]
+
+    assert plan(types, waiting=[request(CPU=1, GPU=share) for share in (0.4, 0.3, 0.3)] * 3).launch == launch
+
+
+def test_a_cut_rules_out_too_few_bins_in_any_branch():
+    cuts = Cuts(costs=[1, 3, 100], counts=[10])  # Two kinds of bin, and leaving a request out.
+    cuts.add(dearest_loads=[2, 5], prices=[1])
+
+    assert cuts.least_cost([0, 0, 0], [9, 9, 0]) == pytest.approx(5)
+    assert cuts.least_cost([0, 0, 0], [0, 9, 0]) == pytest.approx(6)
+    assert cuts.least_cost([0, 0, 0], [2, 1, 0]) == float("inf")

@@ -31,7 +31,7 @@ def best_packing(problem: Problem) -> Packing:
         return greedy
     from aliquot.autoscaler._packing.solver import improve
 
-    set_aside = _rarer_owned_bins(problem) | _useless_bins(problem, greedy)
+    set_aside = _rarer_owned_bins(problem) | _useless_bins(problem, greedy) | _outdone_bins(problem, greedy)
     kept = Counter({load: copies for load, copies in greedy.items() if load.bin in set_aside})
     rest = problem.after(kept)
     bins = (
@@ -55,3 +55,24 @@ def _useless_bins(problem: Problem, greedy: Packing) -> set[int]:
         for at, kind in enumerate(problem.bins)
         if not kind.limit or at not in hosts or (not left_out and kind.cost > 2 * cost)
     }
+
+
+def _outdone_bins(problem: Problem, greedy: Packing) -> set[int]:
+    """Those for sale that a cheaper kind, of which there are enough, can always replace."""
+    guests = [
+        {at for at, item in enumerate(problem.items) if kind in item.hosts}
+        for kind in range(len(problem.bins))
+    ]
+    plentiful = [
+        at for at, kind in enumerate(problem.bins) if kind.cost and kind.limit >= sum(problem.counts)
+    ]
+
+    def outdoes(one: int, other: int) -> bool:
+        ours, theirs = problem.bins[one], problem.bins[other]
+        amounts = zip(
+            (*ours.free.amounts, ours.free.whole), (*theirs.free.amounts, theirs.free.whole), strict=True
+        )
+        return ours.cost < theirs.cost and guests[one] >= guests[other] and all(a >= b for a, b in amounts)
+
+    unused = set(range(len(problem.bins))) - {load.bin for load in greedy}
+    return {at for at in unused if any(outdoes(one, at) for one in plentiful)}

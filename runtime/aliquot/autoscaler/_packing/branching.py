@@ -14,6 +14,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from aliquot.autoscaler._packing.cuts import Cuts
 from aliquot.autoscaler._packing.diving import most_used, whole_part
 from aliquot.autoscaler._packing.master import TOLERANCE, Master
 from aliquot.autoscaler._packing.problem import Load, Packing, Problem, clipped
@@ -25,6 +26,7 @@ _TRIES = 16  # Dead ends, before a choice of bins is given up.
 class Effort(NamedTuple):
     work: int  # In all, as the master counts it.
     steps: tuple[int, ...]  # Of its searches. One that misses a load can rule out the best branch.
+    uses_cuts: bool = False  # Only with long searches: a cut carries such a miss into every branch.
 
 
 class _Branch(NamedTuple):
@@ -50,28 +52,34 @@ class BranchAndBound:
         master, problem = self._master, self._master.problem
         saving = _least_saving(master)
         root = _root(problem, left_out=problem.score(best)[0])
-        master.bound(*root)
-        master.optimise(_ROUNDS, self._effort.steps)
+        cuts = Cuts(_costs(master), problem.counts) if self._effort.uses_cuts else None
+        if cuts is None:
+            master.bound(*root)
+            master.optimise(_ROUNDS, self._effort.steps)
         branches, ages = [(0, 0, root)], itertools.count()  # The cheapest first, and of those the newest.
+        target = master.objective_of(best) - saving
         while branches and self._work_left > 0:
-            branch, target = heapq.heappop(branches)[2], master.objective_of(best) - saving
-            if not self._reaches(master, branch, target):
+            branch = heapq.heappop(branches)[2]
+            if cuts and cuts.least_cost(*branch) * master.scale > target:
+                continue
+            if not self._reaches(master, branch, target, cuts):
                 continue
             if not (children := _halves(master, branch)):
                 totals, self._tries = [round(total) for total in master.totals], _TRIES
                 found = self._fill(_with_totals(problem, totals), master.loads)
                 if found is not None and master.objective_of(found) <= target:
                     best, children = found, [branch]  # It may hold better ones yet.
+                    target = master.objective_of(best) - saving
                 else:
                     children = list(_more_than(branch, totals))
             for child in children:
                 heapq.heappush(branches, (math.ceil(master.objective / saving), -next(ages), child))
         return best
 
-    def _reaches(self, master: Master, branch: _Branch, target: float) -> bool:
+    def _reaches(self, master: Master, branch: _Branch, target: float, cuts: Cuts | None = None) -> bool:
         master.bound(*branch)
         before = master.work
-        master.optimise(_ROUNDS, self._effort.steps, good_enough=target)
+        master.optimise(_ROUNDS, self._effort.steps, target, cuts)
         self._work_left -= master.work - before
         return master.objective <= target
 
@@ -121,13 +129,16 @@ def _least_saving(master: Master) -> float:
     return max(divisor * 0.999, TOLERANCE * master.scale)
 
 
+def _costs(master: Master) -> list[float]:
+    """Of each of the totals, in costs of the dearest bin."""
+    problem = master.problem
+    return [*(kind.cost / master.scale for kind in problem.bins), *[master.penalty] * len(problem.counts)]
+
+
 def _halves(master: Master, branch: _Branch) -> list[_Branch]:
     """Split at the dearest total that is not whole. The half to be searched first comes last."""
-    problem, totals = master.problem, master.totals
-    costs = np.array(
-        [*(kind.cost / master.scale for kind in problem.bins), *[master.penalty] * len(problem.counts)]
-    )
-    stakes = costs * (np.abs(totals - totals.round()) > TOLERANCE)
+    totals = master.totals
+    stakes = np.array(_costs(master)) * (np.abs(totals - totals.round()) > TOLERANCE)
     at = int(stakes.argmax())
     if not stakes[at]:
         return []

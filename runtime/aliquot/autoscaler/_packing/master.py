@@ -7,6 +7,7 @@ import highspy
 import numpy as np
 
 from aliquot._core import LoadSearch
+from aliquot.autoscaler._packing.cuts import Cuts
 from aliquot.autoscaler._packing.problem import Load, Packing, Problem, clipped
 
 TOLERANCE = 1e-6
@@ -67,21 +68,29 @@ class Master:
 
     def bound(self, least: Sequence[int], most: Sequence[int]) -> None:
         """Keep the totals within these."""
+        self._bounds = least, most
         self._kinds = [at for at in range(len(self.problem.bins)) if most[at]]
         columns = np.arange(len(most), dtype=np.int32)
         self._highs.changeColsBounds(len(most), columns, np.array(least, float), np.array(most, float))
 
-    def optimise(self, rounds: int, steps: Sequence[int], good_enough: float = 0.0) -> None:
+    def optimise(
+        self, rounds: int, steps: Sequence[int], good_enough: float = 0.0, cuts: Cuts | None = None
+    ) -> None:
         """Add better loads until the objective is `good_enough`, or none is found.
 
-        A round tries searches of each number of `steps`, until one finds some.
+        A round tries searches of each number of `steps`, until one finds some. The longest adds to the
+        `cuts`, and it ends early once they show that `good_enough` is out of reach.
         """
         self._solve()
         for _ in range(rounds):
             if self.objective <= good_enough:
                 break
-            if not (better := next(filter(None, map(self._better_loads, steps)), None)):
-                break
+            better = next(filter(None, map(self._better_loads, steps[:-1])), None)
+            if not better:
+                better = self._better_loads(steps[-1], cuts)
+                if not better or (cuts and cuts.least_cost(*self._bounds) * self.scale > good_enough):
+                    self.add(better)
+                    break
             self._forget_poor_loads()
             self.add(better)
             self._solve()
@@ -104,16 +113,25 @@ class Master:
         loads = list(self.loads)
         return {loads[at]: self._usage[at] for at in np.flatnonzero(self._usage > TOLERANCE)}
 
-    def _better_loads(self, steps: int) -> list[Load]:
+    def _better_loads(self, steps: int, cuts: Cuts | None = None) -> list[Load]:
         counts = self.problem.counts
         rents = self._duals[len(counts) :].tolist()
         empty = [Load(kind, ()) for kind in self._kinds]
         starts = [*self.usage(), *empty * max(1, _FRESH_STARTS // max(1, len(empty)))]
+        if cuts:
+            starts += [Load(kind, ()) for kind in range(len(rents)) if kind not in self._kinds] * 2
+        found = self._search.enrich(starts, self.prices, counts, steps)
+        if cuts:
+            dearest = list(rents)  # No load that the program has is worth more than its bin's rent.
+            for price, kind, _ in found:
+                dearest[kind] = max(dearest[kind], price)
+            cuts.add(dearest, self.prices)
         gains = {
-            Load(kind, contents): (price - rents[kind]) / (rents[kind] + 1e-3)
-            for price, kind, contents in self._search.enrich(starts, self.prices, counts, steps)
+            Load(kind, contents): gain
+            for price, kind, contents in found
+            if (gain := (price - rents[kind]) / (rents[kind] + 1e-3)) > TOLERANCE and kind in self._kinds
         }
-        better = [load for load, gain in gains.items() if gain > TOLERANCE and load not in self.loads]
+        better = [load for load in gains if load not in self.loads]
         return sorted(better, key=lambda load: -gains[load])[:_NEW_PER_ROUND]
 
     def _forget_poor_loads(self) -> None:

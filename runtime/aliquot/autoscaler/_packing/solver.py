@@ -9,7 +9,7 @@ from aliquot.autoscaler._packing.problem import Packing, Problem, clipped
 _MOST_BRANCHED = 100  # Requests.
 # By the most requests. Care saves about one node, which in a larger plan is not worth the time.
 _EFFORTS = {
-    50: Effort(300_000_000, (12, 60, 400)),
+    50: Effort(60_000_000, (12, 200), uses_cuts=True),
     500: Effort(60_000_000, (12, 48)),
     5000: Effort(15_000_000, (12, 48)),
 }
