@@ -2,6 +2,7 @@
 
 from collections import Counter
 
+from aliquot._client.state.actor_lane import ActorLane
 from aliquot._control.state.records import ActorState, GroupState
 from aliquot._control.views import resources
 from aliquot._control.views.reasons import Reasons
@@ -15,11 +16,11 @@ def at_rest(world):
     state, waiting = world.controller.state, Counter()
     for caller in world.callers():
         _check_calls(world, caller)
-        for lane in caller.lanes.values():
-            if lane.queue:
+        for lane in caller.client.routes.task_lanes.values():
+            if queued := [call for call in lane.queue if not call.cancelled]:
                 needs, group = world.checker.lanes[lane.number]
-                _check_wait(world, caller.driver, caller, lane.name, needs, group)
-                waiting[needs.amounts] += 0 if group else len(lane.queue)
+                _check_wait(world, caller.driver, caller, queued[0].template.spec.name, needs, group)
+                waiting[needs.amounts] += 0 if group else len(queued)
     for id, actor in state.actors.items():
         if actor.state in (ActorState.PENDING_CREATION, ActorState.RESTARTING):
             require(actor.queue is not None, f"{actor.name} neither runs nor waits")
@@ -46,6 +47,15 @@ def at_rest(world):
     _check_objects(world)
 
 
+def nothing_is_held_for_no_reason(world):
+    """The program has dropped its references, so only unfinished work can need any."""
+    for caller in world.callers():
+        is_reading = any(reader.caller is caller for reader in world.readers)
+        if not (caller.refs or caller.unfinished or caller.client.requests.expected or is_reading):
+            is_running = getattr(caller, "running", None)
+            require(is_running or not caller.client.references._holds, f"client {caller.id} never lets go")
+
+
 def only_detached_work_is_left(world):
     state = world.controller.state
     require(not world.drivers, "a driver could not leave")
@@ -60,12 +70,11 @@ def only_detached_work_is_left(world):
 
 def everything_is_forgotten(world):
     state = world.controller.state
-    records = (
-        "jobs clients workers idle_workers leases actors groups actor_names group_names objects unsettled"
-    )
-    for name in records.split():
+    records = "jobs clients workers idle_workers leases actors groups actor_names group_names objects"
+    for name in (*records.split(), "unsettled", "deferring", "inline_bytes"):
         require(not getattr(state, name), f"the controller still has {name}")
-    for name in ("queues", "users", "holders", "transient", "reservations"):
+    of_pools = "queues users holders transient reservations ending kept running unasked"
+    for name in of_pools.split():
         require(not getattr(state.cluster, name), f"the cluster still has {name}")
     require(not world.checker.groups, "a removed group keeps its bundles")
     require(world.controller.wake_at is None, "a timer runs in an empty cluster")
@@ -79,19 +88,35 @@ def everything_is_forgotten(world):
 
 def _check_calls(world, caller):
     state = world.controller.state
-    for lease in caller.leases.values():
-        worker = world.workers.get(lease.worker)
-        require(worker and worker.blocked, f"lease {lease.id} has calls that nothing will answer")
-    for actor, worker in caller.actors.items():
+    for invocation in caller.unfinished.values():
+        _check_call(world, invocation.call, invocation)
+    for actor, lane in caller.client.routes.actor_lanes.items():
         record = state.actors.get(actor)
         require(record and not record.death, f"client {caller.id} never heard that actor {actor} died")
         require(
-            worker == (record.worker.id if record.worker else 0),
+            (lane._place and lane._place.worker) == (record.worker and record.worker.id),
             f"actor {actor} is not where it was said to be",
         )
     awaited = {asker.reply for group in state.groups.values() for asker in group.when_ready}
-    for id in caller.expected:
+    for id in caller.client.requests.expected:
         require(id in awaited or _is_promised(state, id), f"client {caller.id} never got answer {id}")
+
+
+def _check_call(world, call, invocation):
+    """It waits for a blocked worker, for an argument, or in a lane that the controller is asked to serve."""
+    lane = call.lane
+    if call.link is not None:
+        worker = world.workers.get(call.link.worker)
+        is_held_up = worker and worker.blocked and (worker.birth or worker.invocation is invocation)
+        require(is_held_up, "a call was sent, and nothing will answer it")
+        return
+    routes = invocation.caller.client.routes
+    require(lane in routes.lanes() and call in lane.unsent(), "a call was lost")
+    if call.unresolved:
+        require(any(not ref._done for _, ref in call.inputs), "a call waits for arguments that it has")
+    elif isinstance(lane, ActorLane):
+        is_behind = next(lane.unsent()).unresolved
+        require(is_behind or lane._place is None, "a call is never sent to its actor")
 
 
 def _is_promised(state, id):
@@ -106,7 +131,7 @@ def _check_wait(world, driver, caller, name, needs, group):
     if not driver.alive or (record and record.state is not GroupState.CREATED):
         return
     said = sum(f" {name} cannot start" in line for line in driver.warnings)
-    require(said <= 1, f"{name} was warned of {said} times")
+    require(said <= max(1, len(world.checker.lanes_named[name])), f"{name} was warned of {said} times")
     others = holdings.keys() - _blocked_ancestors(world, caller)
     anywhere = needs._replace(bundles=())  # Bundles may trade indices.
     is_deadlock = (
@@ -200,14 +225,21 @@ def _kept_workers(world):
 def _check_objects(world):
     """Exactly those exist that a process, an actor's constructor or another such object refers to."""
     state = world.controller.state
-    unvisited = [id for caller in world.callers() for id in caller.holds]
-    unvisited += [id for actor in state.actors.values() if not actor.death for id in actor.pins]
-    reachable = set()
+    callers = world.callers()
+    roots = [id for caller in callers for id in caller.refs if caller.holds(id)]
+    roots += [id for actor in state.actors.values() if not actor.death for id in actor.pins]
+    freed = _reachable(state, roots) - state.objects.keys()
+    require(not freed, f"the objects {freed} are referred to, but were freed")
+    # A hold that a worker made for a reply which never came lasts as long as the caller.
+    roots += [id for caller in callers for id in (*caller.client.references._holds, *+caller.promised)]
+    kept = state.objects.keys() - _reachable(state, roots)
+    require(not kept, f"the objects {kept} are never freed")
+
+
+def _reachable(state, roots):
+    unvisited, reachable = list(roots), set()
     while unvisited:
         if (id := unvisited.pop()) not in reachable:
-            require(id in state.objects, f"object {id} is referred to, but was freed")
             reachable.add(id)
-            unvisited += references_in(state.objects[id].payload)
-    require(
-        reachable == state.objects.keys(), f"the objects {state.objects.keys() - reachable} are never freed"
-    )
+            unvisited += references_in(state.objects[id].payload) if id in state.objects else ()
+    return reachable

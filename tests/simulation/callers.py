@@ -1,216 +1,235 @@
-"""A driver or a worker as a caller: its side of lanes, actors and references, without any I/O."""
+"""A driver or a worker as a caller: the real calling side, with ports that lead into the simulation."""
 
 from collections import Counter, deque
-from dataclasses import dataclass, field
+from types import SimpleNamespace
 
-from aliquot._wire import messages
-from aliquot._wire.payloads import PICKLED, failure_text
+from aliquot._client.shell import submit
+from aliquot._client.state.calling import CallingState
+from aliquot._core import FrameDecoder, Lock
+from aliquot._wire import calls, messages, queries
+from aliquot._wire.payloads import FAILURE, PICKLED, failure_text, references_in
+from tests.simulation.invocations import Invocation
 from tests.simulation.network import Wire
 from tests.simulation.violations import require
 
-
-@dataclass(eq=False, slots=True)
-class Task:
-    lane: "Lane"
-    retries: int
-    depth: int
-    promise: int = 0  # The shared object that its result becomes.
-    began: bool = False
+ANY_ARGUMENTS = SimpleNamespace(check=lambda args, kwargs: None)
 
 
-@dataclass(eq=False)
-class Lane:
-    caller: "Caller"
-    number: int
-    spec: object
-    queue: deque = field(default_factory=deque)
-    leases_seen: int = 0
-    reported: int = 0
-    failed: bool = False
-
-    @property
-    def name(self):
-        return f"task{self.number}"
+def payload_of(refs):
+    return PICKLED, b"", tuple(ref._id for ref in refs)
 
 
-@dataclass(eq=False)
-class Lease:
-    id: int
-    lane: Lane
-    worker: int
-    calls: list = field(default_factory=list)  # By turn; None once answered.
-    open: bool = True
+def _pack(arguments):
+    """A list among the arguments stands for a value with references in it, which are shared already."""
+    carried = [ref for argument in arguments[0] if type(argument) is list for ref in argument]
+    return payload_of(carried), carried
 
 
-class Caller:
-    depth = 0
+class Client(CallingState):
+    """Adds what `submit` and a stream's reader use of a real client's shell."""
 
-    def __init__(self, world, agent, id, driver):
-        self.world, self.agent, self.id, self.driver = world, agent, id, driver or self
-        self.outbox = Wire(world.network, agent.uplink)
-        self.inbox = Wire(world.network, self.receive)
+    inherited = False
+    waiting = SimpleNamespace(host=None)
+    values = SimpleNamespace(pack=_pack)
+
+
+class Process:
+    """The `Ports` of one client. Nothing blocks here, so a program says what to do `then`."""
+
+    cpus = 2
+
+    def __init__(self, world, agent, id):
+        self.world, self.agent, self.id = world, agent, id
         self.alive = True
-        self.lanes, self.lanes_by_number, self.leases = {}, {}, {}
-        self.unfinished = 0
-        self.holds = Counter()
-        self.actors = {}  # Those that it watches, with the worker of each, or 0.
-        self.expected = {}  # What to do with each answer.
+        self.client, self.lock = None, Lock()
+        self.outbox = Wire(world.network, agent.from_client)
+        self.inbox = Wire(world.network, self.receive)
+        self.steps = Wire(world.network, self.run)
+        self.sockets = deque()  # Those that came with messages.
+        self.connections = {}  # By channel.
+        self.chores = []
 
     def send(self, message):
         if self.alive:
             self.outbox.send(self.id, message)
 
-    def receive(self, message):
-        getattr(self, "on_" + type(message).__name__)(message)
+    post = send
 
-    def request(self, make, then=None):
-        reply = self.world.new_id()
-        self.expected[reply] = then
-        self.send(make(reply))
+    def attach(self, channel, on_frames, on_end):
+        connection = self.connections[channel] = self.sockets.popleft()
+        connection.attach(on_frames, on_end)
+        return True
 
-    def ask(self, query, then=None):
-        self.request(lambda reply: messages.Ask(reply, query), then)
+    def discard_socket(self):
+        self.sockets.popleft().hang_up()
 
-    def submit(self, spec, promise=0):
-        lane = self.lanes.get(spec)
-        if lane is None:
-            lane = self.lanes[spec] = Lane(self, self.world.new_id(), spec)
-            self.lanes_by_number[lane.number] = lane
-            self.send(messages.OpenLane(lane.number, spec))
-        lane.queue.append(Task(lane, 2 * spec.retriable, self.depth + 1, promise))
-        self.unfinished += 1
-        return lane
+    def close(self, channel):
+        if connection := self.connections.pop(channel, None):
+            connection.hang_up()
+        channel.close()
 
-    def pump(self, lane):
-        for lease in self.leases.values():
-            if lease.lane is lane and lease.open and lane.queue and not any(lease.calls):
-                self._fill(lease)
-        if len(lane.queue) != lane.reported and not lane.failed:
-            lane.reported = len(lane.queue)
-            self.send(messages.Want(lane.number, lane.reported, lane.leases_seen, lane.name))
+    def now(self):
+        return self.world.now
 
-    def finish(self, task):
-        self.unfinished -= 1
-        if task.promise in self.holds:
-            older = [id for id in self.holds if id < task.promise]
-            self.send(messages.Resolve(task.promise, (PICKLED, b"", tuple(older[-1:]))))
+    def call_later(self, seconds, callback):
+        timers = self.world.timers if seconds < 1 else self.world.timeouts
+        timers.append((self.world.now + seconds, self, callback))
 
-    def on_reply(self, lease, turn):
-        task, lease.calls[turn] = lease.calls[turn], None
-        if task is not None and self.alive:
-            self.finish(task)
-            self.pump(lease.lane)
-            if not lease.open and not any(lease.calls):
-                del self.leases[lease.id]
+    def defer(self, chore):
+        if self.alive:
+            self.chores.append(chore)
+            if len(self.chores) == 1:
+                self.steps.send(self.run_chores)
 
-    def give_back(self, lease):
-        del self.leases[lease.id]
-        self.send(messages.ReturnLease(lease.id))
-
-    def watch(self, actor):
-        if actor not in self.actors:
-            self.actors[actor] = 0
-            self.send(messages.WatchActor(actor))
-
-    def on_Answer(self, message):
-        require(message.id in self.expected, f"client {self.id} got an answer that it did not ask for")
-        if then := self.expected.pop(message.id):
-            then(message.payload)
-
-    def on_Leased(self, message):
-        lane = self.lanes_by_number.get(message.lane)
-        require(lane is not None, f"lease {message.lease} came for a lane that had failed")
-        lane.leases_seen += 1
-        lane.reported = max(0, lane.reported - 1)
-        lease = self.leases[message.lease] = Lease(message.lease, lane, message.worker)
-        if worker := self.world.workers.get(message.worker):
-            worker.offered[lease.id] = lease
-        self.pump(lane)
-        if not lease.calls:
-            self.give_back(lease)
-
-    def on_LeaseClosed(self, message):
-        if lease := self.leases.get(message.lease):
-            lease.open = False
-            unstarted, lease.calls = lease.calls[message.started :], lease.calls[: message.started]
-            require(all(task and not task.began for task in unstarted), "a task that began was taken back")
-            if not any(lease.calls):
-                del self.leases[lease.id]
-            self._requeue(lease.lane, unstarted)
-
-    def on_WorkerGone(self, message):
-        for lease in [lease for lease in self.leases.values() if lease.worker == message.worker]:
-            del self.leases[lease.id]
-            again = [
-                task for turn, task in enumerate(lease.calls) if task and self._survives(lease, turn, message)
-            ]
-            self._requeue(lease.lane, again)
-        for actor, worker in self.actors.items():
-            if worker == message.worker:
-                self.actors[actor] = 0
-
-    def on_Recount(self, message):
-        for lane in self.lanes.values():
-            lane.reported = 0
-            self.pump(lane)
-
-    def on_LaneFailed(self, message):
-        if lane := self.lanes_by_number.pop(message.lane, None):
-            del self.lanes[lane.spec]
-            lane.failed = True
-            queued, lane.queue = lane.queue, deque()
-            self._requeue(lane, queued)
-
-    def on_ActorAt(self, message):
-        if message.actor in self.actors:
-            self.actors[message.actor] = message.worker
-
-    def on_ActorDead(self, message):
-        self.actors.pop(message.actor, None)
-        collected = "last handle" in failure_text(message.failure)
-        require(not (collected and message.actor in self.holds), "an actor was collected under its holder")
-
-    def on_Cancel(self, message):
+    def report_unseen(self, error):
         pass
 
-    def _fill(self, lease):
-        lane = lease.lane
-        most = 1 - len(lease.calls) if lane.spec.max_calls else 1 + int(self.world.random() * 3)
-        for _ in range(min(most, len(lane.queue))):
-            lease.calls.append(lane.queue.popleft())
-        if worker := self.world.workers.get(lease.worker):
-            worker.wake()
+    def run_chores(self):
+        with self.lock:
+            chores, self.chores = self.chores, []
+            for chore in chores:
+                chore()
 
-    def _survives(self, lease, turn, notice):
-        task = lease.calls[turn]
-        if lease.id == notice.lease and turn >= notice.started:
-            require(not task.began, "a task that began was reported as unstarted")
-            return True
-        excused = notice.unreachable or not notice.retriable or notice.worker in self.world.stillborn
-        require(task.began or excused, "a task that never began was charged with its worker's death")
-        if notice.retriable and task.retries:
-            task.retries, task.began = task.retries - 1, False
-            return True
-        self.finish(task)
-        return False
+    def run(self, step, *args):
+        """Run code in this process, and send the frames that it wrote."""
+        if self.alive:
+            step(*args)
+            for channel, connection in self.connections.items():
+                if channel.unsent:
+                    connection.send(FrameDecoder().feed(channel.take_unsent()))
 
-    def _requeue(self, lane, tasks):
-        for task in reversed(tasks):
-            if lane.failed:
-                self.finish(task)
-            else:
-                lane.queue.appendleft(task)
-        self.pump(lane)
+    def run_locked(self, step, *args):
+        with self.lock:
+            self.run(step, *args)
+
+    def receive(self, message):
+        kind = type(message)
+        if own := getattr(self, "on_" + kind.__name__, None):
+            self.run(own, message)
+        if self.client and kind in self.client.handlers:
+            self.run_locked(self.client.handlers[kind], message)
+        else:
+            require(own, f"client {self.id} got a {kind.__name__}, which it cannot handle")
+
+    def then(self, ref, step):
+        def on_done(done):
+            if self.alive:
+                self.steps.send(step, done)
+
+        with self.lock:
+            self.client.references.when_done(ref, on_done)
+
+
+class Caller(Process):
+    depth = 0
+
+    def __init__(self, world, agent, id, driver):
+        super().__init__(world, agent, id)
+        self.driver = driver or self
+        self.refs = {}  # The program's variables, by id.
+        self.unfinished = {}  # Its invocations, by id.
+        self.promised = Counter()  # Holds that workers made in its name, for replies that have not come.
+
+    def start(self, identity):
+        self.client = Client(self, identity)
+        references = self.client.references
+        settle = references.settle
+
+        def settle_once(ref, *outcome):
+            require(not ref._done, f"the call behind {ref} ended twice")
+            settle(ref, *outcome)
+
+        references.settle = settle_once
+
+    def stop(self, abruptly):
+        self.alive = False
+        self.inbox.cut()
+        self.steps.cut()
+        for connection in (*self.connections.values(), *self.sockets):
+            connection.hang_up(abruptly)
+        self.connections.clear()
+        self.refs.clear()
+        if self.client:
+            with self.lock:
+                self.client.fail_everything("It has ended.")
+            require(all(each.ended for each in self.unfinished.values()), "a call outlived a shutdown")
+        self.unfinished.clear()
+        self.chores.clear()
+
+    def new_id(self):
+        return self.client.requests.ids.take()
+
+    def request(self, make, then=None):
+        answer = self.client.requests.request(make)
+        if then:
+            self.then(answer, lambda done: then(done._payload))
+        return answer
+
+    def ask(self, query, then=None):
+        return self.request(lambda reply: messages.Ask(reply, query), then)
+
+    def share(self, refs, then):
+        """As pickling does: `then` comes once the controller knows of the references."""
+        for ref in refs:
+            self.client.references.share(ref)
+        if refs:
+            self.ask(queries.Barrier(), lambda _: then())
+        else:
+            then()
+
+    def keep(self, ref):
+        self.refs[ref._id] = ref
+
+    def holds(self, id):
+        return id in self.refs and self.refs[id]._hold is not None
+
+    def invoker(self, lane, spec, retries, pins=()):
+        return submit.invoker(self.client, lane, spec, retries, pins, ANY_ARGUMENTS)
+
+    def invoke(self, invoker, *args):
+        result = invoker.invoke(args, {})
+        return Invocation(self, invoker, result), result
+
+    def finish(self, invocation):
+        del self.unfinished[invocation.id]
+
+    def report_exactly(self):
+        with self.lock:
+            self.run_chores()
+            self.client.routes.report_exactly()
+
+    def on_reply(self, frame):
+        """Called before the real link gets the frame."""
+        payloads = frame[2] if frame[0] == calls.RESULTS else [frame[3 if frame[0] == calls.ITEM else 2]]
+        self.promised.subtract(id for payload in payloads for id in references_in(payload))
+
+    def on_Answer(self, message):
+        asked = message.id in self.client.requests.expected
+        require(asked, f"client {self.id} got an answer that it did not ask for")
+        payload = message.payload
+        if type(payload) is tuple and payload[0] == FAILURE and "no longer exists" in failure_text(payload):
+            require(not self.holds(message.id), f"object {message.id} was lost while {self.id} held it")
+
+    def on_ActorDead(self, message):
+        collected = "last handle" in failure_text(message.failure)
+        require(not (collected and self.holds(message.actor)), "an actor was collected under its holder")
+
+    def on_WorkerGone(self, message):
+        if message.unreachable or not message.retriable or message.worker in self.world.stillborn:
+            for call in self.client.links.calls_in_flight():
+                if call.link.worker == message.worker:
+                    self.unfinished[call.id].may_lose_retries = True
 
 
 class Driver(Caller):
     def __init__(self, world, agent):
         super().__init__(world, agent, world.new_id(), None)
-        self.warnings = []
-        self.job = 0
+        self.warnings, self.first_steps = [], []
 
     def on_Welcome(self, message):
-        self.job = message.identity.job
+        self.start(message.identity._replace(node=self.agent.spec.id))
+        for step in self.first_steps:
+            step()
 
     def on_Output(self, message):
         self.warnings += message.lines

@@ -31,7 +31,8 @@ class Checker:
         self.births = {}  # Actor: its latest worker, and that worker's place.
         self.groups = {}  # The controller's records, until they are removed and given back.
         self.seen_places = {}  # Bundles that an indexed grant has revealed.
-        self.sealed, self.on_hold = set(), {}
+        self.sealed = set()
+        self.lanes_named = defaultdict(set)
         self._fresh = []
 
     def before(self, node, client, message):
@@ -54,8 +55,8 @@ class Checker:
             self.actors[message.spec.id] = message.spec.needs, self._group_for(client, message.spec.needs)
         elif kind is messages.Seal:
             self.sealed.add(message.blob)
-        elif kind is messages.Hold and message.holder in self.state.clients:
-            self.on_hold[client, message.holder, message.objects]()
+        elif kind is messages.Want:
+            self.lanes_named[message.name].add(message.lane)
 
     def after(self, node, client, message):
         if type(message) is messages.CreateGroup and message.spec.id in self.state.groups:

@@ -4,11 +4,14 @@ from itertools import accumulate
 
 from aliquot._core import WHOLE
 from aliquot._wire import messages, queries
-from aliquot._wire.payloads import PICKLED, failure_text
+from aliquot._wire.calls import EVERYTHING, STREAMING, CallSpec
+from aliquot._wire.payloads import failure, references_in
 from aliquot._wire.specs import ActorSpec, GroupSpec, JobSpec, Needs, NodeSpec, TaskSpec
-from tests.simulation.callers import Driver
-from tests.simulation.machines import Agent, Worker
+from tests.simulation.callers import Driver, payload_of
+from tests.simulation.invocations import Reader
+from tests.simulation.machines import Agent
 from tests.simulation.violations import require
+from tests.simulation.workers import Worker
 
 CPUS = (0, 5000, WHOLE, WHOLE, WHOLE, 2 * WHOLE)
 GPUS = (0, 0, 0, 2500, 3333, 5000, 5700, WHOLE, WHOLE, 2 * WHOLE)
@@ -16,10 +19,10 @@ STRATEGIES = ("PACK", "PACK", "SPREAD", "STRICT_PACK", "STRICT_SPREAD")
 MOST_NODES, MOST_DRIVERS, MOST_GROUPS, MOST_UNFINISHED = 4, 3, 4, 12
 
 WEIGHTS = {
-    "submit": 20, "finish_a_task": 20, "cancel_waiting": 2, "cancel_running": 2, "return_leases": 2,
-    "create_actor": 6, "kill_actor": 3, "exit_actor": 1, "crash_actor": 4, "find_actor": 1,
+    "submit": 20, "finish_a_task": 20, "cancel": 4, "return_leases": 2,
+    "create_actor": 6, "call_actor": 10, "kill_actor": 3, "exit_actor": 1, "crash_actor": 4, "find_actor": 1,
     "create_group": 4, "fill_group": 2, "remove_group": 2,
-    "share": 3, "pass_on": 4, "drop": 6, "fetch": 2, "copy_blob": 1, "look": 3,
+    "put": 3, "open_value": 3, "drop": 6, "fetch": 2, "copy_blob": 1, "look": 3,
     "kill_worker": 5, "run_short_of_memory": 1, "add_driver": 2, "end_driver": 0.4,
     "add_node": 1, "lose_node": 0.6, "drain_node": 0.4, "pass_time": 2,
 }  # fmt: skip
@@ -44,15 +47,20 @@ class Program:
         return options[int(self.random() * len(options))] if options else None
 
     def act(self):
-        callers = [*self.world.drivers.values()] * 3
+        callers = [driver for driver in self.world.drivers.values() if driver.client] * 3
         callers += [worker for worker in self.world.workers.values() if _runs_user_code(worker)]
         if not callers:
             return self.add_driver(None)
-        self.world.rng.choices(self._actions, cum_weights=self._thresholds)[0](self.pick(callers))
+        caller = self.pick(callers)
+        caller.run(self.world.rng.choices(self._actions, cum_weights=self._thresholds)[0], caller)
 
     def begin(self):
         for _ in range(self.pick((1, 1, 2, 3))):
             self.add_node(None)
+
+    def drop_everything(self):
+        for caller in self.world.callers():
+            caller.refs.clear()
 
     def end_drivers(self):
         for driver in list(self.world.drivers.values()):
@@ -74,60 +82,76 @@ class Program:
     # Tasks.
 
     def submit(self, caller, most=6):
-        if caller.unfinished >= MOST_UNFINISHED:
-            most = 1
-        needs = self._needs(spans=False)
+        needs, routes = self._needs(spans=False), caller.client.routes
         max_calls = int(self.random() < (0.5 if "GPU" in dict(needs.amounts) else 0.05))
         spec = TaskSpec(needs, b"", max_calls, self.random() < 0.8)
-        if caller.lanes and self.random() < 0.4:
-            spec = self.pick(caller.lanes)
-        for _ in range(1 + int(self.random() * most)):
-            lane = caller.submit(spec, self._promise(caller) if self.random() < 0.1 else 0)
-        caller.pump(lane)
-        if isinstance(caller, Worker) and (caller.has_gpu or self.random() < 0.8):
-            caller.block()
+        if self.random() < 0.4:
+            spec = self.pick(each for each in routes.task_lanes if not each.needs.near) or spec
+        lane = routes.task_lane(spec)
+        call_spec = self._call_spec(f"task{lane.number}")._replace(max_calls=spec.max_calls)
+        self._call(caller, caller.invoker(lane, call_spec, 2 * spec.retriable), most)
+
+    def hand_on(self, caller, stream, position, length):
+        """Pass a stream to an actor, which reads the rest of it."""
+
+        def call():
+            invocation, _ = caller.invoke(self._method(caller, handle, CallSpec("relay")), refs)
+            invocation.stream_argument = position, length
+
+        if _is_a_program(caller) and (handle := self._some_handle(caller)):
+            refs = list(stream.__reduce__()[1])
+            caller.share(refs, call)
 
     def finish_a_task(self, caller):
         if worker := self.pick(self.world.sleepers):
             self.world.rouse(worker)
 
-    def cancel_waiting(self, caller):
-        if lane := self.pick(caller.lanes.values()):
-            while lane.queue and self.random() < 0.9:
-                caller.finish(lane.queue.pop())
-            caller.pump(lane)
-
-    def cancel_running(self, caller):
-        if self.random() < 0.2 and (id := self.pick(caller.holds)):
-            caller.send(messages.Cancel(id, False, False))
-        elif lease := self.pick(caller.leases):
-            caller.send(self.pick((messages.TakeBack, messages.KillLease))(lease))
+    def cancel(self, caller):
+        references = caller.client.references
+        if self.random() < 0.2 and (ref := self.pick(caller.refs.values())):
+            references.cancel(ref, False, False)
+        while self.random() < 0.7 and (invocation := self.pick(caller.unfinished.values())):
+            call = invocation.call
+            with caller.lock:
+                call.lane.cancel(call, call.lane.can_force and self.random() < 0.3, False)
 
     def return_leases(self, caller):
-        for lease in [lease for lease in caller.leases.values() if lease.open and not any(lease.calls)]:
-            if not lease.lane.spec.max_calls:
-                caller.give_back(lease)
+        caller.report_exactly()
 
     # Actors and groups.
 
     def create_actor(self, caller, needs=None):
-        id, name = self.world.new_id(), self.pick(("", "", "", "a", "b"))
-        inputs = tuple((0, ref) for ref in self._some_holds(caller))
-        arguments, restarts = (PICKLED, b"", self._some_holds(caller)), self.pick((0, 1, 2, -1))
+        client, name = caller.client, self.pick(("", "", "", "a", "b"))
+        handle, inputs, carried = client.references.new(), self.some_refs(caller), self.some_refs(caller)
+        for ref in (*inputs, *carried):
+            client.references.share(ref)
+        id = handle._id
         spec = ActorSpec(
-            id, f"Actor{id}", needs or self._needs(spans=True), b"", None, arguments, inputs, name, "",
-            bool(name) and self.random() < 0.5, restarts, False, 1, {}, False, (),
+            id, f"Actor{id}", needs or self._needs(spans=True), b"", None, payload_of(carried),
+            tuple((0, ref._id) for ref in inputs), name, "", bool(name) and self.random() < 0.5,
+            self.pick((0, 1, 2, -1)), False, 1, {}, False, (),
         )  # fmt: skip
 
         def keep(answer):
             if answer[1]:
-                caller.holds[id], caller.actors[id] = 1, 0
+                caller.keep(handle)
+            else:
+                del client.routes.actor_lanes[spec.id]
 
-        caller.request(lambda reply: messages.CreateActor(reply, spec), keep)
+        with caller.lock:
+            client.references.note_held(handle)
+            client.routes.actor_lane(spec.id, _is_ordered(spec.id), -1, watch=False)
+            caller.request(lambda reply: messages.CreateActor(reply, spec), keep)
+
+    def call_actor(self, caller):
+        if handle := self._some_handle(caller):
+            self._call(caller, self._method(caller, handle, self._call_spec("method")), most=6)
 
     def kill_actor(self, caller):
-        if actor := self.pick(caller.actors):
-            caller.send(messages.KillActor(actor, self.random() < 0.6))
+        if handle := self._some_handle(caller):
+            with caller.lock:
+                death = failure("ActorDiedError", "It was killed.") if self.random() < 0.6 else None
+                caller.client.routes.kill_actor(handle._id, death)
 
     def exit_actor(self, caller):
         if worker := self.pick(worker for worker in self.world.workers.values() if worker.is_constructed):
@@ -143,8 +167,8 @@ class Program:
     def find_actor(self, caller):
         def keep(answer):
             if answer[1]:
-                caller.holds[answer[1][0]] += 1
-                caller.watch(answer[1][0])
+                with caller.lock:
+                    caller.keep(caller.client.references.inherit(answer[1][0]))
 
         caller.ask(queries.NamedActor(self.pick(("a", "b")), ""), keep)
 
@@ -155,7 +179,7 @@ class Program:
         kinds = [self.pick(shapes) or (("CPU", WHOLE),) for _ in range(self.pick((1, 1, 2)))]
         bundles = tuple(self.pick(kinds) for _ in range(self.pick((1, 2, 2, 3))))
         selectors = tuple(self._selector() for _ in bundles) if self.random() < 0.1 else ()
-        id, name = self.world.new_id(), self.pick(("", "", "g"))
+        id, name = caller.new_id(), self.pick(("", "", "g"))
         spec = GroupSpec(id, bundles, self.pick(STRATEGIES), selectors, name, self.random() < 0.15)
 
         def publish(answer):
@@ -173,49 +197,43 @@ class Program:
 
     def remove_group(self, caller):
         if group := self.pick(self.world.controller.state.groups):
-            caller.send(messages.RemoveGroup(group))
+            with caller.lock:
+                caller.client.routes.remove_group(group)
 
     # Objects.
 
-    def share(self, caller):
-        id, contained = self.world.new_id(), self._some_holds(caller)
-        caller.holds[id] = 1
+    def put(self, caller):
         if self.random() < 0.5:
-            caller.send(messages.Share(id, True, (PICKLED, b"", contained)))
-        else:
-            caller.agent.blobs.add(id)
-            caller.request(lambda reply: messages.Seal(reply, id, 1))
+            return caller.keep(self.seal(caller))
+        ref, contained = caller.client.references.new(), self.some_refs(caller)
+        for each in contained:
+            caller.client.references.share(each)
+        ref._contained = contained
+        ref._resolve(payload_of(contained))
+        caller.keep(ref)
 
-    def pass_on(self, caller):
-        """As a worker returns references: the receiver counts on them once the controller does."""
-        receiver, ids = self.pick(self.world.callers()), self._some_holds(caller)
+    def seal(self, caller):
+        blob = caller.client.references.new()
+        caller.agent.blobs.add(blob._id)
+        with caller.lock:
+            caller.client.references.note_held(blob)
+            caller.request(lambda reply: messages.Seal(reply, blob._id, 1))
+        return blob
 
-        def hand_over():
-            receiver.holds.update(ids)
-            for id in ids:
-                if id in self.world.checker.actors:
-                    receiver.watch(id)
-
-        if receiver.id in self.world.controller.state.clients:
-            self.world.checker.on_hold[caller.id, receiver.id, ids] = hand_over
-            caller.send(messages.Hold(ids, receiver.id))
+    def open_value(self, caller):
+        """As `get` of a value with references inside."""
+        if (ref := self.pick(caller.refs.values())) and ref._done:
+            for id in references_in(ref._payload):
+                caller.keep(caller.client.references.adopt(id))
 
     def drop(self, caller):
-        if (id := self.pick(caller.holds)) and id not in caller.expected:
-            caller.send(messages.Drop(((id, caller.holds.pop(id)),)))
+        caller.refs.pop(self.pick(caller.refs), None)
 
     def fetch(self, caller):
-        def check(payload):
-            lost = (
-                type(payload) is tuple
-                and payload[0] != PICKLED
-                and "no longer exists" in failure_text(payload)
-            )
-            require(not lost, f"object {id} was lost while client {caller.id} held it")
+        caller.client.references.fetch(self._some_values(caller))
 
-        if (id := self.pick(caller.holds)) and id not in caller.expected:
-            caller.expected[id] = check
-            caller.send(messages.Fetch((id,)))
+    def some_refs(self, caller):
+        return [self.pick(caller.refs.values())] if caller.refs and self.random() < 0.5 else []
 
     def copy_blob(self, caller):
         blob = self.pick(sorted(self.pick(self.world.agents.values()).blobs))
@@ -224,7 +242,7 @@ class Program:
             caller.agent.uplink(0, messages.BlobCopied(blob))
 
     def look(self, caller):
-        group, actor = self.pick(self.groups), self.pick(caller.actors) or 0
+        group, actor = self.pick(self.groups), self.pick(caller.client.routes.actor_lanes) or 0
         caller.ask(self.pick((
             queries.Nodes(), queries.Demand(), queries.DescribeActor(actor), queries.Status({}),
             queries.Identify(actor, {}), queries.ObjectRows(10), queries.CallHistory(),
@@ -245,13 +263,13 @@ class Program:
         if len(self.world.drivers) < MOST_DRIVERS:
             driver = self._join(self.pick(self.world.agents.values()))
             if self.groups and self.random() < 0.6:
-                driver.ask(queries.Enter(self.groups[-1].id))
+                driver.first_steps.append(lambda: driver.ask(queries.Enter(self.groups[-1].id)))
                 if self.random() < 0.5:
-                    self.create_group(driver)
+                    driver.first_steps.append(lambda: self.create_group(driver))
 
     def end_driver(self, caller):
         driver = caller.driver
-        if driver.alive and self.random() < 0.5:
+        if driver.alive and driver.client and self.random() < 0.5:
             driver.ask(queries.Leave(), lambda answer: driver.agent.reap(driver.id))
         elif driver.alive:
             driver.agent.reap(driver.id)
@@ -289,14 +307,37 @@ class Program:
         driver.send(messages.Join(JobSpec(str(driver.id), "", {}, (), "", (), b"", True, ""), ""))
         return driver
 
-    def _promise(self, caller):
-        id = self.world.new_id()
-        caller.holds[id] = 1
-        caller.send(messages.Share(id, False, None))
-        return id
+    def _call_spec(self, name):
+        returns = self.pick((1, 1, 1, 1, 2, STREAMING))
+        return CallSpec(name, num_returns=returns, stream_ahead=self.pick((EVERYTHING, EVERYTHING, 1)))
 
-    def _some_holds(self, caller):
-        return (self.pick(caller.holds),) if caller.holds and self.random() < 0.5 else ()
+    def _method(self, caller, handle, spec):
+        lane = caller.client.routes.actor_lane(handle._id, _is_ordered(handle._id), -1)
+        return caller.invoker(lane, spec, self.pick((0, 2)), (handle,))
+
+    def _call(self, caller, invoker, most):
+        """A burst of calls. Only a driver waits for its arguments to be shared, and so passes nested ones."""
+        carried = self.some_refs(caller) if caller.driver is caller and self.random() < 0.4 else []
+
+        def call():
+            for _ in range(1 if len(caller.unfinished) >= MOST_UNFINISHED else 1 + int(self.random() * most)):
+                inputs = self._some_values(caller) if self.random() < 0.3 else []
+                invocation, result = caller.invoke(invoker, *inputs, carried or None)
+                if invoker.template.spec.num_returns == STREAMING:
+                    Reader(caller, result, 0, invocation.items)
+                elif self.random() < 0.3:
+                    caller.keep(result[0] if type(result) is list else result)
+            if isinstance(caller, Worker) and (caller.has_gpu or self.random() < 0.8):
+                caller.block()
+
+        caller.share(carried, call)
+
+    def _some_values(self, caller):
+        known = self.world.checker.actors
+        return [ref for ref in self.some_refs(caller) if ref._id not in known]
+
+    def _some_handle(self, caller):
+        return self.pick([ref for id, ref in caller.refs.items() if id in self.world.checker.actors])
 
     def _amounts(self):
         amounts = ("CPU", self.pick(CPUS)), ("GPU", self.pick(GPUS)), ("disk", 5000 * (self.random() < 0.1))
@@ -325,6 +366,15 @@ class Program:
             part["CPU"] = WHOLE
         amounts = tuple(sorted((name, units * max(len(bundles), 1)) for name, units in part.items()))
         return Needs(amounts, default_cpu, group.id, bundles)
+
+
+def _is_ordered(actor):
+    return actor % 4 > 0
+
+
+def _is_a_program(caller):
+    """Whether it may make a call at any time, and need not wait for it."""
+    return caller.driver is caller or (caller.is_constructed and not caller.retiring)
 
 
 def _runs_user_code(worker):

@@ -2,6 +2,7 @@ import re
 
 import pytest
 
+from aliquot._client.state import lanes, links, references, streams, task_lane
 from aliquot._control import controller
 from aliquot._control.work import actors, leases, objects, workers
 from aliquot._wire import messages
@@ -62,6 +63,49 @@ def keep_what_a_freed_container_held(patch):
     patch.setattr(objects, "_unpinned", lambda state, ids: [])
 
 
+def send_returned_calls_again_in_reverse(patch):
+    requeue = lanes.CallLane.requeue
+    patch.setattr(lanes.CallLane, "requeue", lambda lane, returned: requeue(lane, returned[::-1]))
+
+
+def take_back_the_running_task_too(patch):
+    take_back = links.WorkerLink.take_back
+    patch.setattr(links.WorkerLink, "take_back", lambda link, lease, started: take_back(link, lease, 0))
+
+
+def ignore_a_closed_lease(patch):
+    patch.setattr(links.WorkerLink, "take_back", lambda link, lease, started: None)
+
+
+def repeat_the_items_of_a_retried_stream(patch):
+    add = streams.Stream.add
+    patch.setattr(streams.Stream, "add", lambda stream, _, *item: add(stream, stream._received, *item))
+
+
+def let_go_of_the_arguments_once_a_call_is_made(patch):
+    enqueue = lanes.CallLane.enqueue
+
+    def careless(lane, call):
+        call.pins = None
+        enqueue(lane, call)
+
+    patch.setattr(lanes.CallLane, "enqueue", careless)
+
+
+def drop_a_reference_once_however_often_it_came(patch):
+    drop = references.References._drop
+
+    def once(self, hold):
+        hold.times = 1
+        drop(self, hold)
+
+    patch.setattr(references.References, "_drop", once)
+
+
+def ignore_the_request_for_a_recount(patch):
+    patch.setattr(task_lane.TaskLane, "recount", lambda lane: None)
+
+
 @pytest.mark.parametrize(
     ("plant", "complaint"),
     [
@@ -70,6 +114,13 @@ def keep_what_a_freed_container_held(patch):
         (wake_nobody_when_a_share_comes_back, "waits although it fits|keeps its bundles"),
         (keep_the_demand_of_cancelled_tasks, "the demand is"),
         (keep_what_a_freed_container_held, "never freed"),
+        (send_returned_calls_again_in_reverse, "out of order"),
+        (take_back_the_running_task_too, "without a retry|two workers at once"),
+        (ignore_a_closed_lease, "nothing will answer it|never began was charged"),
+        (repeat_the_items_of_a_retried_stream, "items came out of order"),
+        (let_go_of_the_arguments_once_a_call_is_made, "freed before"),
+        (drop_a_reference_once_however_often_it_came, "never freed"),
+        (ignore_the_request_for_a_recount, "waits although it fits|the demand is"),
     ],
 )
 def test_a_planted_fault_is_caught_and_its_seed_replays_it(monkeypatch, plant, complaint):

@@ -1,4 +1,4 @@
-"""One seeded history: the real controller and ledger among simulated agents, workers and drivers."""
+"""One seeded history: the real controller, ledger and calling side, among simulated agents and workers."""
 
 import itertools
 import random
@@ -27,6 +27,8 @@ class World:
         self.agents, self.drivers, self.workers = {}, {}, {}
         self.drivers_by_namespace = {}
         self.sleepers = {}  # Workers in a long task, or lingering on an idle lease.
+        self.timers, self.timeouts = [], []  # Clients' short and long ones. The long fire only at rest.
+        self.readers = {}  # Of streams.
         self.deadlines = []  # Workers that are killed unless they exit first.
         self.stillborn = set()  # Workers that have not reached their first line.
         self._settling = Wire(self.network, self.settle)
@@ -40,6 +42,9 @@ class World:
                 self._live(self.rng.choice((100, 400, 1000)))
                 self.rest()
                 audits.at_rest(self)
+            self.program.drop_everything()
+            self.rest()
+            audits.nothing_is_held_for_no_reason(self)
             self.program.end_drivers()
             self.rest()
             audits.only_detached_work_is_left(self)
@@ -80,6 +85,11 @@ class World:
             self.settle()
         self.now = until
 
+    def fire(self, timers):
+        due, process, callback = timers.pop(int(self.random() * len(timers)))
+        self.pass_time(max(0, due - self.now))
+        process.run_locked(callback)
+
     def rouse(self, worker):
         del self.sleepers[worker]
         worker.wake()
@@ -94,13 +104,18 @@ class World:
             elif self.sleepers:
                 self.rouse(next(iter(self.sleepers)))
                 waited = False
+            elif self.timers:
+                self.fire(self.timers)
+                waited = False
             elif self.deadlines:
                 agent, worker = self.deadlines.pop()
                 if agent.alive:
                     agent.reap(worker)
                 waited = False
-            elif waited:
-                return
+            elif waited and not self.controller.state.deferring:
+                if not self.timeouts:
+                    return
+                self.fire(self.timeouts)
             else:
                 self.pass_time(5)
                 waited = not busy
@@ -113,6 +128,7 @@ class World:
         self.drivers.pop(client.id, None)
         self.workers.pop(client.id, None)
         self.sleepers.pop(client, None)
+        self.readers = {reader: None for reader in self.readers if reader.caller.alive}
 
     def lose(self, agent):
         agent.vanish()
@@ -127,7 +143,9 @@ class World:
         )
         for _ in range(events):
             self.events += 1
-            if busy and self.random() > pace:
+            if self.timers and self.random() < 0.05:
+                self.fire(self.timers)
+            elif busy and self.random() > pace:
                 deliver()
             else:
                 act()

@@ -68,9 +68,7 @@ class Client(CallingState):
         """Bring the controller up to date, so that a query after this sees what the program has seen."""
         with self.lock:
             self.background.run_chores()
-            for lane in self.routes.task_lanes.values():
-                lane.return_idle_leases()
-                lane.report()
+            self.routes.report_exactly()
 
     def leave(self, seconds: float) -> None:
         """End a driver's job, and wait for its workers' last prints. `close` must follow."""

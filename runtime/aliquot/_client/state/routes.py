@@ -12,7 +12,7 @@ from aliquot._client.state.task_lane import TaskLane
 from aliquot._core import Call, Template
 from aliquot._wire import messages
 from aliquot._wire.calls import CallSpec
-from aliquot._wire.payloads import blob_in, group_removed
+from aliquot._wire.payloads import Payload, blob_in, group_removed
 from aliquot._wire.specs import TaskSpec
 
 MOST_TEMPLATES = 4096
@@ -83,6 +83,20 @@ class Routes:
 
     def unfinished_calls(self) -> list[Call]:
         return [*(call for lane in self.lanes() for call in lane.unsent()), *self._links.calls_in_flight()]
+
+    def report_exactly(self) -> None:
+        for lane in self.task_lanes.values():
+            lane.return_idle_leases()
+            lane.report()
+
+    def kill_actor(self, actor: int, death: Payload) -> None:
+        """Later calls fail with `death`. If that is None, the actor may restart, and they wait for it."""
+        self._ports.send(messages.KillActor(actor, death is not None))
+        lane = self.actor_lanes.get(actor)
+        if lane is not None and death is not None:
+            lane.refuse(death)
+        elif lane is not None:
+            lane.expect_restart()
 
     def remove_group(self, group: int) -> None:
         self._ports.send(messages.RemoveGroup(group))
