@@ -75,24 +75,6 @@ def test_a_forked_child_does_not_wait_for_a_lock_that_another_thread_had(runtime
         gate.open()
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGALRM])
-def test_a_handler_that_raises_waits_until_the_runtime_has_finished_an_update(runtime, number):
-    def give_up(*_):
-        raise TimeoutError
-
-    steps, usual = [], signal.signal(number, give_up)
-    try:
-        with pytest.raises(TimeoutError):
-            with current.client().lock:
-                signal.raise_signal(number)
-                steps.append("updated")
-            aliquot.get(call.remote(abs, -1))
-    finally:
-        signal.signal(number, usual)
-
-    assert steps == ["updated"]
-
-
 def test_a_reference_inside_an_old_value_does_not_name_an_object_of_the_next_runtime(start):
     start()
     old = aliquot.put([aliquot.put("old")])

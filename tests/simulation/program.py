@@ -20,10 +20,11 @@ MOST_NODES, MOST_DRIVERS, MOST_GROUPS, MOST_UNFINISHED = 4, 3, 4, 12
 
 WEIGHTS = {
     "submit": 20, "finish_a_task": 20, "cancel": 4, "return_leases": 2,
-    "create_actor": 6, "call_actor": 10, "kill_actor": 3, "exit_actor": 1, "crash_actor": 4, "find_actor": 1,
+    "create_actor": 6, "call_actor": 15, "kill_actor": 3, "exit_actor": 1, "crash_actor": 4, "find_actor": 1,
     "create_group": 4, "fill_group": 2, "remove_group": 2,
     "put": 3, "open_value": 3, "drop": 6, "fetch": 2, "copy_blob": 1, "look": 3,
-    "kill_worker": 5, "run_short_of_memory": 1, "add_driver": 2, "end_driver": 0.4,
+    "kill_worker": 4, "interrupt_calls": 4,
+    "run_short_of_memory": 1, "add_driver": 2, "end_driver": 0.4,
     "add_node": 1, "lose_node": 0.6, "drain_node": 0.4, "pass_time": 2,
 }  # fmt: skip
 
@@ -252,6 +253,15 @@ class Program:
 
     # Processes and machines.
 
+    def interrupt_calls(self, caller):
+        """Kill a worker that is in a stream, or has calls lined up."""
+        workers = self.world.workers.values()
+        busy = (
+            each for each in workers if len(each.ready) > 1 or (each.invocation and each.invocation.items)
+        )
+        if worker := self.pick(busy):
+            worker.agent.reap(worker.id)
+
     def kill_worker(self, caller):
         if worker := self.pick(self.world.workers.values()):
             worker.agent.reap(worker.id)
@@ -337,7 +347,10 @@ class Program:
         return [ref for ref in self.some_refs(caller) if ref._id not in known]
 
     def _some_handle(self, caller):
-        return self.pick([ref for id, ref in caller.refs.items() if id in self.world.checker.actors])
+        handles = [ref for id, ref in caller.refs.items() if id in self.world.checker.actors]
+        actors = self.world.controller.state.actors
+        running = [ref for ref in handles if ref._id in actors and actors[ref._id].worker]
+        return self.pick(running if running and self.random() < 0.7 else handles)
 
     def _amounts(self):
         amounts = ("CPU", self.pick(CPUS)), ("GPU", self.pick(GPUS)), ("disk", 5000 * (self.random() < 0.1))

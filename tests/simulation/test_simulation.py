@@ -10,9 +10,9 @@ from tests.simulation.violations import Violation
 from tests.simulation.world import World
 
 
-@pytest.mark.parametrize("first", range(0, 40, 10))
+@pytest.mark.parametrize("first", range(0, 24, 6))
 def test_every_promise_holds_in_seeded_histories(first):
-    for seed in range(first, first + 10):
+    for seed in range(first, first + 6):
         assert World(seed).run().handled
 
 

@@ -252,6 +252,8 @@ class Worker(Caller):
                 return
             self._reply(call, (calls.ITEM, call.id, position, position))
             sent = position + 1
+            if self.world.random() < 0.2:
+                self.world.sleepers[self] = None
             yield lambda sent=sent: call.cancelled or sent - call.consumed < call.spec.stream_ahead
 
     def _return(self, call, invocation):

@@ -21,8 +21,8 @@ class Connection:
         self.poller = Poller()
         self.lock = self.poller.lock
         self.background = Background(self.poller)
-        self.printer = Printer()
         self.defer: Callable[[Callable[[], object]], None] = self.poller.defer
+        self.printer = Printer(self.send, self.defer)
         self.channel = Channel()  # To the agent.
         self.cpus = len(os.sched_getaffinity(0))
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from typing import TextIO
@@ -11,19 +12,24 @@ from aliquot._client.shell.side_thread import SideThread
 from aliquot._store import errors
 from aliquot._store.serialization import loads
 from aliquot._wire import messages
+from aliquot._wire.messages import Message
 from aliquot._wire.payloads import PICKLED, Payload
 
-MOST_UNWRITTEN = 128 << 20  # Characters. Past this, prints are dropped.
+FULL = 8 << 20  # Characters. Past this many unwritten, workers' prints wait until half are gone.
+MOST_UNWRITTEN = 128 << 20  # Workers on other nodes do not wait, so past this their prints are dropped.
 STALL_SECONDS = 5.0  # How long a shutdown waits for a stream that takes nothing.
 
 
 class Printer:
     """Call the `print_` methods under the lock."""
 
-    def __init__(self) -> None:
+    def __init__(
+        self, send: Callable[[Message], None], defer: Callable[[Callable[[], object]], None]
+    ) -> None:
+        self._send, self._defer = send, defer
         self._thread = SideThread("aliquot-prints")
         self._queued = self._written = 0  # Each has one writer.
-        self._is_dropping = False
+        self._is_full = self._is_dropping = False
 
     def print_output(self, message: messages.Output) -> None:
         was_dropping, self._is_dropping = self._is_dropping, self._queued - self._written > MOST_UNWRITTEN
@@ -34,6 +40,7 @@ class Printer:
         prefix = f"({message.label}) " if message.label else ""
         text = "".join(f"{prefix}{line}\n" for line in message.lines)
         self._queued += len(text)
+        self._report_backlog()
         self._thread.submit(partial(self._print, text, message.stream))
 
     def print_unseen(self, error: Payload) -> None:
@@ -47,6 +54,14 @@ class Printer:
     def _print(self, text: str, stream: int) -> None:
         _write(text, sys.stdout if stream == 1 else sys.stderr)
         self._written += len(text)
+        if self._is_full:
+            self._defer(self._report_backlog)
+
+    def _report_backlog(self) -> None:
+        is_full = self._queued - self._written > (FULL // 2 if self._is_full else FULL)
+        if is_full != self._is_full:
+            self._is_full = is_full
+            self._send(messages.OutputBacklog(is_full))
 
 
 def _print_error(pickled: bytes) -> None:
