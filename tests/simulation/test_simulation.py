@@ -106,6 +106,15 @@ def ignore_the_request_for_a_recount(patch):
     patch.setattr(task_lane.TaskLane, "recount", lambda lane: None)
 
 
+# The search for a rare fault begins at a seed that has shown it, only to save time.
+LIKELY_SEEDS = {
+    restart_an_actor_in_any_bundle: 10,
+    keep_the_demand_of_cancelled_tasks: 11,
+    send_returned_calls_again_in_reverse: 15,
+    drop_a_reference_once_however_often_it_came: 5,
+}
+
+
 @pytest.mark.parametrize(
     ("plant", "complaint"),
     [
@@ -127,7 +136,7 @@ def test_a_planted_fault_is_caught_and_its_seed_replays_it(monkeypatch, plant, c
     plant(monkeypatch)
 
     with pytest.raises(Violation, match=complaint) as caught:
-        for seed in range(300):
+        for seed in range(LIKELY_SEEDS.get(plant, 0), 300):
             World(seed).run()
     with pytest.raises(Violation) as replayed:
         World(int(re.search(r"--seed (\d+)", str(caught.value))[1])).run()
