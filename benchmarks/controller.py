@@ -1,16 +1,18 @@
 """What one scheduling event costs the controller, at 10 nodes and at 1,000. No process is started.
 
-Every GPU is taken, by actors or by tasks, and many requests wait for one. The events need only CPUs.
+    python benchmarks/controller.py
+
+No GPU can be had, and many requests wait for one. The events need only CPUs. Exits with 1 if the goal
+is missed.
 """
 
-import argparse
 import sys
 import time
 from pathlib import Path
 
-sys.path.insert(0, str(Path(__file__).parents[1]))
-
 from aliquot._wire import messages
+
+sys.path.append(str(Path(__file__).parents[1]))
 from tests.control.harness import Rig
 
 SIZES = (10, 1000)
@@ -23,12 +25,16 @@ def full_cluster(nodes: int, holders: str, waiters: str) -> Rig:
     rig = Rig(CPU=64, GPU=GPUS)
     for number in range(1, nodes):
         rig.add_node(f"node-{number}", CPU=64, GPU=GPUS)
-    rig.submit(4 * nodes, CPU=2)
-    if holders == "tasks":
+    if holders == "nobody":  # But long tasks have all the CPUs beside them.
+        rig.submit(nodes, CPU=64)
+        rig.add_node("without-gpus", CPU=64)
+    elif holders == "tasks":
         rig.submit(GPUS * nodes, CPU=1, GPU=1)
     else:
         for _ in range(GPUS * nodes):
             rig.create_actor(CPU=1, GPU=1)
+    if holders != "nobody":
+        rig.submit(4 * nodes, CPU=2)
     if waiters == "100 sizes of task":
         for hundredths in range(100, 0, -1):
             rig.submit(CPU=1, GPU=hundredths / 100)
@@ -41,9 +47,10 @@ def full_cluster(nodes: int, holders: str, waiters: str) -> Rig:
 def time_leases(rig: Rig) -> None:
     lane = rig.submit(0, CPU=1)
     for _ in range(EVENTS):
-        rig.sent.clear()
         rig.want(lane, 1)
-        (leased,) = rig.leases(lane)
+        _, leased = next(sent for sent in reversed(rig.sent) if type(sent[1]) is messages.Leased)
+        if leased.lane != lane:
+            sys.exit("A task that fits got no lease.")
         rig.tell(messages.ReturnLease(leased.lease))
 
 
@@ -69,11 +76,10 @@ def microseconds(rig: Rig) -> list[float]:
 
 
 def main() -> int:
-    argparse.ArgumentParser(description=__doc__).parse_args()
     columns = [f"{event}, {nodes:,} nodes" for event in ("lease", "group") for nodes in SIZES]
     print("| GPUs held by | waiting |", " | ".join(columns), "|\n|---|---|" + "--:|" * len(columns))
     worst = 0.0
-    for holders in ("actors", "tasks"):
+    for holders in ("actors", "tasks", "nobody"):
         for waiters in ("nothing", "100 sizes of task", "1,000 groups"):
             by_size = [microseconds(full_cluster(nodes, holders, waiters)) for nodes in SIZES]
             by_event = list(zip(*by_size, strict=True))

@@ -146,9 +146,20 @@ cdef class Ledger:
         return reservation.search(rule, NULL)
 
     def could_reserve_later(self, shapes, strategy, int64_t within=0, nodes=None):
-        cdef _Reservation reservation = _Reservation(_GroupTerms(self.vocabulary, shapes, nodes))
+        cdef _GroupTerms terms = _GroupTerms(self.vocabulary, shapes, nodes)
         cdef GroupStrategy rule = strategy_named(strategy)
-        reservation.offer_all(self.pool(within))
+        cdef Pool* outer = self.pool(within)
+        cdef _Reservation reservation
+        cdef size_t i
+        if is_cluster(outer) and outer.members.size() > SHORTLIST_LENGTH:  # A few nodes are often enough.
+            reservation = _Reservation(terms)
+            for i in range(<size_t>SHORTLIST_LENGTH):
+                reservation.offer(outer.members[i])
+            reservation.imagine_later()
+            if reservation.search(rule, NULL):
+                return True
+        reservation = _Reservation(terms)
+        reservation.offer_all(outer)
         reservation.imagine_later()
         return reservation.search(rule, NULL)
 

@@ -1,7 +1,7 @@
 """The real controller, with agents and workers that are played by the test. No process starts."""
 
 import itertools
-from collections import Counter
+from collections import defaultdict
 
 from aliquot._control.controller import Controller
 from aliquot._core import WHOLE
@@ -34,7 +34,7 @@ class Rig:
         self.now = 0.0
         self.sent = []  # Every (client, message) so far.
         self.new_id = itertools.count(1 << 50).__next__
-        self._leases_seen, self._callers = Counter(), {}
+        self._leased, self._callers = defaultdict(list), {}
         if offer:
             self.add_node("home", **offer)
             self.add_driver()
@@ -60,7 +60,7 @@ class Rig:
             for node, client, message in actions:
                 self.sent.append((client, message))
                 if type(message) is messages.Leased:
-                    self._leases_seen[message.lane] += 1
+                    self._leased[message.lane].append(message)
                 elif type(message) is messages.StartWorker:
                     self.controller.handle(self.now, node, message.worker, messages.Started(message.worker))
                 elif type(message) is messages.BecomeActor:
@@ -96,12 +96,11 @@ class Rig:
         return lane
 
     def want(self, lane, tasks):
-        self.tell(messages.Want(lane, tasks, self._leases_seen[lane], "task"), self._callers[lane])
+        self.tell(messages.Want(lane, tasks, len(self._leased[lane]), "task"), self._callers[lane])
 
     def leases(self, lane):
         """Those that have not ended."""
-        granted = self.all(messages.Leased)
-        return [each for each in granted if each.lane == lane and each.lease in self.state.leases]
+        return [each for each in self._leased[lane] if each.lease in self.state.leases]
 
     def block(self, leased, blocked=True):
         self.tell(messages.Blocked(leased.lease, blocked), leased.worker)

@@ -187,6 +187,20 @@ def test_a_search_that_failed_is_repeated_only_after_a_change_that_could_help(wo
     assert group.state.name == "CREATED"
 
 
+def test_requests_for_gpus_that_are_free_but_have_no_cpus_are_left_alone_until_their_node_gains(work):
+    rig = Rig(CPU=2, GPU=1)
+    hogs = rig.leases(rig.submit(2, CPU=1))
+    rig.add_node("other", CPU=4)
+    lanes = [rig.submit(CPU=1, GPU=hundredths / 100) for hundredths in range(100, 50, -1)]
+    work.clear()
+
+    rig.finish(*rig.leases(rig.submit(CPU=1)))
+    assert work["tries"] < 5
+
+    rig.finish(hogs[0])
+    assert rig.leases(lanes[0])
+
+
 def test_room_is_held_back_for_the_oldest_request_that_running_tasks_will_let_in():
     rig = Rig(CPU=2)
     first, second = rig.leases(rig.submit(2, CPU=1))

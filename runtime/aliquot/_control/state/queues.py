@@ -4,7 +4,7 @@ from collections import Counter
 
 from aliquot._control.state.records import Group, Job, Pool, Queue, Request
 from aliquot._control.state.state import State
-from aliquot._control.state.waitlist import Measure
+from aliquot._control.state.waitlist import Measure, Scope
 from aliquot._core import CLUSTER, FrameError, NodeSet, Shape
 from aliquot._labels import matches
 from aliquot._wire.specs import Needs, Selector
@@ -68,6 +68,18 @@ def minimums(queue: Queue) -> list[tuple[Measure, int]]:
     return queue.minimums
 
 
+def least_on_a_gainer(queue: Queue) -> tuple[Measure, int] | None:
+    """A request that does not fit can come to fit only on a node that gains, and needs this much there."""
+    request = queue.head
+    shapes = set(request.shapes) if isinstance(request, Group) else {queue.shape}
+    parts = [shape.amounts for shape in shapes if shape is not None]
+    common = [name for name in parts[0] if all(name in part for part in parts)]
+    if request.pool.group is not None or not common:
+        return None
+    rarest = min(common, key=lambda name: (name == "memory", name == "CPU", name != "GPU", name))
+    return Measure(rarest, Scope.ONE_GAINER), min(part[rarest] for part in parts)
+
+
 def resources_of(request: Request) -> set[str]:
     if isinstance(request, Group):
         return {name for bundle in set(request.spec.bundles) for name, _ in bundle}
@@ -80,13 +92,17 @@ def _minimums(queue: Queue) -> dict[Measure, int]:
     if not isinstance(request, Group):
         assert queue.needs is not None and queue.shape is not None
         waived = "CPU" if queue.needs.default_cpu and request.pool.waives_cpu else ""
-        return {Measure(name, False): units for name, units in queue.shape.amounts.items() if name != waived}
+        return {
+            Measure(name, Scope.ONE_PLACE): units
+            for name, units in queue.shape.amounts.items()
+            if name != waived
+        }
     least: Counter[Measure] = Counter()
     if request.inside.number is None:  # Otherwise it needs only the bundles that it has lost.
         for shape, count in Counter(request.shapes).items():
             for name, units in shape.amounts.items():
-                least[Measure(name, False)] = max(least[Measure(name, False)], units)
-                least[Measure(name, True)] += count * units
+                least[Measure(name, Scope.ONE_PLACE)] = max(least[Measure(name, Scope.ONE_PLACE)], units)
+                least[Measure(name, Scope.WHOLE_POOL)] += count * units
     return least
 
 

@@ -205,6 +205,7 @@ class Pool:
     waives_cpu: bool = False  # A bundle has no CPU, so work there may do without its default CPU.
     queues: dict[object, Queue] = field(default_factory=dict)
     waitlist: Waitlist[Queue] = field(default_factory=Waitlist)
+    gainers: set[int] = field(default_factory=set)  # The nodes with more free than at its last pass.
     users: dict[Request, None] = field(default_factory=dict)  # Its lanes, actors and inner groups.
     holders: dict[int, Worker] = field(default_factory=dict)
     # The holders that are expected to give their grants back, by grant: those that are exiting, those that

@@ -23,13 +23,16 @@ from aliquot._control.state.records import (
     SharedObject,
     Worker,
 )
-from aliquot._core import CLUSTER, Ledger, NodeSet
+from aliquot._core import CLUSTER, ID_BLOCK_BITS, Ledger, NodeSet
 from aliquot._wire import messages
 from aliquot._wire.messages import Message
 from aliquot._wire.payloads import Payload, plain
 
 HISTORY = 1000  # How many dead actors, removed groups and lost nodes are remembered.
 REVIEW_SECONDS = 1.0
+# An id is a block's number and a place in the block, in 62 bits: agents mark their own ids with the next.
+ID_BLOCKS = 1 << (62 - ID_BLOCK_BITS)
+FIRST_ID_BLOCKS = ID_BLOCKS // 16  # A runtime begins at one of these.
 LATER = object()  # What the handler of a query returns if it sees to the reply itself.
 
 
@@ -85,7 +88,9 @@ class State:
 
     def new_id_block(self) -> int:
         """For a process that starts, or that has used up its ids. A worker is known by its first block."""
-        return next(self._id_blocks)
+        if (block := next(self._id_blocks)) >= ID_BLOCKS:
+            raise OverflowError("every id has been used")
+        return block
 
     def tell(self, client: Client, message: Message) -> None:
         if not client.gone:

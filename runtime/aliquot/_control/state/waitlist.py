@@ -2,8 +2,8 @@
 
 A queue is in one of three states:
 
-- *Short* of one resource, of which the pool has less than the queue needs. Such queues are kept by that
-  amount, and a pass asks for the oldest one that today's supply would cover. Nothing has to wake them.
+- *Short* by one measure: there is less of it than the queue needs. Such queues are kept by that amount, and
+  a pass asks for the oldest one that the supply would now cover. Nothing has to wake them.
 - *Asleep*, if it would not fit even after the running tasks, and no single amount shows why. It wakes when
   something that was not expected to end gives back one of its resources.
 - *Awake*, if it is new, has changed, or is neither of the above. Every pass tries it.
@@ -11,14 +11,21 @@ A queue is in one of three states:
 
 from bisect import bisect_left, bisect_right, insort
 from collections.abc import Callable, Iterable
+from enum import IntEnum
 from typing import Generic, NamedTuple, TypeVar
 
 Item = TypeVar("Item")
 
 
+class Scope(IntEnum):
+    ONE_PLACE = 0  # The most that one node or bundle can give at once.
+    WHOLE_POOL = 1
+    ONE_GAINER = 2  # The most on one node that has had something back since the last pass.
+
+
 class Measure(NamedTuple):
     resource: str
-    in_all: bool  # Summed over the pool, or else what one node or bundle can give at once.
+    scope: Scope
 
 
 class _ByAmount:
@@ -93,6 +100,9 @@ class Waitlist(Generic[Item]):
         self._asleep[item] = tuple(resources)
         for resource in self._asleep[item]:
             self._asleep_on.setdefault(resource, {})[item] = None
+
+    def shortage_of(self, item: Item) -> tuple[Measure, int]:
+        return self._short[item][:2]
 
     def oldest_covered(self, supply: Callable[[Measure], int]) -> Item | None:
         """Of the queues that are short, the oldest for which this supply would be enough."""

@@ -150,11 +150,13 @@ def remove(state: State, group: Group) -> None:
 def give_back_if_empty(state: State, pool: Pool) -> None:
     """A removed group keeps its devices until the last process on them is gone."""
     while pool.removed and pool.number is not None and not pool.holders and not pool.reservations:
-        assert pool.group is not None
-        give_back(state, pool.group)
-        if pool.group.pool.waitlist.has_sleepers:
-            pool.group.pool.waitlist.wake_sleepers(queues.resources_of(pool.group))
-        pool = pool.group.pool
+        group, number = pool.group, pool.number
+        assert group is not None
+        pool = group.pool
+        pool.gainers.update(state.ledger.bundle_node(number, index) for index in range(len(group.shapes)))
+        give_back(state, group)
+        if pool.waitlist.has_sleepers:
+            pool.waitlist.wake_sleepers(queues.resources_of(group))
         state.unsettled[pool] = None
 
 

@@ -23,6 +23,7 @@ def add_node(state: State, message: messages.NodeJoined) -> None:
     state.node_sets.clear()
     state.cluster.cpus += spec.amounts.get("CPU", 0)
     state.cluster.waitlist.wake_sleepers()
+    state.cluster.gainers.add(node.number)
     state.unsettled[state.cluster] = None
 
 
@@ -75,7 +76,8 @@ def on_printed(state: State, node: Node, message: messages.Printed) -> None:
     if worker.job.driver is None or not worker.job.spec.log_to_driver:
         return
     where = "" if worker.node is worker.job.driver.node else f", ip={node.spec.host}"
-    label = f"{worker.own_repr or worker.label} pid={message.pid}{where}"
+    pid = f" pid={message.pid}" if message.pid else ""  # While its environment is built, it has none.
+    label = f"{worker.own_repr or worker.label}{pid}{where}"
     state.tell(worker.job.driver, messages.Output(label, message.stream, message.lines))
 
 

@@ -12,9 +12,9 @@ from itertools import chain, islice
 from aliquot._control.state import queues
 from aliquot._control.state.records import Actor, Group, Lane, Pool, Queue, Request
 from aliquot._control.state.state import State
-from aliquot._control.state.waitlist import Measure
+from aliquot._control.state.waitlist import Measure, Scope
 from aliquot._control.work import actors, groups, leases, nesting, refusals, workers
-from aliquot._core import NodeSet
+from aliquot._core import CLUSTER, NodeSet
 
 
 def settle_pool(state: State, pool: Pool) -> None:
@@ -23,6 +23,7 @@ def settle_pool(state: State, pool: Pool) -> None:
     elif pool.queues and pool.number is not None:
         while not _Pass(state, pool, pool.number).run():
             pass
+    pool.gainers.clear()
     state.unsettled.pop(pool, None)  # The pass saw its own changes.
 
 
@@ -36,6 +37,7 @@ class _Pass:
         self.awaited: list[int] | None = None  # The grants whose end will let the starved request in.
         self.overtakers: list[int] = []  # The grants of the tasks that were let past a starved group.
         self.failed: dict[Queue, bool] = {}  # For each, whether it is known not to fit later either.
+        self.still_short: dict[Queue, tuple[Measure, int]] = {}  # These are tried only to make way.
 
     def run(self) -> bool:
         """Return False if the pass ended workers, and so must begin again: older queues may gain by it."""
@@ -56,6 +58,9 @@ class _Pass:
         while awake or covered:
             if covered and not (awake and awake[0][0] < covered.head.age):
                 queue = covered
+                measure, amount = waitlist.shortage_of(queue)
+                if self._supply(measure, later=False) < amount:
+                    self.still_short[queue] = measure, amount
                 waitlist.wake(queue)
             else:
                 queue = heapq.heappop(awake)[2]
@@ -74,7 +79,13 @@ class _Pass:
         return self.starved is not None and self.exempt is None
 
     def _supply(self, measure: Measure, later: bool) -> int:
-        return self.ledger.supply(self.number, measure.resource, later)[measure.in_all]
+        if measure.scope is Scope.ONE_GAINER and not later:
+            gainers = (node for node in self.pool.gainers if node in self.state.nodes_by_number)
+            return max(
+                (self.ledger.free(CLUSTER, node).get(measure.resource, 0) for node in gainers), default=0
+            )
+        at_once, in_all = self.ledger.supply(self.number, measure.resource, later)
+        return in_all if measure.scope is Scope.WHOLE_POOL else at_once
 
     def _shortage(self, queue: Queue, later: bool) -> tuple[Measure, int] | None:
         for measure, amount in queues.minimums(queue):
@@ -89,8 +100,15 @@ class _Pass:
             self.pool.waitlist.mark_short(queue, *shortage, queue.head.age)
         elif is_stuck:
             self.pool.waitlist.put_to_sleep(queue, queues.resources_of(queue.head))
-        elif shortage := self._shortage(queue, later=False):
+        elif shortage := self._shortage(queue, later=False) or self._shortage_until_a_gain(queue):
             self.pool.waitlist.mark_short(queue, *shortage, queue.head.age)
+
+    def _shortage_until_a_gain(self, queue: Queue) -> tuple[Measure, int] | None:
+        """For a queue whose resources are all free, but not together. One that only gave way stays awake."""
+        if queue in self.still_short:
+            return self.still_short[queue]
+        least = queues.least_on_a_gainer(queue)
+        return least if least and self._fit_after(queue, []) is None else None
 
     # Granting.
 
@@ -109,11 +127,14 @@ class _Pass:
             if has_room := self._fit_after(queue, []) is not None:
                 leases.defer(self.state, request)
             return has_room
-        if self.starved is None:
-            if isinstance(request, Lane) and leases.reuse_kept_worker(self.state, request):
-                return True
-        elif self._shortage(queue, later=False):
-            return False  # Without the work of holding room back.
+        if (
+            self.starved is None
+            and isinstance(request, Lane)
+            and leases.reuse_kept_worker(self.state, request)
+        ):
+            return True
+        if queue in self.still_short or (self.starved is not None and self._shortage(queue, later=False)):
+            return False  # Without a search, or the work of holding room back.
         with self._room_held_back():
             return self._place_group(request) if isinstance(request, Group) else self._place_work(queue)
 

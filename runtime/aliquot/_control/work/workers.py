@@ -76,6 +76,8 @@ def relist(state: State, worker: Worker) -> None:
         _list_in(state, worker, pool.running if worker.actor is None and not worker.blocked else None)
     if worker.listed_in is not None and not was_expected:
         _wake_sleepers(state, worker, pool)
+    if worker.blocked or worker.idle_since is not None:  # It lends its CPUs.
+        pool.gainers.add(worker.node.number)
     state.unsettled[pool] = None
 
 
@@ -101,6 +103,7 @@ def release(state: State, worker: Worker) -> None:
         state.ledger.release(grant)
     worker.grants, worker.blocked = [], False
     del pool.holders[worker.id]
+    pool.gainers.add(worker.node.number)
     state.unsettled[pool] = None
 
 

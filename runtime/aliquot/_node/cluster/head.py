@@ -11,6 +11,7 @@ from typing import Any
 
 from aliquot._control.controller import Controller
 from aliquot._control.state.records import Send
+from aliquot._control.state.state import FIRST_ID_BLOCKS
 from aliquot._core import FrameError
 from aliquot._wire import messages
 from aliquot._wire.specs import NodeSpec
@@ -23,7 +24,7 @@ Deliver = Callable[[int, Any], None]  # Takes a client, or 0 for the agent, and 
 class Head:
     def __init__(self) -> None:
         # Random, so that a reference pickled in one runtime does not name another object in the next.
-        first_block = 1 + int.from_bytes(os.urandom(3), "big") * 32
+        first_block = 1 + int.from_bytes(os.urandom(8), "big") % FIRST_ID_BLOCKS
         self._loop = asyncio.get_running_loop()
         self.controller = Controller(first_block, time.time() - self._loop.time())
         self.failure = ""  # Why the runtime is ending, if the controller has raised.
