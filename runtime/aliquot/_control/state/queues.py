@@ -39,7 +39,7 @@ def enqueue(state: State, request: Request, needs: Needs | None, keep_age: bool 
         queue.requests.move_to_end(request, last=queue.head.age < request.age)
     else:
         request.age, request.since = next(state.numbers), state.now
-    if queue.head is request:
+    if keep_age or len(queue.requests) == 1:  # The queue's age may have changed.
         pool.waitlist.wake(queue)
     state.unsettled[pool] = None
     if not request.warned:
@@ -50,12 +50,11 @@ def dequeue(state: State, request: Request) -> None:
     queue, request.queue = request.queue, None
     if queue is None:
         return
-    was_first = queue.head is request
     del queue.requests[request]
     if not queue.requests:
         del request.pool.queues[queue.key]
         request.pool.waitlist.remove(queue)
-    elif was_first:
+    else:
         request.pool.waitlist.wake(queue)
     state.unsettled[request.pool] = None  # It may have been holding room back.
 
@@ -91,7 +90,8 @@ def _minimums(queue: Queue) -> dict[Measure, int]:
     request = queue.head
     if not isinstance(request, Group):
         assert queue.needs is not None and queue.shape is not None
-        waived = "CPU" if queue.needs.default_cpu and request.pool.waives_cpu else ""
+        group = request.pool.group
+        waived = "CPU" if queue.needs.default_cpu and group and group.waives_cpu else ""
         return {
             Measure(name, Scope.ONE_PLACE): units
             for name, units in queue.shape.amounts.items()
@@ -139,6 +139,8 @@ def nodes_to_try(state: State, queue: Queue) -> list[NodeSet | None]:
     """Those that the request prefers, best first, and last all that it allows."""
     needs = queue.needs
     assert needs is not None
+    if not (needs.preferred or needs.near or needs.spills):
+        return [allowed_nodes(state, queue)]
     selector, node, on_cpu_node = _terms(state, needs, queue.head.pool)
     choices = [(selector + needs.preferred, node)] if needs.preferred else []
     favourite = needs.node if needs.spills else needs.near

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import OrderedDict
 from dataclasses import dataclass, field
 from enum import Enum
+from functools import cached_property
 from typing import Any, NamedTuple
 
 from aliquot._control.state.waitlist import Measure, Waitlist
@@ -179,6 +180,15 @@ class Group(Request):
     state: GroupState = GroupState.PENDING
     when_ready: list[Asker] = field(default_factory=list)
 
+    @cached_property
+    def cpus(self) -> int:
+        return sum(shape.amounts.get("CPU", 0) for shape in self.shapes)
+
+    @cached_property
+    def waives_cpu(self) -> bool:
+        """Whether a bundle has no CPU, so that work there does without its default one."""
+        return any("CPU" not in shape.amounts for shape in set(self.shapes))
+
 
 @dataclass(eq=False)
 class Queue:
@@ -201,8 +211,7 @@ class Pool:
 
     number: int | None  # In the ledger; None while nothing is reserved.
     group: Group | None = None
-    cpus: int = 0
-    waives_cpu: bool = False  # A bundle has no CPU, so work there may do without its default CPU.
+    node_cpus: int = 0  # The cluster's, summed.
     queues: dict[object, Queue] = field(default_factory=dict)
     waitlist: Waitlist[Queue] = field(default_factory=Waitlist)
     gainers: set[int] = field(default_factory=set)  # The nodes with more free than at its last pass.
@@ -215,6 +224,10 @@ class Pool:
     running: dict[int, Worker] = field(default_factory=dict)
     unasked: dict[Lane, dict[int, Lease]] = field(default_factory=dict)  # Not yet asked to make way.
     reservations: int = 0  # Inner groups that still hold a part.
+
+    @property
+    def cpus(self) -> int:
+        return self.node_cpus if self.group is None else self.group.cpus
 
     @property
     def transient(self) -> list[Worker]:

@@ -72,7 +72,8 @@ class Waitlist(Generic[Item]):
         return bool(self._asleep)
 
     def wake(self, item: Item) -> None:
-        self.remove(item)
+        if item in self._short or item in self._asleep:
+            self.remove(item)
         self.awake[item] = None
 
     def wake_sleepers(self, resources: Iterable[str] | None = None) -> None:
@@ -106,6 +107,8 @@ class Waitlist(Generic[Item]):
 
     def oldest_covered(self, supply: Callable[[Measure], int]) -> Item | None:
         """Of the queues that are short, the oldest for which this supply would be enough."""
+        if not self._short:
+            return None
         ages = (queues.oldest_within(supply(measure)) for measure, queues in self._short_of.items())
         oldest = min((age for age in ages if age is not None), default=None)
         return None if oldest is None else self._short_by_age[oldest]

@@ -1,7 +1,5 @@
 """Placement groups: reserved whole, removed with everything in them, given back once empty."""
 
-from itertools import islice
-
 from aliquot._control.state import queues
 from aliquot._control.state.records import Actor, Asker, Client, Group, GroupState, Lane, Pool
 from aliquot._control.state.state import HISTORY, LATER, State
@@ -21,7 +19,6 @@ def on_create_group(state: State, client: Client, message: messages.CreateGroup)
         state.answer(Asker(client, message.reply), False)
         return
     shapes = {amounts: queues.checked_shape(state, dict(amounts)) for amounts in dict.fromkeys(spec.bundles)}
-    cpus = [dict(amounts).get("CPU", 0) for amounts in spec.bundles]
     group = Group(
         name=spec.name or f"{spec.id:016x}",
         job=job,
@@ -29,7 +26,7 @@ def on_create_group(state: State, client: Client, message: messages.CreateGroup)
         pool=job.pool,
         spec=spec,
         shapes=[shapes[amounts] for amounts in spec.bundles],
-        inside=Pool(None, cpus=sum(cpus), waives_cpu=0 in cpus),
+        inside=Pool(None),
     )
     group.inside.group = state.groups[spec.id] = group
     group.pool.users[group] = None
@@ -113,8 +110,9 @@ def give_back(state: State, group: Group) -> None:
 def announce(state: State, group: Group) -> None:
     queues.dequeue(state, group)
     group.state = GroupState.CREATED
-    group.inside.waitlist.wake_all()
-    state.unsettled[group.inside] = None
+    if group.inside.queues:
+        group.inside.waitlist.wake_all()
+        state.unsettled[group.inside] = None
     _tell_waiters(state, group, True)
 
 
@@ -153,7 +151,8 @@ def give_back_if_empty(state: State, pool: Pool) -> None:
         group, number = pool.group, pool.number
         assert group is not None
         pool = group.pool
-        pool.gainers.update(state.ledger.bundle_node(number, index) for index in range(len(group.shapes)))
+        if pool.queues:
+            pool.gainers.update(state.ledger.bundle_node(number, at) for at in range(len(group.shapes)))
         give_back(state, group)
         if pool.waitlist.has_sleepers:
             pool.waitlist.wake_sleepers(queues.resources_of(group))
@@ -166,8 +165,12 @@ def removed(group: int) -> Payload:
 
 def _forget_oldest(state: State) -> None:
     """One that still holds devices stays, so that `status` can say who has them."""
-    given_back = (group for group in state.removed_groups.values() if group.inside.number is None)
-    for group in list(islice(given_back, max(0, len(state.removed_groups) - HISTORY))):
+    while len(state.removed_groups) > HISTORY:
+        for group in state.removed_groups.values():
+            if group.inside.number is None:
+                break
+        else:
+            return
         del state.removed_groups[group.spec.id]
         group.inside = Pool(None)  # With their cycle, the two would wait for a full garbage collection.
 

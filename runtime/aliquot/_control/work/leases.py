@@ -11,6 +11,7 @@ from aliquot._control.work import nesting, workers
 from aliquot._core import WHOLE, FrameError
 from aliquot._wire import messages
 from aliquot._wire.payloads import Payload, failure, group_removed
+from aliquot._wire.specs import Grant
 
 # Tasks that need next to nothing would get a process each; this lets the first few drain the queue.
 MOST_STARTING = 4
@@ -95,7 +96,7 @@ def reuse_kept_worker(state: State, lane: Lane) -> bool:
         if ledger.free(pool.number, member).get("CPU", 0) >= ledger.grant_amounts(grant).get("CPU", 0):
             ledger.reclaim(grant)
             workers.unpark(state, worker)
-            _lend_worker(state, lane, worker, grant)
+            _lend_worker(state, lane, worker, grant, workers.describe_grant(state, lane.spec.needs, [grant]))
             return True
     return False
 
@@ -111,7 +112,7 @@ def begin(state: State, lane: Lane, grant: int) -> None:
     else:
         worker = workers.start(state, lane, node, lane.spec.runtime_env, gpus, threads)
         worker.key = key
-    _lend_worker(state, lane, worker, grant)
+    _lend_worker(state, lane, worker, grant, held)
 
 
 def forget(state: State, lease: Lease) -> None:
@@ -120,7 +121,8 @@ def forget(state: State, lease: Lease) -> None:
     unasked = lease.lane.pool.unasked
     if unasked.get(lease.lane, {}).pop(lease.id, None) and not unasked[lease.lane]:
         del unasked[lease.lane]
-    admit(state, nesting.count_ended(state, lease))
+    if lease.lent:
+        admit(state, nesting.count_ended(state, lease))
     if not lease.worker.pid:
         _stop_waiting_for_start(state, lease.lane)
 
@@ -160,7 +162,7 @@ def _kept_key(lane: Lane) -> tuple[object, ...]:
     return (lane.job.id, lane.spec)
 
 
-def _lend_worker(state: State, lane: Lane, worker: Worker, grant: int) -> None:
+def _lend_worker(state: State, lane: Lane, worker: Worker, grant: int, held: Grant) -> None:
     lease = worker.lease = Lease(next(state.numbers), lane, worker, lane.name)
     state.leases[lease.id] = lane.leases[lease.id] = lease
     workers.charge(state, worker, lane, [grant])
@@ -168,7 +170,7 @@ def _lend_worker(state: State, lane: Lane, worker: Worker, grant: int) -> None:
     workers.add_caller(worker, lane.client)
     lane.pool.unasked.setdefault(lane, {})[lease.id] = lease
     node = worker.node.spec
-    state.tell(worker, messages.BeginLease(lease.id, workers.describe_grant(state, lane.spec.needs, [grant])))
+    state.tell(worker, messages.BeginLease(lease.id, held))
     state.tell(lane.client, messages.Leased(lane.number, lease.id, worker.id, node.id, node.address))
     lane.leases_given += 1
     lane.waiting -= 1

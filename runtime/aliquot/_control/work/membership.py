@@ -21,7 +21,7 @@ def add_node(state: State, message: messages.NodeJoined) -> None:
         return
     state.nodes_by_number[node.number] = node
     state.node_sets.clear()
-    state.cluster.cpus += spec.amounts.get("CPU", 0)
+    state.cluster.node_cpus += spec.amounts.get("CPU", 0)
     state.cluster.waitlist.wake_sleepers()
     state.cluster.gainers.add(node.number)
     state.unsettled[state.cluster] = None
@@ -39,7 +39,7 @@ def on_node_lost(state: State, node: Node, message: messages.NodeLost) -> None:
     if node.spec.guest:
         return
     del state.nodes_by_number[node.number]
-    state.cluster.cpus -= node.spec.amounts.get("CPU", 0)
+    state.cluster.node_cpus -= node.spec.amounts.get("CPU", 0)
     state.lost_nodes.append(node)
     state.node_sets.clear()
     damaged = set(state.ledger.remove_node(node.number))

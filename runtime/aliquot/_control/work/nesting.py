@@ -29,8 +29,6 @@ def count_blocked(state: State, lease: Lease) -> None:
 
 def count_ended(state: State, lease: Lease) -> list[Lane]:
     """Return the deferred lanes that may now have a worker."""
-    if not lease.lent:
-        return []
     lane = lease.lane
     blocked = lane.job.blocked_tasks[lane.pool]
     _add(state, blocked, lease.worker.depth, -lease.lent)

@@ -6,11 +6,10 @@ for which the pool's waitlist shows that nothing would happen.
 
 import heapq
 from collections.abc import Iterator
-from contextlib import contextmanager
 from itertools import chain, islice
 
 from aliquot._control.state import queues
-from aliquot._control.state.records import Actor, Group, Lane, Pool, Queue, Request
+from aliquot._control.state.records import Actor, Group, Lane, Pool, Queue, Request, Worker
 from aliquot._control.state.state import State
 from aliquot._control.state.waitlist import Measure, Scope
 from aliquot._control.work import actors, groups, leases, nesting, refusals, workers
@@ -41,7 +40,10 @@ class _Pass:
 
     def run(self) -> bool:
         """Return False if the pass ended workers, and so must begin again: older queues may gain by it."""
-        is_whole = all(map(self._try, self._queues_in_turn()))
+        is_whole = True
+        for queue in self._queues_in_turn():
+            if not (is_whole := self._try(queue)):
+                break
         if self.starved is not None:
             leases.ask_to_make_way(self.state, self.pool, self.exempt)
         for queue, is_stuck in self.failed.items():
@@ -127,16 +129,15 @@ class _Pass:
             if has_room := self._fit_after(queue, []) is not None:
                 leases.defer(self.state, request)
             return has_room
-        if (
-            self.starved is None
-            and isinstance(request, Lane)
-            and leases.reuse_kept_worker(self.state, request)
-        ):
+        may_reuse = self.starved is None and self.pool.kept
+        if may_reuse and isinstance(request, Lane) and leases.reuse_kept_worker(self.state, request):
             return True
         if queue in self.still_short or (self.starved is not None and self._shortage(queue, later=False)):
             return False  # Without a search, or the work of holding room back.
-        with self._room_held_back():
-            return self._place_group(request) if isinstance(request, Group) else self._place_work(queue)
+        held = self._hold_back()
+        placed = self._place_group(request) if isinstance(request, Group) else self._place_work(queue)
+        self._let_go(held)
+        return placed
 
     def _place_group(self, group: Group) -> bool:
         is_new = group.inside.number is None
@@ -151,8 +152,10 @@ class _Pass:
     def _place_work(self, queue: Queue) -> bool:
         assert queue.needs is not None
         request, prefer = queue.head, self._preferred_node(queue)
-        attempts = (self._grant(queue, nodes, prefer) for nodes in queues.nodes_to_try(self.state, queue))
-        if not (grants := next(filter(None, attempts), None)):
+        for nodes in queues.nodes_to_try(self.state, queue):
+            if grants := self._grant(queue, nodes, prefer):
+                break
+        else:
             return False
         if queue.needs.spread:
             self.state.spread_turn += 1
@@ -189,10 +192,7 @@ class _Pass:
 
     def _make_way(self, queue: Queue) -> bool:
         """See that running tasks do end, and that the oldest waiter is next. Return False after a kill."""
-        pool = self.pool
-        with self._room_held_back(needed=bool(pool.kept)):
-            evicted = self._fit_after(queue, [*pool.ending, *pool.kept]) if pool.kept else None
-        victims = [pool.kept[grant] for grant in evicted or () if grant in pool.kept]
+        victims = self._kept_workers_in_the_way(queue) if self.pool.kept else []
         for worker in victims:
             workers.kill(self.state, worker)
         request, self.exempt = queue.head, None
@@ -202,16 +202,23 @@ class _Pass:
                 self.exempt = request
         return not victims
 
-    @contextmanager
-    def _room_held_back(self, needed: bool = True) -> Iterator[None]:
+    def _kept_workers_in_the_way(self, queue: Queue) -> list[Worker]:
+        pool, held = self.pool, self._hold_back()
+        needed = self._fit_after(queue, [*pool.ending, *pool.kept]) or ()
+        self._let_go(held)
+        return [pool.kept[grant] for grant in needed if grant in pool.kept]
+
+    def _hold_back(self) -> int:
         """Take the free part of the starved request's future place out of younger requests' reach."""
-        starved, held = self.starved, 0
-        if needed and starved is not None and starved.shape is not None:
-            if self.awaited is None:
-                self.awaited = self._first_to_make_room(starved)
-            bundle, nodes = self._short_bundle(starved), queues.allowed_nodes(self.state, starved)
-            held = self.ledger.hold_back(starved.shape, self.number, bundle, nodes, self.awaited)
-        yield
+        starved = self.starved
+        if starved is None or starved.shape is None:
+            return 0
+        if self.awaited is None:
+            self.awaited = self._first_to_make_room(starved)
+        bundle, nodes = self._short_bundle(starved), queues.allowed_nodes(self.state, starved)
+        return self.ledger.hold_back(starved.shape, self.number, bundle, nodes, self.awaited)
+
+    def _let_go(self, held: int) -> None:
         if held:
             self.ledger.release(held)
 

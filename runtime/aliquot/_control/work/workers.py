@@ -108,7 +108,7 @@ def release(state: State, worker: Worker) -> None:
 
 
 def holds_gpu(state: State, worker: Worker) -> bool:
-    return any(state.ledger.grant_devices(grant) for grant in worker.grants)
+    return any(map(state.ledger.grant_devices, worker.grants))
 
 
 def park(state: State, worker: Worker) -> None:
