@@ -52,8 +52,8 @@ class ScaledCluster(ExitStack):
             port = unused.getsockname()[1]
         self.address = f"{host}:{port}"
         self.callback(lambda: self.log.exists() and print(self.log.read_text()))
-        size = ["--num-cpus=0", "--num-gpus=0"]
-        command = [*ALIQUOT, "start", "--head", "--block", f"--host={host}", f"--port={port}", *size]
+        options = ["--num-cpus=0", "--num-gpus=0", "--include-dashboard=false"]
+        command = [*ALIQUOT, "start", "--head", "--block", f"--host={host}", f"--port={port}", *options]
         self.head = self.enter_context(running(*command))
         eventually(self._join)
         self.callback(aliquot.shutdown)

@@ -102,10 +102,12 @@ def _address_towards(host: str) -> tuple[str, int]:
 
 
 def _start_head(host: str, port: int, offers_resources: bool) -> subprocess.Popen[bytes]:
-    limits = [] if offers_resources else ["--num-cpus=0", "--num-gpus=0", "--memory=0"]
+    options = [] if offers_resources else ["--num-cpus=0", "--num-gpus=0", "--memory=0"]
+    options.append("--include-dashboard=false")  # This runtime is one program's, like that of a bare init().
     whole_node = {name: value for name, value in os.environ.items() if name != "SLURM_CPUS_PER_TASK"}
     return _start(
-        [*THIS_ALIQUOT, "start", "--block", "--head", f"--host={host}", f"--port={port}", *limits], whole_node
+        [*THIS_ALIQUOT, "start", "--block", "--head", f"--host={host}", f"--port={port}", *options],
+        whole_node,
     )
 
 
