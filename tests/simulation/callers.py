@@ -3,7 +3,7 @@
 from collections import Counter, deque
 from types import SimpleNamespace
 
-from aliquot._client.shell import submit
+from aliquot._client import submit
 from aliquot._client.state.calling import CallingState
 from aliquot._core import FrameDecoder, Lock
 from aliquot._wire import calls, messages, queries
