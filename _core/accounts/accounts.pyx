@@ -48,7 +48,7 @@ cdef struct Account:
     Misfits misfits
     Account* host  # The node that it is on: itself for a node, NULL for a lost bundle.
     int64_t member  # A node's number, or a bundle's index as it is now.
-    int64_t kin  # Bundles of one group with the same kin are identical.
+    int64_t kind  # Bundles of one group with the same kind are identical.
     bint is_pinned
     RankLink links[<int>RANK_ORDERS]
     uint64_t priority  # Keeps the trees balanced.

@@ -13,7 +13,7 @@ cdef struct FitQuery:
     const vector[int64_t]* allowed  # NULL: any node.
     int64_t allowed_serial
     int64_t node  # Only accounts on this node, unless it is -1.
-    int64_t kin  # Only unpinned bundles of this kin, unless it is -1.
+    int64_t kind  # Only unpinned bundles of this kind, unless it is -1.
 
 cdef struct RankWalk:
     const FitQuery* query
@@ -33,7 +33,7 @@ cdef inline bint query_admits(const FitQuery* query, const Account* account) noe
     return (
         is_open(account)
         and (query.node < 0 or query.node == account.host.member)
-        and (query.kin < 0 or (query.kin == account.kin and not account.is_pinned))
+        and (query.kind < 0 or (query.kind == account.kind and not account.is_pinned))
         and allows_node(query.allowed, account.host.member)
     )
 
@@ -168,7 +168,7 @@ cdef int misfit_bit(Pool* pool, const FitQuery* query) except -1:
     cdef pair[int64_pair, int64_pair] key
     cdef int bit
     key.first = int64_pair(query.demand.serial, query.allowed_serial)
-    key.second = int64_pair(query.node, query.kin)
+    key.second = int64_pair(query.node, query.kind)
     if not pool.misfit_bits.count(key):
         if pool.misfit_bits.size() == MISFIT_BITS:
             forget_misfits(pool)

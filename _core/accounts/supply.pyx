@@ -58,11 +58,13 @@ cdef int enter_tally(Account* account, int resource, bint later, int64_t piece, 
 
 
 cdef int tally_balance(Account* account, const Balance* balance, bint later) except -1:
+    cdef const ResourceStock* stock
     cdef size_t i
     enter_tally(account, CPU_RESOURCE, later, cpu_available(balance), cpu_available(balance))
     enter_tally(account, GPU_RESOURCE, later, largest_gpu_request(balance), balance.gpu_free)
     for i in range(balance.stocks.size()):
-        enter_tally(account, balance.stocks[i].resource, later, balance.stocks[i].free, balance.stocks[i].free)
+        stock = &balance.stocks[i]
+        enter_tally(account, stock.resource, later, stock.free, stock.free)
     return 0
 
 

@@ -28,7 +28,7 @@ cdef class _GroupTerms:
 
     cdef list shapes
     cdef list nodes
-    cdef vector[int64_t] kins
+    cdef vector[int64_t] kinds
 
     def __cinit__(self, _Vocabulary vocabulary not None, shapes, nodes):
         cdef Shape shape
@@ -41,11 +41,11 @@ cdef class _GroupTerms:
         self.nodes = [None] * len(self.shapes) if nodes is None else list(nodes)
         if len(self.nodes) != len(self.shapes):
             raise ValueError(f"There are {len(shapes)} bundles but {len(self.nodes)} node sets. Match them.")
-        kins = {}
+        kinds = {}
         for shape, allowed in zip(self.shapes, self.nodes):
             vocabulary.demand_of(shape)
             identity = shape.key, None if allowed is None else allowed.nodes
-            self.kins.push_back(kins.setdefault(identity, len(kins)))
+            self.kinds.push_back(kinds.setdefault(identity, len(kinds)))
 
 
 cdef bint site_comes_first(const PackSite& one, const PackSite& other) noexcept:
@@ -54,16 +54,16 @@ cdef bint site_comes_first(const PackSite& one, const PackSite& other) noexcept:
     return ranks_before(rank_key(one.account, BY_ROOM), rank_key(other.account, BY_ROOM))
 
 
-cdef inline void weigh_part(BundleKin* kin, double part) noexcept:
-    kin.weight = max(kin.weight, part)
-    kin.bulk += part
+cdef inline void weigh_part(BundleKind* kind, double part) noexcept:
+    kind.weight = max(kind.weight, part)
+    kind.bulk += part
 
 
-cdef inline size_t nodes_open_to(const BundleKin& kin) noexcept:
-    return <size_t>-1 if kin.allowed == NULL else kin.allowed.size()
+cdef inline size_t nodes_open_to(const BundleKind& kind) noexcept:
+    return <size_t>-1 if kind.allowed == NULL else kind.allowed.size()
 
 
-cdef bint kin_is_harder(const BundleKin& one, const BundleKin& other) noexcept:
+cdef bint kind_is_harder(const BundleKind& one, const BundleKind& other) noexcept:
     if nodes_open_to(one) != nodes_open_to(other):
         return nodes_open_to(one) < nodes_open_to(other)
     if one.weight != other.weight:
@@ -150,7 +150,7 @@ cdef class _Reservation:
     cdef bint search(self, GroupStrategy strategy, Pool* repaired) except -1:
         """Find a place for each bundle, or for those that `repaired` lost. No balance ends changed."""
         cdef size_t i
-        self.list_kins(repaired)
+        self.list_kinds(repaired)
         self.list_items()
         self.list_hosts(repaired)
         if not place_group(&self.plan, strategy):
@@ -159,41 +159,41 @@ cdef class _Reservation:
             credit_balance(self.plan.packing.items[i].site.balance, &self.plan.packing.items[i].charge)
         return True
 
-    cdef int list_kins(self, Pool* repaired) except -1:
+    cdef int list_kinds(self, Pool* repaired) except -1:
         cdef Packing* packing = &self.plan.packing
         cdef unordered_map[int64_t, size_t] positions
-        cdef int64_t index, kin
-        for index in range(<int64_t>self.terms.kins.size()):
+        cdef int64_t index, kind
+        for index in range(<int64_t>self.terms.kinds.size()):
             if repaired != NULL and repaired.members[index].host != NULL:
                 continue
-            kin = self.terms.kins[index]
-            if not positions.count(kin):
-                positions[kin] = packing.kins.size()
-                packing.kins.resize(packing.kins.size() + 1)
-                packing.kins.back().demand = &(<Shape>self.terms.shapes[index]).demand
-                packing.kins.back().allowed = allowed_nodes(<NodeSet>self.terms.nodes[index])
-                packing.is_restricted |= packing.kins.back().allowed != NULL
-            packing.kins[positions[kin]].indices.push_back(index)
+            kind = self.terms.kinds[index]
+            if not positions.count(kind):
+                positions[kind] = packing.kinds.size()
+                packing.kinds.resize(packing.kinds.size() + 1)
+                packing.kinds.back().demand = &(<Shape>self.terms.shapes[index]).demand
+                packing.kinds.back().allowed = allowed_nodes(<NodeSet>self.terms.nodes[index])
+                packing.is_restricted |= packing.kinds.back().allowed != NULL
+            packing.kinds[positions[kind]].indices.push_back(index)
         return add_up_needs(packing)
 
     cdef int list_items(self) except -1:
         cdef Packing* packing = &self.plan.packing
         cdef size_t k, i
-        if packing.kins.size() > 1:
-            self.weigh_kins()
-            sort(packing.kins.begin(), packing.kins.end(), kin_is_harder)
-        for k in range(packing.kins.size()):
-            for i in range(packing.kins[k].indices.size()):
+        if packing.kinds.size() > 1:
+            self.weigh_kinds()
+            sort(packing.kinds.begin(), packing.kinds.end(), kind_is_harder)
+        for k in range(packing.kinds.size()):
+            for i in range(packing.kinds[k].indices.size()):
                 packing.items.resize(packing.items.size() + 1)
-                packing.items.back().kin = &packing.kins[k]
+                packing.items.back().kind = &packing.kinds[k]
         return 0
 
-    cdef int weigh_kins(self) except -1:
+    cdef int weigh_kinds(self) except -1:
         cdef unordered_map[int, double] supply
         cdef double cpu = 1, gpu = 1
         cdef const Balance* balance
         cdef const NamedAmount* amount
-        cdef BundleKin* kin
+        cdef BundleKind* kind
         cdef size_t i, j
         for i in range(self.plan.sites.size()):
             balance = self.plan.sites[i].balance
@@ -202,13 +202,13 @@ cdef class _Reservation:
             for j in range(balance.stocks.size()):
                 if self.plan.packing.needed.others.count(balance.stocks[j].resource):
                     supply[balance.stocks[j].resource] += balance.stocks[j].free
-        for i in range(self.plan.packing.kins.size()):
-            kin = &self.plan.packing.kins[i]
-            weigh_part(kin, kin.demand.cpu / cpu)
-            weigh_part(kin, kin.demand.gpu / gpu)
-            for j in range(kin.demand.others.size()):
-                amount = &kin.demand.others[j]
-                weigh_part(kin, amount.units / (1 + supply[amount.resource]))
+        for i in range(self.plan.packing.kinds.size()):
+            kind = &self.plan.packing.kinds[i]
+            weigh_part(kind, kind.demand.cpu / cpu)
+            weigh_part(kind, kind.demand.gpu / gpu)
+            for j in range(kind.demand.others.size()):
+                amount = &kind.demand.others[j]
+                weigh_part(kind, amount.units / (1 + supply[amount.resource]))
         return 0
 
     cdef int list_hosts(self, Pool* repaired) except -1:
@@ -239,13 +239,13 @@ cdef class _Reservation:
         cdef Packing* packing = &self.plan.packing
         cdef vector[PackItemPointer] twins
         cdef size_t k, i, first = 0
-        for k in range(packing.kins.size()):
+        for k in range(packing.kinds.size()):
             twins.clear()
-            for i in range(packing.kins[k].indices.size()):
+            for i in range(packing.kinds[k].indices.size()):
                 twins.push_back(&packing.items[first + i])
             sort(twins.begin(), twins.end(), item_is_numbered_first)
             for i in range(twins.size()):
-                twins[i].index = packing.kins[k].indices[i]
+                twins[i].index = packing.kinds[k].indices[i]
             first += twins.size()
         return 0
 
@@ -257,7 +257,7 @@ cdef class _Reservation:
         cdef DeviceShare share
         cdef size_t i, dealt = 0
         for i in range(self.plan.packing.items.size()):
-            if self.plan.packing.items[i].kin.demand.gpu >= WHOLE_UNITS:
+            if self.plan.packing.items[i].kind.demand.gpu >= WHOLE_UNITS:
                 items.push_back(&self.plan.packing.items[i])
         for item in items:
             for share in item.charge.shares:
@@ -274,7 +274,7 @@ cdef class _Reservation:
         cdef PackItem* item
         cdef size_t i
         self.number_items()
-        if self.plan.packing.kins.size() > 1:
+        if self.plan.packing.kinds.size() > 1:
             self.deal_whole_devices()
             self.number_items()  # Inside a group, two sites on one node may have traded ranks.
         for i in range(self.plan.packing.items.size()):

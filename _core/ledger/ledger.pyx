@@ -127,7 +127,7 @@ cdef class Ledger:
         cdef GroupStrategy rule = strategy_named(strategy)
         cdef Pool* outer = self.pool(within)
         cdef _Reservation reservation = _Reservation(terms)
-        if terms.kins.size() == 1:
+        if terms.kinds.size() == 1:
             self.offer_best(reservation, outer)
         elif not self.offer_one_node(reservation, rule, outer):
             reservation.offer_all(outer)
@@ -297,9 +297,9 @@ cdef class Ledger:
         """In a large cluster, ask the ranking for a node that surely holds all of a small packed group."""
         cdef _GroupTerms terms = reservation.terms
         cdef Shape shape
-        if not is_cluster(outer) or outer.members.size() <= SHORTLIST_LENGTH or terms.kins.size() > SMALL_GROUP:
+        if not is_cluster(outer) or outer.members.size() <= SHORTLIST_LENGTH:
             return False
-        if strategy != STRATEGY_PACK and strategy != STRATEGY_STRICT_PACK:
+        if terms.kinds.size() > SMALL_GROUP or strategy not in (STRATEGY_PACK, STRATEGY_STRICT_PACK):
             return False
         amounts = {}
         for shape, allowed in zip(terms.shapes, terms.nodes):
@@ -322,7 +322,7 @@ cdef class Ledger:
         cdef size_t index
         group.number, group.strategy, group.outer = self.groups_added, strategy, outer
         outer.inner_groups += 1
-        for index in range(terms.kins.size()):
+        for index in range(terms.kinds.size()):
             add_account(group, index)
             self.placer.learn(outer, &(<Shape>terms.shapes[index]).demand)
         self.adopt_terms(group, terms)
@@ -331,7 +331,7 @@ cdef class Ledger:
     cdef int adopt_terms(self, Pool* group, _GroupTerms terms) except -1:
         cdef size_t index
         self.terms[group.number] = terms
-        for index in range(terms.kins.size()):
-            group.members[index].kin = terms.kins[index]
-        forget_misfits(group)  # Some were about kins.
+        for index in range(terms.kinds.size()):
+            group.members[index].kind = terms.kinds[index]
+        forget_misfits(group)  # Some were about kinds.
         return 0

@@ -2,9 +2,9 @@
 
 cdef enum:
     SEARCH_STEPS = 300_000  # Tries of a bundle on a site that one search may make once first fit has failed.
-    KINS_COMPARED = 64  # Bounds the passes whose cost is kins times sites.
+    KINDS_COMPARED = 64  # Bounds the passes whose cost is kinds times sites.
 
-cdef struct BundleKin:  # Identical bundles of one group.
+cdef struct BundleKind:  # Identical bundles of one group.
     const Demand* demand
     const vector[int64_t]* allowed
     vector[int64_t] indices  # Those that want a place, ascending.
@@ -17,7 +17,7 @@ cdef struct PackSite:  # An account that bundles may be carved from.
     int64_t node
 
 cdef struct PackItem:  # One bundle that wants a place.
-    BundleKin* kin
+    BundleKind* kind
     PackSite* site  # NULL until it has one.
     int device_free  # For a fraction, what its device had free before it.
     int64_t index
@@ -29,20 +29,20 @@ cdef struct PackTotals:
     ordered_map[int, units_sum_t] others
 
 cdef struct Packing:
-    vector[BundleKin] kins
-    vector[PackItem] items  # Kin after kin, the hardest to place first.
+    vector[BundleKind] kinds
+    vector[PackItem] items  # Kin after kind, the hardest to place first.
     PackTotals needed
-    bint is_restricted  # Whether any kin has a NodeSet.
+    bint is_restricted  # Whether any kind has a NodeSet.
     int64_t steps_left
 
 
-cdef inline bint site_fits(const PackSite* site, const BundleKin* kin) noexcept:
-    return balance_fits(site.balance, kin.demand) and allows_node(kin.allowed, site.node)
+cdef inline bint site_fits(const PackSite* site, const BundleKind* kind) noexcept:
+    return balance_fits(site.balance, kind.demand) and allows_node(kind.allowed, site.node)
 
 
-cdef int seat_item(PackItem* item, PackSite* site, int position=-1) except -1:
+cdef int assign_item(PackItem* item, PackSite* site, int position=-1) except -1:
     """A fraction goes to the device at `position`, if one is given."""
-    draft_charge(site.balance, item.kin.demand, &item.charge)
+    draft_charge(site.balance, item.kind.demand, &item.charge)
     if position >= 0:
         item.charge.shares[0].position = position
         item.device_free = site.balance.slices[position].free
@@ -51,24 +51,24 @@ cdef int seat_item(PackItem* item, PackSite* site, int position=-1) except -1:
     return 0
 
 
-cdef void unseat_item(PackItem* item) noexcept:
+cdef void unassign_item(PackItem* item) noexcept:
     credit_balance(item.site.balance, &item.charge)
     item.site = NULL
 
 
-cdef void unseat_items(Packing* packing) noexcept:
+cdef void unassign_items(Packing* packing) noexcept:
     cdef size_t i
     for i in range(packing.items.size()):
         if packing.items[i].site != NULL:
-            unseat_item(&packing.items[i])
+            unassign_item(&packing.items[i])
 
 
 cdef int add_up_needs(Packing* packing) except -1:
     cdef const Demand* demand
     cdef units_sum_t count
     cdef size_t k, i
-    for k in range(packing.kins.size()):
-        demand, count = packing.kins[k].demand, packing.kins[k].indices.size()
+    for k in range(packing.kinds.size()):
+        demand, count = packing.kinds[k].demand, packing.kinds[k].indices.size()
         packing.needed.cpu += 0 if demand.default_cpu else count * demand.cpu
         packing.needed.gpu += count * demand.gpu
         for i in range(demand.others.size()):
@@ -113,21 +113,21 @@ cdef bint asks_at_least(const Demand* larger, const Demand* smaller) noexcept:
 
 
 cdef bint counts_suffice(Packing* packing, const PackSite* begin, const PackSite* end) noexcept:
-    """Each kin needs room for its own bundles and for all that are larger: 0.6 and 0.7 never share."""
-    cdef BundleKin* kin
-    cdef BundleKin* other
+    """Each kind needs room for its own bundles and for all that are larger: 0.6 and 0.7 never share."""
+    cdef BundleKind* kind
+    cdef BundleKind* other
     cdef int64_t wanted
     cdef size_t k, j
     cdef Py_ssize_t i
-    for k in range(min(packing.kins.size(), <size_t>KINS_COMPARED)):
-        kin, wanted = &packing.kins[k], 0
-        for j in range(packing.kins.size()):
-            other = &packing.kins[j]
-            if kin.allowed == NULL or kin.allowed == other.allowed:
-                wanted += other.indices.size() if asks_at_least(other.demand, kin.demand) else 0
+    for k in range(min(packing.kinds.size(), <size_t>KINDS_COMPARED)):
+        kind, wanted = &packing.kinds[k], 0
+        for j in range(packing.kinds.size()):
+            other = &packing.kinds[j]
+            if kind.allowed == NULL or kind.allowed == other.allowed:
+                wanted += other.indices.size() if asks_at_least(other.demand, kind.demand) else 0
         for i in range(end - begin):
-            if wanted and allows_node(kin.allowed, begin[i].node):
-                wanted -= balance_capacity(begin[i].balance, kin.demand, wanted)
+            if wanted and allows_node(kind.allowed, begin[i].node):
+                wanted -= balance_capacity(begin[i].balance, kind.demand, wanted)
         if wanted:
             return False
     return True
@@ -137,6 +137,7 @@ cdef bint sites_are_alike(const Packing* packing, const PackSite* one, const Pac
     """Whether no bundle of the group could tell them apart."""
     cdef const Balance* a = one.balance
     cdef const Balance* b = other.balance
+    cdef const vector[int64_t]* allowed
     cdef pair[int, units_sum_t] need
     cdef size_t i
     if a.cpu_free != b.cpu_free or a.waives_default_cpu != b.waives_default_cpu:
@@ -149,18 +150,19 @@ cdef bint sites_are_alike(const Packing* packing, const PackSite* one, const Pac
     for need in (<Packing*>packing).needed.others:
         if stock_free(a, need.first) != stock_free(b, need.first):
             return False
-    for i in range(packing.kins.size() if packing.is_restricted else 0):
-        if allows_node(packing.kins[i].allowed, one.node) != allows_node(packing.kins[i].allowed, other.node):
+    for i in range(packing.kinds.size() if packing.is_restricted else 0):
+        allowed = packing.kinds[i].allowed
+        if allows_node(allowed, one.node) != allows_node(allowed, other.node):
             return False
     return True
 
 
 cdef inline bint wants_fraction(const PackItem* item) noexcept:
-    return 0 < item.kin.demand.gpu < WHOLE_UNITS
+    return 0 < item.kind.demand.gpu < WHOLE_UNITS
 
 
-cdef bint seat_on_device(PackItem* item, PackSite* site, const PackItem* twin, int64_t at_least) except -1:
-    """Seat a fraction on the fullest device with `at_least` free. Devices equally full are one choice."""
+cdef bint assign_to_device(PackItem* item, PackSite* site, const PackItem* twin, int64_t at_least) except -1:
+    """Assign a fraction to the fullest device with `at_least` free. Devices equally full are one choice."""
     cdef const vector[DeviceSlice]* slices = &site.balance.slices
     cdef int position = -1
     if twin != NULL and twin.site == site:  # Twins never go back to a device that one of them passed over.
@@ -170,28 +172,28 @@ cdef bint seat_on_device(PackItem* item, PackSite* site, const PackItem* twin, i
     if position < 0:
         position = fullest_slice(slices, at_least)
     if position >= 0:
-        seat_item(item, site, position)
+        assign_item(item, site, position)
     return position >= 0
 
 
-cdef bint seat_next(Packing* packing, size_t i, PackSite* begin, PackSite* end) except -1:
+cdef bint assign_next(Packing* packing, size_t i, PackSite* begin, PackSite* end) except -1:
     """Move item `i` to its next choice of site and device, or leave it without a place."""
     cdef PackItem* item = &packing.items[i]
-    cdef PackItem* twin = item - 1 if i and (item - 1).kin == item.kin else NULL
+    cdef PackItem* twin = item - 1 if i and (item - 1).kind == item.kind else NULL
     cdef PackSite* tried = item.site
     cdef PackSite* site = begin if twin == NULL else twin.site  # Identical bundles need only one order.
     if tried != NULL:
-        unseat_item(item)
+        unassign_item(item)
         site = tried + 1
-        if wants_fraction(item) and seat_on_device(item, tried, twin, item.device_free + 1):
+        if wants_fraction(item) and assign_to_device(item, tried, twin, item.device_free + 1):
             return True
     while site != end:
         packing.steps_left -= 1
-        if site_fits(site, item.kin) and not (tried != NULL and sites_are_alike(packing, tried, site)):
+        if site_fits(site, item.kind) and not (tried != NULL and sites_are_alike(packing, tried, site)):
             if not wants_fraction(item):
-                seat_item(item, site)
+                assign_item(item, site)
                 return True
-            if seat_on_device(item, site, twin, item.kin.demand.gpu):
+            if assign_to_device(item, site, twin, item.kind.demand.gpu):
                 return True
         site += 1
     return False
@@ -200,7 +202,7 @@ cdef bint seat_next(Packing* packing, size_t i, PackSite* begin, PackSite* end) 
 cdef bint pack_first_fit(Packing* packing, PackSite* begin, PackSite* end) except -1:
     cdef int64_t steps_left = packing.steps_left
     cdef size_t i = 0
-    while i < packing.items.size() and seat_next(packing, i, begin, end):
+    while i < packing.items.size() and assign_next(packing, i, begin, end):
         i += 1
     packing.steps_left = steps_left  # One pass is always allowed.
     return i == packing.items.size()
@@ -210,5 +212,5 @@ cdef bint pack_backtracking(Packing* packing, PackSite* begin, PackSite* end) ex
     cdef Py_ssize_t i = 0, count = packing.items.size()
     while 0 <= i < count and packing.steps_left > 0:
         packing.steps_left -= 1
-        i += 1 if seat_next(packing, i, begin, end) else -1
+        i += 1 if assign_next(packing, i, begin, end) else -1
     return i == count

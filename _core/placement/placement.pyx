@@ -95,9 +95,9 @@ cdef class _Placer:
             return named
         if not may_swap(named):
             return NULL
-        cdef FitQuery among_kin = query[0]
-        among_kin.kin = named.kin
-        return self.first(named.pool, &among_kin, BY_ROOM)
+        cdef FitQuery among_kind = query[0]
+        among_kind.kind = named.kind
+        return self.first(named.pool, &among_kind, BY_ROOM)
 
     cdef Account* on_node(self, Pool* pool, const FitQuery* query, int64_t node) except? NULL:
         cdef FitQuery there = query[0]
@@ -157,7 +157,7 @@ cdef bint could_serve(const Account* account, const Account* named) noexcept:
     """Whether a request for the bundle `named`, or for any if that is NULL, may end up in `account`."""
     if named == NULL or named == account:
         return True
-    return may_swap(named) and may_swap(account) and named.kin == account.kin
+    return may_swap(named) and may_swap(account) and named.kind == account.kind
 
 
 cdef bint could_place_later(Pool* pool, const Account* named, const FitQuery* query) except -1:

@@ -38,9 +38,9 @@ cdef void order_hosts(vector[PackHost]* hosts, const Packing* packing, bint room
     sort(hosts.begin(), hosts.end(), host_comes_first)
 
 
-cdef PackSite* site_on_host(const PackHost* host, const BundleKin* kin) noexcept:
+cdef PackSite* site_on_host(const PackHost* host, const BundleKind* kind) noexcept:
     cdef PackSite* site = host.begin
-    while site != host.end and not site_fits(site, kin):
+    while site != host.end and not site_fits(site, kind):
         site += 1
     return site if site != host.end else NULL
 
@@ -85,59 +85,59 @@ cdef bint place_evenly(GroupPlan* plan) except -1:
         held.push_back(plan.hosts[h].held)
     for i in range(plan.packing.items.size()):
         item = &plan.packing.items[i]
-        if i == 0 or item.kin != (item - 1).kin:
+        if i == 0 or item.kind != (item - 1).kind:
             hosts, turns = plan.hosts, priority_queue[int64_pair]()
             for h in range(hosts.size()):
                 turns.push(int64_pair(-held[h], -<int64_t>h))
         while item.site == NULL and not turns.empty():
             h = -turns.top().second
             turns.pop()
-            hosts[h].begin = site_on_host(&hosts[h], item.kin)  # The sites before it stay full for this kin.
+            hosts[h].begin = site_on_host(&hosts[h], item.kind)  # Earlier sites stay full for this kind.
             if hosts[h].begin != NULL:
-                seat_item(item, hosts[h].begin)
+                assign_item(item, hosts[h].begin)
                 held[h] += 1
                 turns.push(int64_pair(-held[h], -<int64_t>h))
         if item.site == NULL:
-            unseat_items(&plan.packing)
+            unassign_items(&plan.packing)
             return False
     return True
 
 
 cdef struct NodeMatching:
-    vector[int] kin_on  # By host: the kin that has it, NODE_IS_VACANT or NODE_IS_BARRED.
-    vector[size_t] next_host  # By kin: no vacant host before this one fits it.
+    vector[int] kind_on  # By host: the kind that has it, NODE_IS_VACANT or NODE_IS_BARRED.
+    vector[size_t] next_host  # By kind: no vacant host before this one fits it.
 
 cdef enum:
     NODE_IS_VACANT = -1
     NODE_IS_BARRED = -2
 
 
-cdef Py_ssize_t vacant_host(GroupPlan* plan, NodeMatching* matching, int kin) noexcept:
+cdef Py_ssize_t vacant_host(GroupPlan* plan, NodeMatching* matching, int kind) noexcept:
     cdef size_t h
-    for h in range(matching.next_host[kin], plan.hosts.size()):
-        if matching.kin_on[h] == NODE_IS_VACANT and site_on_host(&plan.hosts[h], &plan.packing.kins[kin]):
-            matching.next_host[kin] = h
+    for h in range(matching.next_host[kind], plan.hosts.size()):
+        if matching.kind_on[h] == NODE_IS_VACANT and site_on_host(&plan.hosts[h], &plan.packing.kinds[kind]):
+            matching.next_host[kind] = h
             return h
-    matching.next_host[kin] = plan.hosts.size()
+    matching.next_host[kind] = plan.hosts.size()
     return -1
 
 
-cdef bint match_one_more(GroupPlan* plan, NodeMatching* matching, int kin) except -1:
-    """Win a node for `kin`, by the shortest chain of kins that each give one up and take another."""
-    cdef unordered_map[int, pair[int, size_t]] gives_up  # kin: (to which kin, which host)
+cdef bint match_one_more(GroupPlan* plan, NodeMatching* matching, int kind) except -1:
+    """Win a node for `kind`, by the shortest chain of kinds that each give one up and take another."""
+    cdef unordered_map[int, pair[int, size_t]] gives_up  # kind: (to which kind, which host)
     cdef vector[int] reached
-    cdef Py_ssize_t won = vacant_host(plan, matching, kin)
+    cdef Py_ssize_t won = vacant_host(plan, matching, kind)
     cdef size_t h, turn = 0
-    cdef int holder, taker, last = kin
-    reached.push_back(kin)
+    cdef int holder, taker, last = kind
+    reached.push_back(kind)
     while won < 0 and turn < reached.size():
         taker = reached[turn]
         turn += 1
         for h in range(plan.hosts.size()):
-            holder = matching.kin_on[h]
-            if holder < 0 or holder == kin or gives_up.count(holder):
+            holder = matching.kind_on[h]
+            if holder < 0 or holder == kind or gives_up.count(holder):
                 continue
-            if site_on_host(&plan.hosts[h], &plan.packing.kins[taker]):
+            if site_on_host(&plan.hosts[h], &plan.packing.kinds[taker]):
                 gives_up[holder] = pair[int, size_t](taker, h)
                 reached.push_back(holder)
                 won, last = vacant_host(plan, matching, holder), holder
@@ -145,9 +145,9 @@ cdef bint match_one_more(GroupPlan* plan, NodeMatching* matching, int kin) excep
                     break
     if won < 0:
         return False
-    matching.kin_on[won] = last
-    while last != kin:
-        matching.kin_on[gives_up[last].second] = gives_up[last].first
+    matching.kind_on[won] = last
+    while last != kind:
+        matching.kind_on[gives_up[last].second] = gives_up[last].first
         last = gives_up[last].first
     return True
 
@@ -156,31 +156,31 @@ cdef bint place_on_distinct_nodes(GroupPlan* plan) except -1:
     """A bipartite matching of bundles to nodes, so it is exact."""
     cdef Packing* packing = &plan.packing
     cdef NodeMatching matching
-    cdef vector[size_t] next_item  # By kin.
+    cdef vector[size_t] next_item  # By kind.
     cdef size_t i, h
-    cdef int kin
+    cdef int kind
     if packing.items.size() > plan.hosts.size():
         return False
     order_hosts(&plan.hosts, &plan.packing, False)
     for h in range(plan.hosts.size()):
-        matching.kin_on.push_back(NODE_IS_BARRED if plan.hosts[h].held else NODE_IS_VACANT)
-    matching.next_host.resize(packing.kins.size())
+        matching.kind_on.push_back(NODE_IS_BARRED if plan.hosts[h].held else NODE_IS_VACANT)
+    matching.next_host.resize(packing.kinds.size())
     for i in range(packing.items.size()):
-        kin = packing.items[i].kin - packing.kins.data()
-        if <size_t>kin == next_item.size():
+        kind = packing.items[i].kind - packing.kinds.data()
+        if <size_t>kind == next_item.size():
             next_item.push_back(i)
-        if not match_one_more(plan, &matching, kin):
+        if not match_one_more(plan, &matching, kind):
             return False
     for h in range(plan.hosts.size()):
-        kin = matching.kin_on[h]
-        if kin >= 0:
-            seat_item(&packing.items[next_item[kin]], site_on_host(&plan.hosts[h], &packing.kins[kin]))
-            next_item[kin] += 1
+        kind = matching.kind_on[h]
+        if kind >= 0:
+            assign_item(&packing.items[next_item[kind]], site_on_host(&plan.hosts[h], &packing.kinds[kind]))
+            next_item[kind] += 1
     return True
 
 
 cdef bint place_group(GroupPlan* plan, GroupStrategy strategy) except -1:
-    """Seat every item or none. PACK and SPREAD try their strict forms first, and in the end take any fit."""
+    """Assign every item or none. PACK and SPREAD try their strict forms first, and at last take any fit."""
     if not sums_suffice(&plan.packing, plan.sites.data(), plan.sites.data() + plan.sites.size()):
         return False
     if strategy == STRATEGY_STRICT_SPREAD:

@@ -70,6 +70,7 @@ VIEWS: dict[type, Callable[[State, Asker, Any], object]] = {
     queries.GroupBundles: lookups.group_bundles,
     queries.NamedGroup: lookups.named_group,
     queries.GroupTable: lookups.group_table,
+    queries.BlobLocations: lookups.blob_locations,
     queries.GetKey: lookups.get_key,
     queries.HasKey: lookups.has_key,
     queries.ListKeys: lookups.list_keys,

@@ -56,6 +56,12 @@ class Drain(NamedTuple):
     node: str
 
 
+class BlobLocations(NamedTuple):
+    """Asks, for each of these large values, for the ids of the nodes that have a copy."""
+
+    blobs: tuple[int, ...]
+
+
 # The key-value store, which lasts as long as the head. The default namespace is empty.
 
 
@@ -287,6 +293,7 @@ Query = (
     | RequestResources
     | ReportPlan
     | Drain
+    | BlobLocations
     | PutKey
     | GetKey
     | HasKey

@@ -1,5 +1,5 @@
 from aliquot._control.work import objects
-from aliquot._wire import messages
+from aliquot._wire import messages, queries
 from tests.control.harness import Rig
 
 
@@ -19,3 +19,15 @@ def test_agents_keep_small_values_from_when_the_head_is_full_until_it_is_half_em
 
     rig.tell(messages.Drop(((2, 1),)))
     assert orders() == [True, True, False, False]
+
+
+def test_a_blobs_locations_follow_its_copies_and_the_loss_of_nodes():
+    rig = Rig(CPU=1)
+    rig.add_node("far", CPU=1)
+    rig.tell(messages.Seal(0, 7, 1000))
+    rig.report("far", messages.BlobCopied(7))
+    assert rig.ask(queries.BlobLocations((7, 8))) == [["home", "far"], []]
+
+    rig.report("far", messages.NodeLost("it was unplugged"))
+
+    assert rig.ask(queries.BlobLocations((7,))) == [["home"]]

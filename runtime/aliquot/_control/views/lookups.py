@@ -52,6 +52,11 @@ def group_table(state: State, asker: Asker, query: queries.GroupTable) -> list[d
     return [describe_group(state, group) for group in state.find_groups(query.group)]
 
 
+def blob_locations(state: State, asker: Asker, query: queries.BlobLocations) -> list[list[str]]:
+    records = map(state.objects.get, query.blobs)
+    return [[node.spec.id for node in record.locations] if record else [] for record in records]
+
+
 def get_key(state: State, asker: Asker, query: queries.GetKey) -> bytes | None:
     return state.keys.get(query.namespace, query.key)
 

@@ -7,7 +7,7 @@ from aliquot._control.state import queues
 from aliquot._control.state.records import Actor, Group, GroupState, Lane, Pool, Queue, Request, Worker
 from aliquot._control.state.state import State
 from aliquot._control.views import deadlocks
-from aliquot._control.views.shortages import Reason, Room
+from aliquot._control.views.shortages import PoolUsage, Reason
 from aliquot._core import WHOLE, NodeSet, Shape, to_units
 from aliquot._labels import matches
 from aliquot._wire.specs import Selector
@@ -31,7 +31,7 @@ class Reasons:
 
     def __init__(self, state: State, running: Mapping[int, str] | None = None) -> None:
         self._state, self._ledger, self._running = state, state.ledger, running or {}
-        self._rooms: dict[Pool, Room] = {}
+        self._usages: dict[Pool, PoolUsage] = {}
         self._impossible: dict[Queue, Reason | None] = {}
         self._stuck: dict[Pool, dict[Worker, None]] = {}
         self.tasks_named: dict[int, Worker] = {}
@@ -92,10 +92,10 @@ class Reasons:
         self.tasks_named[holder.id] = holder
         return f"the task {self._running.get(holder.id) or holder.label} ({where})"
 
-    def _room(self, pool: Pool) -> Room:
-        if pool not in self._rooms:
-            self._rooms[pool] = Room(self._state, pool, self.describe)
-        return self._rooms[pool]
+    def _usage(self, pool: Pool) -> PoolUsage:
+        if pool not in self._usages:
+            self._usages[pool] = PoolUsage(self._state, pool, self.describe)
+        return self._usages[pool]
 
     def _never_fits(self, queue: Queue) -> Reason | None:
         request, number = queue.head, queue.head.pool.number
@@ -122,16 +122,16 @@ class Reasons:
                 return self._no_such_place(
                     group.pool, shape.amounts, selector, -1, f" for its bundle {index}"
                 )
-        room, needed = self._room(group.pool), _sum(group.shapes)
+        usage, needed = self._usage(group.pool), _sum(group.shapes)
         if spec.strategy == "STRICT_SPREAD" and len(spec.bundles) > (
-            nodes_there := len(set(room.members.values()))
+            nodes_there := len(set(usage.members.values()))
         ):
             cause = f"needs {len(spec.bundles)} nodes for STRICT_SPREAD, but can reach only {nodes_there}"
             return Reason(cause, "Use SPREAD, or add nodes.", lasting=True)
-        there = [(name, sum(total.get(name, 0) for total in room.totals.values())) for name in needed]
+        there = [(name, sum(total.get(name, 0) for total in usage.totals.values())) for name in needed]
         return Reason(
             f"needs {amounts(needed.items())} for its {len(spec.bundles)} bundles by {spec.strategy}, "
-            f"which {counted(len(room.members), room.unit)} with {amounts(there)} in all cannot hold",
+            f"which {counted(len(usage.members), usage.unit)} with {amounts(there)} in all cannot hold",
             "Ask for less, choose another strategy, or add nodes.",
             lasting=True,
         )
@@ -139,24 +139,24 @@ class Reasons:
     def _no_such_place(
         self, pool: Pool, needed: Mapping[str, int], selector: Selector, bundle: int, purpose: str
     ) -> Reason:
-        room, wanted = self._room(pool), dict(selector)
-        places = [place for place in room.members if bundle in (-1, place)]
-        labelled = [place for place in places if matches(wanted, room.members[place].spec.labels)]
+        usage, wanted = self._usage(pool), dict(selector)
+        places = [place for place in usage.members if bundle in (-1, place)]
+        labelled = [place for place in places if matches(wanted, usage.members[place].spec.labels)]
         if selector and not labelled:
             seen = {
                 f"{key}={value}"
                 for key in wanted
                 for place in places
-                if (value := room.members[place].spec.labels.get(key)) is not None
+                if (value := usage.members[place].spec.labels.get(key)) is not None
             }
             others = f" (there is {series(sorted(seen))})" if seen else ""
             fix = "Change the label selector, or add a node with such labels."
             return Reason(
                 f"needs a node with the labels {wanted}{purpose}, and no node has them{others}", fix, True
             )
-        kind = f"{room.unit} with the labels {wanted}" if selector else room.unit
+        kind = f"{usage.unit} with the labels {wanted}" if selector else usage.unit
         most = {
-            name: max((room.totals[place].get(name, 0) for place in labelled), default=0) for name in needed
+            name: max((usage.totals[place].get(name, 0) for place in labelled), default=0) for name in needed
         }
         short = [name for name in needed if needed[name] > most[name]]
         if not short:
@@ -213,44 +213,48 @@ class Reasons:
         )
 
     def _shortage(self, queue: Queue) -> Reason | None:
-        request, room = queue.head, self._room(queue.head.pool)
+        request, usage = queue.head, self._usage(queue.head.pool)
         if isinstance(request, Group):
-            return self._group_shortage(request, room)
+            return self._group_shortage(request, usage)
         assert queue.needs is not None and queue.shape is not None
         needed, nodes = dict(queue.shape.amounts), queues.allowed_nodes(self._state, queue)
         for bundle in queue.needs.bundles or (-1,):
-            lacking, places = needed, _places(room, needed, nodes, bundle)
+            lacking, places = needed, _places(usage, needed, nodes, bundle)
             if queue.needs.default_cpu:  # It is waived only where there is no CPU at all.
                 rest = {name: units for name, units in needed.items() if name != "CPU"}
-                if waived := [p for p in _places(room, rest, nodes, bundle) if not room.totals[p].get("CPU")]:
-                    with_cpu = [place for place in places if room.free[place]["CPU"] >= needed["CPU"]]
+                if waived := [
+                    p for p in _places(usage, rest, nodes, bundle) if not usage.totals[p].get("CPU")
+                ]:
+                    with_cpu = [place for place in places if usage.free[place]["CPU"] >= needed["CPU"]]
                     lacking, places = rest, sorted(waived + with_cpu)
-            if reason := room.shortage(lacking, places):
+            if reason := usage.shortage(lacking, places):
                 return reason
         return None
 
-    def _group_shortage(self, group: Group, room: Room) -> Reason | None:
+    def _group_shortage(self, group: Group, usage: PoolUsage) -> Reason | None:
         number, selections = group.pool.number, queues.bundle_nodes(self._state, group)
         assert number is not None
-        placed = self._room(group.inside).members if group.inside.number is not None else {}
+        placed = self._usage(group.inside).members if group.inside.number is not None else {}
         missing = [shape for index, shape in enumerate(group.shapes) if index not in placed]
         bundles = counted(len(missing), "lost bundle" if group.inside.number is not None else "bundle")
         needed = _sum(missing)
         fix = "A group is reserved whole or not at all: end other work, ask for less, or add a node."
         for name in sorted(needed, key=lambda name: name != "GPU"):
-            if room.total_free(name, room.members) < needed[name]:
+            if usage.total_free(name, usage.members) < needed[name]:
                 need = amount(name, needed[name])
-                return Reason(f"needs {need} for its {bundles}; {room.what_is_left(name, room.members)}", fix)
+                return Reason(
+                    f"needs {need} for its {bundles}; {usage.what_is_left(name, usage.members)}", fix
+                )
         for index, shape, nodes in _distinct_bundles(group, selections, placed):
-            places = _places(room, shape.amounts, nodes, -1)
-            if reason := room.shortage(shape.amounts, places, f" for its bundle {index}"):
+            places = _places(usage, shape.amounts, nodes, -1)
+            if reason := usage.shortage(shape.amounts, places, f" for its bundle {index}"):
                 return reason._replace(fix=fix)
         if not placed and self._ledger.could_reserve(group.shapes, group.spec.strategy, number, selections):
             return None
         scarce = "GPU" if "GPU" in needed else next(iter(needed))
         return Reason(
             f"needs {amounts(needed.items())} for its {bundles}, which fit one by one but not together by "
-            f"{group.spec.strategy}; {room.what_is_left(scarce, room.members)}",
+            f"{group.spec.strategy}; {usage.what_is_left(scarce, usage.members)}",
             fix,
         )
 
@@ -273,13 +277,13 @@ def _distinct_bundles(
     return list(first.values())
 
 
-def _places(room: Room, needed: Mapping[str, int], nodes: NodeSet | None, bundle: int) -> list[int]:
+def _places(usage: PoolUsage, needed: Mapping[str, int], nodes: NodeSet | None, bundle: int) -> list[int]:
     return [
         place
-        for place, node in room.members.items()
+        for place, node in usage.members.items()
         if bundle in (-1, place)
         and (nodes is None or node.number in nodes)
-        and _covers(room.totals[place], needed.items())
+        and _covers(usage.totals[place], needed.items())
     ]
 
 

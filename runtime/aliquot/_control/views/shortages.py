@@ -16,7 +16,7 @@ class Reason(NamedTuple):
     lasting: bool = False  # The end of other work would not cure it.
 
 
-class Room:
+class PoolUsage:
     """One pool as it is now. Each method's `places` are the members that the request could ever use."""
 
     def __init__(self, state: State, pool: Pool, describe: Callable[[Worker | Group], str]) -> None:
