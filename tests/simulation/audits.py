@@ -47,6 +47,22 @@ def at_rest(world):
     _check_objects(world)
 
 
+def every_waiting_task_is_asked_for(world):
+    """However long the running tasks take, the controller knows of each task that has not begun."""
+    running = {worker.invocation for worker in world.workers.values()}
+    for caller in world.callers():
+        waiting = Counter(
+            each.call.lane
+            for each in caller.unfinished.values()
+            if not (each in running or each.call.unresolved)
+        )
+        for lane in caller.client.routes.task_lanes.values():
+            known = world.controller.state.clients[caller.id].lanes[lane.number].waiting
+            require(
+                known == waiting[lane], f"{waiting[lane]} tasks wait, and the controller knows of {known}"
+            )
+
+
 def nothing_is_held_for_no_reason(world):
     """The program has dropped its references, so only unfinished work can need any."""
     for caller in world.callers():

@@ -2,7 +2,7 @@ import re
 
 import pytest
 
-from aliquot._client.state import lanes, links, references, streams, task_lane
+from aliquot._client.state import actor_lane, lanes, links, references, streams, task_lane
 from aliquot._control import controller
 from aliquot._control.work import actors, leases, objects, workers
 from aliquot._wire import messages
@@ -102,6 +102,10 @@ def drop_a_reference_once_however_often_it_came(patch):
     patch.setattr(references.References, "_drop", once)
 
 
+def go_on_calling_an_actors_dead_worker(patch):
+    patch.setattr(actor_lane.ActorLane, "leave", lambda lane, worker: None)
+
+
 def ignore_the_request_for_a_recount(patch):
     patch.setattr(task_lane.TaskLane, "recount", lambda lane: None)
 
@@ -129,6 +133,10 @@ LIKELY_SEEDS = {
         (repeat_the_items_of_a_retried_stream, "items came out of order"),
         (let_go_of_the_arguments_once_a_call_is_made, "freed before"),
         (drop_a_reference_once_however_often_it_came, "never freed"),
+        (
+            go_on_calling_an_actors_dead_worker,
+            "not where it was said|nothing will answer|never comes to rest",
+        ),
         (ignore_the_request_for_a_recount, "waits although it fits|the demand is"),
     ],
 )

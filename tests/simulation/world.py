@@ -40,6 +40,8 @@ class World:
             self.program.begin()
             for _ in range(ROUNDS):
                 self._live(self.rng.choice((100, 400, 1000)))
+                self.pause()
+                audits.every_waiting_task_is_asked_for(self)
                 self.rest()
                 audits.at_rest(self)
             self.program.drop_everything()
@@ -93,6 +95,20 @@ class World:
     def rouse(self, worker):
         del self.sleepers[worker]
         worker.wake()
+
+    def pause(self):
+        """Start nothing new, and run until nothing moves but the long tasks."""
+        for _ in range(MOST_EVENTS_TO_REST):
+            self.events += 1
+            if self.network.busy:
+                self.network.deliver_one()
+            elif lingering := next((worker for worker in self.sleepers if not worker.running), None):
+                self.rouse(lingering)
+            elif self.timers:
+                self.fire(self.timers)
+            else:
+                return
+        require(False, "leases go round and round behind long tasks")
 
     def rest(self):
         """Start nothing new, and run until nothing moves, even after five seconds."""

@@ -43,14 +43,17 @@ class ActorLane(CallLane):
         self._place = place
         self._connect()
 
+    def leave(self, worker: int) -> None:
+        """That worker is gone, perhaps before this lane had a link to it."""
+        if self._place is not None and self._place.worker == worker:
+            self._place = None
+
     def expect_restart(self) -> None:
         if self._link is not None:
             self._link.detach()
 
-    def on_link_finished(self, worker: int, worker_is_gone: bool) -> None:
+    def on_link_finished(self) -> None:
         self._link = None
-        if worker_is_gone and self._place is not None and self._place.worker == worker:
-            self._place = None
         self.patience = 0  # If the worker lives and only the connection failed, the next call tries again.
         if self.queue:
             self._connect()

@@ -35,7 +35,7 @@ class CallingState:
             messages.Connected: self.links.on_connected,
             messages.HungUp: self.links.on_hung_up,
             messages.LeaseClosed: self.links.on_lease_closed,
-            messages.WorkerGone: self.links.on_worker_gone,
+            messages.WorkerGone: self.routes.on_worker_gone,
             messages.Leased: self.routes.on_leased,
             messages.LaneFailed: self.routes.on_lane_failed,
             messages.Recount: self.routes.on_recount,

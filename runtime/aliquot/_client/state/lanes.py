@@ -131,7 +131,7 @@ class CallLane(Lane):
     def on_detached(self, link: Link) -> None:
         """The link takes no more calls."""
 
-    def on_link_finished(self, worker: int, worker_is_gone: bool) -> None:
+    def on_link_finished(self) -> None:
         """A link that this lane owns has closed, and its calls have been dealt with."""
 
     def _let_go(self, call: Call) -> None:

@@ -181,7 +181,7 @@ class Links:
         for lane, its_calls in again.items():
             lane.requeue(its_calls)
         if link.owner is not None:
-            link.owner.on_link_finished(link.worker, link.notice is not None)
+            link.owner.on_link_finished()
 
 
 def _notice(link: WorkerLink, cause: Payload, retriable: bool) -> messages.WorkerGone:

@@ -28,6 +28,7 @@ class Routes:
         self.task_lanes: dict[TaskSpec, TaskLane] = {}
         self.actor_lanes: dict[int, ActorLane] = {}
         self._by_number: dict[int, TaskLane] = {}
+        self._by_worker: dict[int, ActorLane] = {}
         self._templates: dict[tuple[CallSpec, int], Template] = {}
 
     def template(self, spec: CallSpec, retries: int) -> Template:
@@ -119,7 +120,13 @@ class Routes:
 
     def on_actor_at(self, message: messages.ActorAt) -> None:
         if lane := self.actor_lanes.get(message.actor):
+            self._by_worker[message.worker] = lane
             lane.move_to(message)
+
+    def on_worker_gone(self, message: messages.WorkerGone) -> None:
+        if lane := self._by_worker.pop(message.worker, None):
+            lane.leave(message.worker)
+        self._links.on_worker_gone(message)
 
     def on_actor_dead(self, message: messages.ActorDead) -> None:
         if lane := self.actor_lanes.pop(message.actor, None):
