@@ -1,3 +1,6 @@
+import asyncio
+import functools
+
 import pytest
 
 import aliquot
@@ -73,3 +76,21 @@ def test_an_error_that_may_be_retried_starts_the_generator_again(tmp_path):
         yield [1]
 
     assert firsts(aliquot.get(flaky.remote())) == [0, 1]
+
+
+def test_what_a_decorator_makes_of_a_generator_is_the_result():
+    def letters():
+        yield from "ab"
+
+    async def async_letters():
+        for letter in "ab":
+            yield letter
+
+    async def drain():
+        return [letter async for letter in async_letters()]
+
+    as_list = functools.wraps(letters)(lambda: list(letters()))
+    drained = functools.wraps(async_letters)(lambda: asyncio.run(drain()))
+    passed_on = functools.wraps(letters)(lambda: letters())
+    assert aliquot.get([aliquot.remote(each).remote() for each in (as_list, drained)]) == [["a", "b"]] * 2
+    assert aliquot.get(aliquot.remote(passed_on, num_returns=2).remote()) == ["a", "b"]

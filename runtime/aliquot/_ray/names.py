@@ -25,6 +25,13 @@ def _absent(module: str, *names: str) -> dict[str, type]:
 # Ray's modules that are one of ours, or a library's, under another name.
 MOVED = {
     "ray.cloudpickle": "cloudpickle",
+    "ray.dag.class_node": "aliquot.dag",
+    "ray.dag.compiled_dag_node": "aliquot.dag",
+    "ray.dag.dag_node": "aliquot.dag",
+    "ray.dag.function_node": "aliquot.dag",
+    "ray.dag.input_node": "aliquot.dag",
+    "ray.dag.output_node": "aliquot.dag",
+    "ray.experimental.compiled_dag_ref": "aliquot.dag",
     "ray.experimental.multiprocessing": "aliquot.util.multiprocessing",
     "ray.experimental.queue": "aliquot.util.queue",
     "ray.util.accelerators.accelerators": "aliquot.util.accelerators",

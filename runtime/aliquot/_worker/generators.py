@@ -8,7 +8,7 @@ from __future__ import annotations
 import functools
 import inspect
 import sys
-from collections.abc import Callable
+from collections.abc import AsyncGenerator, Callable, Generator, Iterable
 from typing import Any
 
 from aliquot._api.calls.dynamic import DynamicObjectRefGenerator
@@ -28,7 +28,8 @@ class Collection:
         self, target: Target, put: Callable[[object], Ref], put_error: Callable[[Exception], Ref]
     ) -> None:
         self._target, self._put, self._put_error = target, put, put_error
-        self._most = sys.maxsize if target.spec.collects_items else target.spec.num_returns
+        self.is_dynamic = target.spec.collects_items
+        self._most = sys.maxsize if self.is_dynamic else target.spec.num_returns
         self._refs = Outcomes()
 
     def add(self, item: object) -> bool:
@@ -47,7 +48,7 @@ class Collection:
         spec, refs = self._target.spec, self._refs
         if isinstance(error, self._target.retry_on):
             raise error
-        if spec.collects_items:
+        if self.is_dynamic:
             return DynamicObjectRefGenerator(refs if error is None else [*refs, self._put_error(error)])
         if len(refs) < self._most:
             error = error or ValueError(
@@ -64,25 +65,32 @@ class Collection:
 def collecting(function: Callable[..., Any], begin: Callable[[], Collection]) -> Callable[..., Any]:
     """A generator function, made to return its items together. Any other function is left as it is."""
 
+    @functools.wraps(function)
     def collect(*args: Any, **kwargs: Any) -> Any:
-        collection = begin()
-        try:
-            all(map(collection.add, function(*args, **kwargs)))
-        except Exception as error:
-            return collection.finish(error)
-        return collection.finish()
-
-    async def collect_async(*args: Any, **kwargs: Any) -> Any:
-        collection = begin()
-        try:
-            async for item in function(*args, **kwargs):
-                if not collection.add(item):
-                    break
-        except Exception as error:
-            return collection.finish(error)
-        return collection.finish()
+        value, collection = function(*args, **kwargs), begin()
+        if isinstance(value, AsyncGenerator):
+            return _collect_async(value, collection)
+        # A decorator may have made something else of the items, such as a list.
+        return _collect(value, collection) if isinstance(value, Generator) or collection.is_dynamic else value
 
     layers = (function, inspect.unwrap(function))
-    if any(map(inspect.isasyncgenfunction, layers)):
-        return functools.wraps(function)(collect_async)
-    return functools.wraps(function)(collect) if any(map(inspect.isgeneratorfunction, layers)) else function
+    may_yield = any(inspect.isgeneratorfunction(each) or inspect.isasyncgenfunction(each) for each in layers)
+    return collect if may_yield else function
+
+
+def _collect(items: Iterable[object], collection: Collection) -> object:
+    try:
+        all(map(collection.add, items))
+    except Exception as error:
+        return collection.finish(error)
+    return collection.finish()
+
+
+async def _collect_async(items: AsyncGenerator[object, None], collection: Collection) -> object:
+    try:
+        async for item in items:
+            if not collection.add(item):
+                break
+    except Exception as error:
+        return collection.finish(error)
+    return collection.finish()

@@ -89,3 +89,12 @@ def test_the_series_that_was_updated_longest_ago_makes_way(rig, monkeypatch):
         record(rig, DRIVER, name, "gauge", 1.0)
 
     assert list(values(rig)) == ["a", "c"]
+
+
+def test_a_histogram_with_new_boundaries_replaces_the_old_series(rig):
+    for boundary in (1.0, 2.0, 2.0):
+        sample = queries.Sample("delay", "histogram", "", (), (boundary,), (1.0, 0.0, 0.5))
+        rig.ask(queries.RecordMetrics((tuple(sample),)))
+
+    ((_, kept),) = rig.ask(queries.Metrics())
+    assert (kept.boundaries, kept.values) == ((2.0,), (2.0, 0.0, 1.0))

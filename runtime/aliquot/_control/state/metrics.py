@@ -20,11 +20,11 @@ class MetricStore:
         self._gauges: dict[object, set[tuple[Any, ...]]] = {}  # By owner.
 
     def record(self, node: str, sample: Sample, owner: object) -> None:
-        key = (node, sample.name, sample.kind, sample.labels, sample.boundaries, len(sample.values))
+        key = (node, sample.name, sample.kind, sample.labels)
         earlier = self._remove(key)
         if sample.kind == "gauge":
             self._gauges.setdefault(owner, set()).add(key)
-        elif earlier is not None:
+        elif earlier is not None and _buckets(earlier) == _buckets(sample):  # Other buckets start afresh.
             sums = (old + new for old, new in zip(earlier.values, sample.values, strict=True))
             sample = sample._replace(values=tuple(sums))
         self._series[key] = _Series(node, sample, owner if sample.kind == "gauge" else None)
@@ -45,3 +45,7 @@ class MetricStore:
         if series.owner is not None:
             self._gauges[series.owner].remove(key)
         return series.sample
+
+
+def _buckets(sample: Sample) -> tuple[object, int]:
+    return sample.boundaries, len(sample.values)
