@@ -27,6 +27,13 @@ def test_different_values_are_refused_by_name_unless_init_may_win(monkeypatch):
     assert inherit(own, {})[0] == own
 
 
+def test_a_new_runtime_is_not_asked_for_the_snapshots_of_the_jobs_cluster(monkeypatch):
+    assert inherit(None, {}, starts_runtime=True)[0]["working_dir"] == "/job"
+    monkeypatch.setenv(CONFIG_VARIABLE, json.dumps({"runtime_env": {"working_dir": "snapshot://1/job"}}))
+    assert "working_dir" in inherit(None, {})[0]
+    assert "working_dir" not in inherit(None, {}, starts_runtime=True)[0]
+
+
 @pytest.mark.parametrize("text", ["{", "[1]", '{"runtime_env": 3}'])
 def test_a_variable_that_holds_no_configuration_is_named(monkeypatch, text):
     monkeypatch.setenv(CONFIG_VARIABLE, text)

@@ -92,6 +92,16 @@ def test_a_job_runs_in_a_copy_of_its_folder_and_its_environment_reaches_its_work
     assert not list(head.folder.rglob("upload-*"))
 
 
+def test_a_job_is_told_that_the_heads_folder_was_deleted(tmp_path, monkeypatch):
+    from aliquot._jobs.request import parse_request
+    from aliquot._jobs.runner import Runner
+
+    monkeypatch.chdir(tmp_path)
+    tmp_path.rmdir()
+    with pytest.raises(ValueError, match="Give the job a working_dir"):
+        Runner(parse_request({"entrypoint": "true"})).register("unused", "unused.log")
+
+
 def test_a_failed_job_keeps_its_log_and_its_id_until_it_is_deleted(client):
     id = "née 100% ?"
     done = ray(

@@ -58,9 +58,9 @@ class Session(NamedTuple):
 def begin(settings: Settings) -> Session:
     if sys.platform != "linux":
         raise OSError(f"aliquot runs on Linux, and this is {sys.platform}. Use a Linux container or machine.")
-    environment = _runtime_env.JobEnvironment(_describe_job(settings))
-    job = environment.job
     address = choose_address(settings.address, is_sized=bool(settings.node))
+    environment = _runtime_env.JobEnvironment(_describe_job(settings, starts_runtime=address is None))
+    job = environment.job
     agent: EmbeddedAgent | None
     if address is None:
         agent = EmbeddedAgent(settings.node, job)
@@ -148,9 +148,9 @@ def _refuse_node_options(options: Mapping[str, Any], address: str) -> None:
         )
 
 
-def _describe_job(settings: Settings) -> JobSpec:
+def _describe_job(settings: Settings, starts_runtime: bool) -> JobSpec:
     if os.environ.get(submitted.CONFIG_VARIABLE):
-        runtime_env, metadata = submitted.inherit(settings.runtime_env, settings.metadata)
+        runtime_env, metadata = submitted.inherit(settings.runtime_env, settings.metadata, starts_runtime)
         settings = settings._replace(runtime_env=runtime_env, metadata=metadata)
     shows_prints = os.environ.get("RAY_LOG_TO_DRIVER", "").lower() not in ("0", "false")
     return JobSpec(

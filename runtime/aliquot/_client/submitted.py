@@ -4,12 +4,14 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
+from aliquot._runtime_env.uris import code_entries, is_snapshot
+
 CONFIG_VARIABLE = "RAY_JOB_CONFIG_JSON_ENV_VAR"
 OVERRIDE_VARIABLE = "RAY_OVERRIDE_JOB_RUNTIME_ENV"
 
 
 def inherit(
-    runtime_env: Mapping[str, Any] | None, metadata: Mapping[str, str]
+    runtime_env: Mapping[str, Any] | None, metadata: Mapping[str, str], starts_runtime: bool = False
 ) -> tuple[dict[str, Any], dict[str, str]]:
     """The job's runtime_env and metadata, with those that `init` was given added to them."""
     import json
@@ -17,6 +19,8 @@ def inherit(
     try:
         config = json.loads(os.environ[CONFIG_VARIABLE])
         jobs_env, jobs_metadata = dict(config.get("runtime_env") or {}), dict(config.get("metadata") or {})
+        if starts_runtime and any(map(is_snapshot, code_entries(jobs_env))):
+            jobs_env = {}  # Only the job's cluster has those. Workers get the copies from this process.
     except (ValueError, TypeError, AttributeError):
         raise ValueError(
             f'{CONFIG_VARIABLE} must hold JSON such as {{"runtime_env": {{...}}}}. Correct it, or unset it.'

@@ -65,6 +65,15 @@ class Runner:
 
     def register(self, address: str, log_path: str) -> None:
         """Join the cluster and claim the job's id. From then on, stdout and stderr are the job's log."""
+        try:
+            os.getcwd()
+        except FileNotFoundError:
+            if not self._request.runtime_env.get("working_dir"):
+                raise ValueError(
+                    "The job would run in the folder in which the head was started, but that was deleted. "
+                    "Give the job a working_dir, or start the head again."
+                ) from None
+            os.chdir(os.path.dirname(log_path))
         aliquot.init(address, namespace=jobs.NAMESPACE, runtime_env=self._request.runtime_env)
         self._job.runtime_env = dict(aliquot.get_runtime_context().runtime_env)
         log = os.open(log_path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)

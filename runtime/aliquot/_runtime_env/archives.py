@@ -78,9 +78,8 @@ def pack(source: Source, file: IO[bytes], keep_name: bool = False) -> None:
     file.flush()
 
 
-def unpack(file: IO[bytes], folder: str) -> set[str]:
-    """Extract a zip file, with its executable bits, and return the paths of the files."""
-    files = set()
+def unpack(file: IO[bytes], folder: str) -> None:
+    """Extract a zip file, with its executable bits."""
     os.makedirs(folder, exist_ok=True)
     with zipfile.ZipFile(file) as zipped:
         for member in zipped.infolist():
@@ -95,8 +94,6 @@ def unpack(file: IO[bytes], folder: str) -> set[str]:
                 with zipped.open(member) as packed, open(target, "wb") as copy:
                     shutil.copyfileobj(packed, copy)
                 os.chmod(target, 0o600 | (member.external_attr >> 16 & stat.S_IXUSR))
-                files.add(target)
-    return files
 
 
 def _member(name: str, status: os.stat_result) -> zipfile.ZipInfo:

@@ -12,6 +12,7 @@ from tests.support import eventually, run_script
 def test_workers_see_the_folder_as_it_was_at_init_and_its_copy_goes_with_the_driver(tmp_path):
     (tmp_path / "job/src").mkdir(parents=True)
     (tmp_path / "job/src/recipe.py").write_text("RATE = 1")
+    (tmp_path / "job/src/scores.csv").write_text("old")
     (tmp_path / "tmp").mkdir()
     source = f"""
         import pathlib, sys, aliquot
@@ -23,6 +24,7 @@ def test_workers_see_the_folder_as_it_was_at_init_and_its_copy_goes_with_the_dri
         @aliquot.remote
         def train():
             open("checkpoint.pt", "w").close()
+            pathlib.Path("src/scores.csv").write_text("newer")
             return __import__("recipe").RATE
 
         named_again = train.options(runtime_env={{"working_dir": job}})
@@ -31,8 +33,10 @@ def test_workers_see_the_folder_as_it_was_at_init_and_its_copy_goes_with_the_dri
     done = run_script(tmp_path, source, env={"TMPDIR": str(tmp_path / "tmp")})
 
     assert done.stdout == "1 1\n", done.stderr
-    assert "what they wrote there: checkpoint.pt" in done.stderr
-    assert os.listdir(tmp_path / "tmp") == []
+    (output,) = (tmp_path / "tmp").iterdir()
+    assert f"is now in {output}: checkpoint.pt" in done.stderr
+    kept = {str(path.relative_to(output)): path.read_text() for path in output.rglob("*.*")}
+    assert kept == {"checkpoint.pt": "", "src/scores.csv": "newer"}
     assert os.listdir(tmp_path / "job") == ["src"]
 
 

@@ -6,9 +6,11 @@ import asyncio
 import logging
 import os
 import socket
+import tempfile
 import zipfile
 import zlib
 from collections.abc import Awaitable, Callable, Container
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import IO
 
@@ -95,7 +97,7 @@ class HeadsArchives:
 class _Copy:
     uri: str
     folder: str
-    unpacked: asyncio.Task[set[str]]  # The paths of its files.
+    unpacked: asyncio.Task[set[tuple[str, int, int]]]  # The stamps of its files.
     jobs: set[int] = field(default_factory=set)
     size: int = 0  # Measured once its jobs have ended.
 
@@ -103,14 +105,22 @@ class _Copy:
         return self.unpacked.done() and (self.unpacked.cancelled() or self.unpacked.exception() is not None)
 
     def written(self) -> list[str]:
-        """The files that workers have added."""
+        """The files that workers have added or changed."""
         if not self.unpacked.done() or self.is_broken():
             return []
-        found: list[str] = []
-        for parent, folders, names in os.walk(self.folder):
-            folders[:] = [name for name in folders if name not in ("__pycache__", ".venv")]
-            found += {os.path.join(parent, name) for name in names} - self.unpacked.result()
-        return sorted(os.path.relpath(path, self.folder) for path in found)
+        return sorted(name for name, _, _ in _stamps(self.folder) - self.unpacked.result())
+
+
+def _stamps(folder: str) -> set[tuple[str, int, int]]:
+    """The relative path, time and size of each file."""
+    found = set()
+    for parent, folders, names in os.walk(folder):
+        folders[:] = [name for name in folders if name not in ("__pycache__", ".venv")]
+        for path in (os.path.join(parent, name) for name in names):
+            with suppress(FileNotFoundError):
+                status = os.lstat(path)
+                found.add((os.path.relpath(path, folder), status.st_mtime_ns, status.st_size))
+    return found
 
 
 class Copies:
@@ -151,14 +161,18 @@ class Copies:
 
     def close(self) -> None:
         for copy in (*self._ended, *self._used.values()):
-            _warn_of_loss(copy)
+            try:
+                _save_written(copy)
+            except OSError:
+                _warn_of_loss(copy)
 
-    async def _unpack(self, uri: str, folder: str) -> set[str]:
+    async def _unpack(self, uri: str, folder: str) -> set[tuple[str, int, int]]:
         from aliquot._runtime_env.archives import unpack
 
         try:
             with await self._open_archive(uri) as archive:
-                return await asyncio.to_thread(unpack, archive, folder)
+                await asyncio.to_thread(unpack, archive, folder)
+            return await asyncio.to_thread(_stamps, folder)
         except (OSError, ValueError, RuntimeError, zipfile.BadZipFile, zlib.error) as error:
             await scratch.remove(folder)
             raise RuntimeEnvSetupError(f"{original_path(uri)} could not be unpacked here: {error}") from None
@@ -166,6 +180,21 @@ class Copies:
     async def _remove(self, copy: _Copy) -> None:
         self._ended.remove(copy)
         await scratch.remove(copy.folder)
+
+
+def _save_written(copy: _Copy) -> None:
+    """They may be a run's checkpoints, so they move out of the folder that goes with the agent."""
+    if written := copy.written():
+        folder = tempfile.mkdtemp(prefix="aliquot-output-")
+        for name in written:
+            os.renames(os.path.join(copy.folder, name), os.path.join(folder, name))
+        log.warning(
+            "aliquot: what workers wrote in their copy of %s is now in %s: %s. "
+            "To choose where a file goes, write it to an absolute path.",
+            original_path(copy.uri),
+            folder,
+            series(written),
+        )
 
 
 def _warn_of_loss(copy: _Copy) -> None:
