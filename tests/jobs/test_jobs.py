@@ -55,7 +55,7 @@ def send(head, method, path, token=None, body=None):
 
 def test_a_job_runs_in_a_copy_of_its_folder_and_its_environment_reaches_its_workers(head, client, tmp_path):
     files = {
-        "env.yaml": "\ufeffexcludes: ['*.bin']\r\nenv_vars:\r\n  FROM_JOB: a\r\n"
+        "env.yaml": "\ufeffexcludes: ['*.bin']\r\nenv_vars:\r\n  FROM_JOB: ${FROM_JOB}a\r\n"
         f"py_modules: [{tmp_path}/lib]\r\n",
         "lib/__init__.py": "WORD = 'lib'",
         "project/weights.bin": "",

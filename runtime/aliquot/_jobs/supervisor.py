@@ -13,6 +13,7 @@ import subprocess
 import threading
 from collections.abc import Mapping
 from contextlib import suppress
+from typing import Any
 
 import psutil
 
@@ -33,7 +34,7 @@ class Supervisor:
     def start(self, entrypoint: str, metadata: Mapping[str, str], variables: Mapping[str, str | None]) -> str:
         """Run the command, with `variables` set or unset, and return the id of this node."""
         context = get_runtime_context()
-        config = json.dumps({"runtime_env": dict(context.runtime_env), "metadata": metadata})
+        config = json.dumps({"runtime_env": _as_applied(context.runtime_env), "metadata": metadata})
         environ = {**os.environ, **variables, CONFIG_VARIABLE: config, "PYTHONUNBUFFERED": "1"}
         self._process = subprocess.Popen(
             entrypoint,
@@ -82,6 +83,16 @@ class Supervisor:
                 self._unread += output
                 self._changed.notify_all()
                 self._changed.wait_for(lambda: len(self._unread) < _MOST_UNREAD)
+
+
+def _as_applied(runtime_env: Mapping[str, Any]) -> dict[str, Any]:
+    """Workers start from the driver's variables, so they would expand `PATH=$PATH:/x` a second time."""
+    applied = dict(runtime_env)
+    if variables := applied.get("env_vars"):
+        applied["env_vars"] = {
+            name: os.environ.get(name, value) if "$" in value else value for name, value in variables.items()
+        }
+    return applied
 
 
 def _signal_descendants(number: int) -> None:
