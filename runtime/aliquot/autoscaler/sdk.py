@@ -1,4 +1,4 @@
-"""Ask the autoscaler for room, see what it sees, and try its planner without a cluster."""
+"""Ask the autoscaler for nodes, see what it sees, and try its planner without a cluster."""
 
 import warnings
 from collections import Counter

@@ -18,6 +18,7 @@ class Checkpoint:
 
     @classmethod
     def from_directory(cls, path: str | os.PathLike[str]) -> Checkpoint:
+        """The checkpoint in this folder. Raises `NotADirectoryError` if there is none."""
         if not os.path.isdir(path):
             raise NotADirectoryError(f"A checkpoint is a folder, and {os.fspath(path)!r} is not one.")
         return cls(path)
@@ -36,6 +37,7 @@ class Checkpoint:
         return shutil.copytree(self.path, target, dirs_exist_ok=True)
 
     def get_metadata(self) -> dict[str, Any]:
+        """What `set_metadata` stored, or an empty dict."""
         import json
 
         with contextlib.suppress(FileNotFoundError), open(os.path.join(self.path, _METADATA), "rb") as file:
@@ -43,6 +45,7 @@ class Checkpoint:
         return {}
 
     def set_metadata(self, metadata: dict[str, Any]) -> None:
+        """Store a dict of JSON data in the folder, in place of any earlier one."""
         import json
 
         text = json.dumps(metadata)
@@ -50,6 +53,7 @@ class Checkpoint:
             file.write(text)
 
     def update_metadata(self, metadata: dict[str, Any]) -> None:
+        """Add to the stored dict."""
         self.set_metadata({**self.get_metadata(), **metadata})
 
     def __eq__(self, other: object) -> bool:

@@ -51,17 +51,20 @@ class ExperimentAnalysis:
     def get_best_config(
         self, metric: str | None = None, mode: str | None = None, scope: str = "last"
     ) -> dict[str, Any] | None:
+        """The config of `get_best_trial`, or None."""
         best = self.get_best_trial(metric, mode, scope)
         return None if best is None else best.config
 
     def get_best_checkpoint(
         self, trial: Trial, metric: str | None = None, mode: str | None = None
     ) -> Checkpoint | None:
+        """The trial's checkpoint with the best value of the metric, or None if none has one."""
         return next(
             iter(ranking.ranked_checkpoints(trial._checkpointed(), *self._objective(metric, mode))), None
         )
 
     def get_last_checkpoint(self, trial: Trial | None = None) -> Checkpoint | None:
+        """The newest checkpoint of this trial, or of the best."""
         return (trial or self.best_trial).checkpoint
 
     def get_all_configs(self) -> dict[str, dict[str, Any]]:
@@ -70,24 +73,29 @@ class ExperimentAnalysis:
 
     @property
     def best_trial(self) -> Trial:
+        """By the sweep's metric and mode. Raises `RuntimeError` if no trial has a finite value."""
         if (best := self.get_best_trial()) is None:
             raise RuntimeError(ranking.why_no_best(self.trials, self._objective(None, None)[0]))
         return best
 
     @property
     def best_config(self) -> dict[str, Any]:
+        """The best trial's config."""
         return self.best_trial.config
 
     @property
     def best_result(self) -> dict[str, Any]:
+        """The best trial's last result."""
         return self.best_trial.last_result
 
     @property
     def best_checkpoint(self) -> Checkpoint | None:
+        """The best trial's best checkpoint."""
         return self.get_best_checkpoint(self.best_trial)
 
     @property
     def best_dataframe(self) -> Any:
+        """A pandas DataFrame of the best trial's results."""
         return frames.frame(self.best_trial.results)
 
     @property
@@ -97,6 +105,7 @@ class ExperimentAnalysis:
 
     @property
     def results_df(self) -> Any:
+        """A pandas DataFrame of each trial's last result, indexed by its id."""
         frame = self.dataframe()
         return frame.set_index("trial_id") if self.trials else frame
 

@@ -39,6 +39,7 @@ class Result:
         return frames.frame(self._results)
 
     def get_best_checkpoint(self, metric: str, mode: str) -> Checkpoint:
+        """The kept checkpoint with the best value of the metric. Raises `RuntimeError` if none has one."""
         check_objective(metric, mode)
         for checkpoint in ranking.ranked_checkpoints(self.best_checkpoints, metric, mode):
             return checkpoint
@@ -72,10 +73,12 @@ class ResultGrid(Sequence[Result]):
 
     @property
     def errors(self) -> list[Exception]:
+        """What each failed trial failed with."""
         return [result.error for result in self if result.error is not None]
 
     @property
     def num_errors(self) -> int:
+        """How many trials failed."""
         return len(self.errors)
 
     @property

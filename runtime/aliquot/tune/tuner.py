@@ -177,9 +177,8 @@ class Tuner:
         if not self._resumption:
             store = stack.enter_context(contextlib.closing(Store.create(history.path, header, self._pack())))
         self._history = store.history
-        return Driver(
-            trainable, self._open(stack, store, queue, search, schedule), queue, search, self._tune_config
-        )
+        sweep = self._open(stack, store, queue, search, schedule)
+        return Driver(trainable, sweep, queue, search, self._tune_config)
 
     def _open(
         self, stack: contextlib.ExitStack, store: Store, queue: TrialQueue, search: Search, schedule: Schedule

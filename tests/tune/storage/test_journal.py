@@ -106,6 +106,8 @@ def test_a_file_saved_by_an_editor_reads_like_the_original(read, save):
         (b'"version": 1', b'"version": 3', "format version 3"),
         (b'"aliquot.tune"', b'"other"', "does not begin with the header"),
         (b'"start", ', b'"start" ', "Line 3 of"),
+        (b'"stopped_by": null, "time": 0}', b'"stopped_by": null, "time": 0,}', "Line 5 of"),
+        (b'"name": "t0"', b'"name": "t\xe9"', "Line 2 .* is not UTF-8"),
         (b'"devices": []', b'"devices": 7', "Line 3 .* 'devices' cannot be 7"),
         (b'"event": "end"', b'"event": "ned"', "Line 5 .* its event is 'ned'"),
         (b'"end", "trial": "abc_0"', b'"end", "trial": "x"', "no earlier line introduces"),

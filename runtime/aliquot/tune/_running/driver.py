@@ -77,6 +77,9 @@ class Driver:
             self._deadline = math.inf
             self._sweep.halt("time_budget_s")
         for slot in [slot for slot, deadline in self._leaving.items() if now >= deadline]:
+            expected = [reference for reference, (owner, _) in self._expected.items() if owner is slot]
+            if aliquot.wait(expected, timeout=0)[0]:
+                continue  # It is we who are late, perhaps through a slow callback.
             self._release(slot)
             warnings.warn(
                 f"{slot.trial} was killed, because its cleanup took more than {self._cleanup_seconds:g} s. "
@@ -86,10 +89,8 @@ class Driver:
 
     def _fill(self) -> None:
         while not self._sweep.halted and len(self._slots) < self._limit:
-            if (
-                len(self._waiting) >= self._most_waiting
-                or (trial := self._queue.pop(self._may_start)) is None
-            ):
+            trial = self._queue.pop(self._may_start) if len(self._waiting) < self._most_waiting else None
+            if trial is None:
                 return
             try:
                 slot = TrialSlot(trial, self._queue.resources_of(trial))
@@ -126,7 +127,7 @@ class Driver:
             return
         others_wait = bool(self._waiting or self._queue.ahead)
         reply = self._sweep.reported(slot.trial, report, others_wait)
-        self._expected[slot.runner.reply.remote(reply)] = slot, self._on_report
+        self._expected[slot.reply(reply)] = slot, self._on_report
         if reply == "stop":
             self._leaving[slot] = time.monotonic() + self._cleanup_seconds
 

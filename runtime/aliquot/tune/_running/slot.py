@@ -7,17 +7,20 @@ from typing import Any
 
 import aliquot
 from aliquot._spelling import hint
-from aliquot.tune._trial.runner import REPORTS, TrialRunner
+from aliquot.tune._trial.runner import TrialRunner
+from aliquot.tune._trial.session import Reply
 from aliquot.tune._trial.trainable import COUNTERS
 from aliquot.tune.execution.placement_groups import PlacementGroupFactory
 from aliquot.tune.experiment import Trial
 from aliquot.util.placement_group import placement_group, placement_group_table, remove_placement_group
 from aliquot.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
+_REPORTS = "reports"  # Given with each call: `aliquot.method` would load the calling side into every trial.
+
 
 @functools.cache
 def _runner_class() -> Any:
-    return aliquot.remote(concurrency_groups={REPORTS: 1}, max_concurrency=1)(TrialRunner)
+    return aliquot.remote(concurrency_groups={_REPORTS: 1}, max_concurrency=1)(TrialRunner)
 
 
 def _reserve(resources: PlacementGroupFactory) -> Any:
@@ -28,7 +31,7 @@ class TrialSlot:
     def __init__(self, trial: Trial, resources: PlacementGroupFactory) -> None:
         self.trial, self.resources = trial, resources
         self.group = _reserve(resources)
-        self.runner: Any = None
+        self._runner: Any = None
         self.is_closing = False
 
     def devices(self) -> list[dict[str, Any]]:
@@ -38,7 +41,9 @@ class TrialSlot:
     def begin(self, trainable: Any) -> tuple[Any, Any]:
         """Start the trial. Return references to its first report and to its end."""
         trial, checkpoint = self.trial, self.trial.checkpoint
-        self.runner = self.runner or self._start_runner()
+        if self._runner is None:
+            self._runner = self._start_runner()
+            self._reply = self._runner.reply.options(concurrency_group=_REPORTS)
         facts = {
             "id": trial.trial_id,
             "name": trial.trial_name,
@@ -49,11 +54,16 @@ class TrialSlot:
             "checkpoints_made": trial._checkpoints_made,
             "counters": {name: trial._continues_from.get(name) for name in COUNTERS},
         }
-        return self.runner.begin.remote(facts), self.runner.run.remote(trainable, trial.config)
+        first_report = self._runner.begin.options(concurrency_group=_REPORTS).remote(facts)
+        return first_report, self._runner.run.remote(trainable, trial.config)
+
+    def reply(self, reply: Reply) -> Any:
+        """Answer the last report, and return a reference to the next."""
+        return self._reply.remote(reply)
 
     def close(self) -> Any:
         self.is_closing = True
-        return self.runner.close.remote()
+        return self._runner.close.remote()
 
     def _start_runner(self) -> Any:
         own = dict(self.resources.bundles[0])

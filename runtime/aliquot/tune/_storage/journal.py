@@ -51,7 +51,8 @@ def _parse(path: Path, content: bytes) -> tuple[list[tuple[int, Record]], int]:
             try:
                 record = json.loads(text)
             except ValueError as error:
-                if not content[whole + len(line) :].strip():
+                was_finished = line.endswith(b"\n") and text.rstrip(",").endswith("}")
+                if not was_finished and not content[whole + len(line) :].strip():
                     break
                 raise damaged(path, number, str(error)) from None
             if not isinstance(record, dict):

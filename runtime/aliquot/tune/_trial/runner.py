@@ -8,35 +8,32 @@ import sys
 from collections.abc import Callable, Mapping
 from queue import SimpleQueue
 from types import GeneratorType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import aliquot
 from aliquot.tune._checkpoint import Checkpoint
 from aliquot.tune._common.data import as_data
 from aliquot.tune._trial.session import DEFAULT_METRIC, Reply, Report, Session, report
-from aliquot.tune._trial.trainable import Saved, Trainable, overrides
 
-REPORTS = "reports"
+if TYPE_CHECKING:
+    from aliquot.tune._trial.trainable import Trainable
 
 
 class TrialRunner:
     """`run` and `close` take the main thread, the only one on which user code can set a signal handler.
 
-    The concurrency group `REPORTS` has a second thread, on which the driver fetches and answers reports.
+    The driver sends `begin` and `reply` to a concurrency group, which has a second thread.
     """
 
     def __init__(self) -> None:
         self._begun: SimpleQueue[Session] = SimpleQueue()
         self._instance: Trainable | None = None
 
-    @aliquot.method(concurrency_group=REPORTS)
     def begin(self, facts: dict[str, Any]) -> Report | None:
         """Return the trial's first report, or None if it ends without one."""
         self._session = Session(facts)
         self._begun.put(self._session)
         return self._session.next_report()
 
-    @aliquot.method(concurrency_group=REPORTS)
     def reply(self, reply: Reply) -> Report | None:
         """Answer the last report, and return the next."""
         self._session.reply(reply)
@@ -76,6 +73,8 @@ class TrialRunner:
 
     def _run_class(self, session: Session, cls: type[Trainable], config: dict[str, Any]) -> None:
         import tempfile
+
+        from aliquot.tune._trial.trainable import Saved, overrides
 
         if not (self._instance and self._instance.reset(config)):
             self._discard_instance()

@@ -40,6 +40,8 @@ class Domain:
 
 @dataclass(frozen=True)
 class Categorical(Domain):
+    """What `choice` gives."""
+
     categories: list[Any]
 
     def sample(self) -> Any:
@@ -52,6 +54,8 @@ class Categorical(Domain):
 
 @dataclass(frozen=True)
 class Float(Domain):
+    """What `uniform` and its relatives give."""
+
     lower: float
     upper: float
     log: bool = False
@@ -74,6 +78,8 @@ class Float(Domain):
 
 @dataclass(frozen=True)
 class Integer(Domain):
+    """What `randint` and its relatives give."""
+
     lower: int
     upper: int  # Included.
     log: bool = False
@@ -96,6 +102,8 @@ class Integer(Domain):
 
 @dataclass(frozen=True)
 class Normal(Domain):
+    """What `randn` and `qrandn` give."""
+
     mean: float
     sd: float
     q: float | None = None
@@ -112,6 +120,8 @@ class Normal(Domain):
 
 @dataclass(frozen=True)
 class Function(Domain):
+    """What `sample_from` gives."""
+
     func: Callable[..., Any]
 
     def sample(self) -> Any:
