@@ -96,29 +96,39 @@ def test_a_quota_holds_nodes_back_only_until_it_is_raised(namespace, cluster, au
     eventually(lambda: len(cluster.instances()) == 2)
 
 
-def test_types_whose_pods_never_start_are_reported_and_another_stands_in(namespace, cluster, autoscale):
-    faults = {
-        "nowhere": (
-            {"nodeSelector": {"zone": "x"}},
-            r"did not join in 6 s \(Unschedulable: 0/2 nodes are available",
-        ),
-        "no-image": ({"containers": [{"image": "missing"}]}, r"did not join in 6 s \(ImagePullBackOff\)"),
-        "crash": (
-            {"containers": [{"env": [{"name": "ALIQUOT_TLS_CA", "value": "x"}]}]},
-            r"before it joined \(Error",
-        ),
-        "misspelt": ({"nodeSelecter": {"zone": "a"}}, "nodeSelecter"),
+def cheap_types(**specs):
+    return {
+        name: {**PAIR, "max_workers": 1, "cost": 0.5, "pod": {"spec": spec}} for name, spec in specs.items()
     }
-    one = {"resources": {"CPU": 1, "GPU": 1}, "max_workers": 1}
-    cheap = {name: {**one, "cost": 0.5, "pod": {"spec": spec}} for name, (spec, _) in faults.items()}
-    autoscale({**cheap, "sound": {**one, "max_workers": 4}}, start_timeout_s=6)
 
-    request_resources(bundles=[{"GPU": 1}] * 4)
 
-    eventually(lambda: [instance.partition("-")[0] for instance in cluster.instances()] == ["sound"] * 4)
-    for name, (_, reason) in faults.items():
-        assert re.search(f"Launches of {name} are paused: .*{reason}", cluster.log.read_text())
-    eventually(lambda: len(namespace.pods()) == 4)
+def test_types_whose_pods_are_refused_or_crash_are_reported_and_another_stands_in(
+    namespace, cluster, autoscale
+):
+    crash = {"containers": [{"env": [{"name": "ALIQUOT_TLS_CA", "value": "x"}]}]}
+    autoscale({**cheap_types(crash=crash, misspelt={"nodeSelecter": {"zone": "a"}}), "pair": PAIR})
+
+    request_resources(bundles=[{"GPU": 2}] * 2)
+
+    eventually(lambda: [instance.partition("-")[0] for instance in cluster.instances()] == ["pair"] * 2)
+    assert re.search(r"crash are paused: .* ended before it joined \(Error", cluster.log.read_text())
+    assert re.search("misspelt are paused: .*nodeSelecter", cluster.log.read_text())
+    eventually(lambda: len(namespace.pods()) == 2)
+
+
+def test_pods_that_never_start_are_reported_and_deleted_and_another_type_is_tried(
+    namespace, cluster, autoscale
+):
+    stuck = cheap_types(
+        nowhere={"nodeSelector": {"zone": "x"}}, absent={"containers": [{"image": "missing"}]}
+    )
+    autoscale({**stuck, "pair": PAIR}, start_timeout_s=3)
+
+    request_resources(bundles=[{"GPU": 2}] * 2)
+
+    cluster.wait_for_log("did not join in 3 s (Unschedulable: 0/2 nodes are available")
+    cluster.wait_for_log("did not join in 3 s (ImagePullBackOff)")
+    eventually(lambda: {pod.split("-")[-2] for pod in namespace.pods()} == {"pair"})
 
 
 def test_the_autoscalers_account_has_no_other_rights(namespace):
