@@ -1,5 +1,6 @@
 """What Ray keeps under `ray.experimental` and programs rely on."""
 
 from aliquot.experimental import tqdm_ray
+from aliquot.experimental.locations import get_object_locations
 
-__all__ = ["tqdm_ray"]
+__all__ = ["get_object_locations", "tqdm_ray"]
