@@ -6,6 +6,7 @@ def test_workers_follow_the_drivers_arguments_reloads_and_new_folders(tmp_path):
         (tmp_path / folder).mkdir()
     (tmp_path / "settings.py").write_text("import sys; ARGUMENTS = sys.argv[1:]; RATE = 1")
     (tmp_path / "job/recipe.py").write_text("RATE = 1")
+    (tmp_path / "schedule.py").write_text("STEPS = 4")
     (tmp_path / "late/tokens.py").write_text("class Tokenizer: size = 7")
     (tmp_path / "later/unseen.py").write_text("WORD = 'found'")
     source = """
@@ -41,6 +42,13 @@ def test_workers_follow_the_drivers_arguments_reloads_and_new_folders(tmp_path):
         import recipe
         show("recipe", "RATE")
 
+        import schedule  # After the function's route was found.
+        show("schedule", "STEPS")
+        (here / "schedule.py").write_text("STEPS = 50")
+        del sys.modules["schedule"]
+        import schedule
+        show("schedule", "STEPS")
+
         sys.path += [str(here / "late"), str(here / "later")]
         import tokens
         print(aliquot.get(old.size.remote(tokens.Tokenizer())))
@@ -50,5 +58,5 @@ def test_workers_follow_the_drivers_arguments_reloads_and_new_folders(tmp_path):
     done = run_script(tmp_path, source)
 
     arguments, argv = ["--layers", "12"], [str(tmp_path / "script.py"), "--layers", "12"]
-    expected = [arguments, argv, 1, 20, 300, 7, "found", ["working_dir"]]
+    expected = [arguments, argv, 1, 20, 300, 4, 50, 7, "found", ["working_dir"]]
     assert done.stdout.splitlines() == list(map(str, expected)), done.stderr

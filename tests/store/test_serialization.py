@@ -1,6 +1,7 @@
 import collections
 import gc
 import os
+import signal
 import subprocess
 import sys
 import threading
@@ -267,6 +268,22 @@ def test_an_unpicklable_part_is_named():
     with pytest.raises(TypeError, match="variable 'lock' of <lambda>"):
         dumps(lambda: lock)
     assert loads(dumps([1])) == [1]
+
+
+def test_what_a_signal_handler_raises_is_not_blamed_on_the_value():
+    class Interrupted:
+        def __reduce__(self):
+            signal.raise_signal(signal.SIGUSR1)
+
+    def give_up(number, frame):
+        raise TimeoutError
+
+    usual = signal.signal(signal.SIGUSR1, give_up)
+    try:
+        with pytest.raises(TimeoutError):
+            dumps([Interrupted()])
+    finally:
+        signal.signal(signal.SIGUSR1, usual)
 
 
 def test_a_registered_serializer_applies_until_it_is_removed():

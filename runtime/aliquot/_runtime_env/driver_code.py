@@ -75,6 +75,8 @@ class ImportWatch:
         if file := _file_of(target):
             self.reloaded.append(file)
             self._change(reloads=len(self.reloaded))
+        if not self._sought:  # The next call must catch up, even if its route is known.
+            self._on_change()
         self._sought.add(name)
         self._check_path()
 

@@ -90,6 +90,8 @@ def dumps(value: object) -> bytes | Pickled:
     except (MemoryError, RayError):
         raise
     except Exception as error:
+        if unpicklable.is_from_signal_handler(error):
+            raise
         raise TypeError(unpicklable.describe(value, pickler.latest, error)) from error
     stream = pickler.stream
     if len(stream) > 1 or pickler.buffers.out_of_band:

@@ -7,11 +7,21 @@ import contextlib
 import functools
 import itertools
 import reprlib
+import signal
+import traceback
 import types
 from collections.abc import Iterator
 from typing import Any
 
 _SEARCH_LIMIT = 100_000  # Parts looked at before the message goes without a path.
+
+
+def is_from_signal_handler(error: Exception) -> bool:
+    """Such an error, as of an alarm, only happened to come during pickling. The value is not at fault."""
+    handlers = [signal.getsignal(number) for number in signal.valid_signals()]
+    functions = [each.func if isinstance(each, functools.partial) else each for each in handlers]
+    codes = {getattr(function, "__code__", None) for function in functions}
+    return any(frame.f_code in codes for frame, _ in traceback.walk_tb(error.__traceback__))
 
 
 def describe(value: object, part: object, error: Exception) -> str:
