@@ -173,7 +173,7 @@ class Tuner:
         queue.check_ahead()
         if self._scheduler._needs_population:
             schedule.enrol(queue.draw_all())
-        trainable = aliquot.put(self._trainable.function)
+        trainable = aliquot.put((self._trainable.function, self._trainable.setup_arguments))
         if not self._resumption:
             store = stack.enter_context(contextlib.closing(Store.create(history.path, header, self._pack())))
         self._history = store.history

@@ -2,6 +2,7 @@ import os
 import signal
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from aliquot import tune
@@ -63,6 +64,18 @@ def test_a_class_is_saved_as_often_as_asked(Counter, options, saved_at):
     for (trial,) in (analysis.trials, tune.ExperimentAnalysis(analysis.experiment_path).trials):
         assert [r["training_iteration"] for r in trial.results if r["checkpoint_dir_name"]] == saved_at
         assert len(list(Path(trial.path).glob("checkpoint_*"))) == len(saved_at)
+
+
+def test_a_large_parameter_is_shared_with_a_class_as_with_a_function():
+    class Reader(tune.Trainable):
+        def setup(self, config, data):
+            self.data = data
+
+        def step(self):
+            return {"copied": self.data.flags.writeable, "done": True}
+
+    for trainable in (Reader, lambda config, data: {"copied": data.flags.writeable}):
+        assert fit(tune.with_parameters(trainable, data=np.zeros(10**6)))[0].metrics["copied"] is False
 
 
 def test_a_retried_class_goes_on_with_its_state_and_its_counts(Counter):

@@ -3,11 +3,11 @@
 import functools
 import inspect
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from aliquot._signature import signature_of
-from aliquot.tune._trial.trainable import Trainable, overrides
+from aliquot.tune._trial.trainable import Trainable, overrides, with_setup_arguments
 from aliquot.tune.execution.placement_groups import PlacementGroupFactory
 
 Resources = Mapping[str, Any] | PlacementGroupFactory
@@ -18,9 +18,10 @@ class TrainableSpec:
     function: Any  # Or a subclass of Trainable.
     name: str
     resources: PlacementGroupFactory | Callable[[dict[str, Any]], Resources] | None = None
+    setup_arguments: Mapping[str, Any] | None = field(default=None, repr=False)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self.function(*args, **kwargs)
+        return with_setup_arguments(self.function, self.setup_arguments)(*args, **kwargs)
 
     @property
     def is_class(self) -> bool:
@@ -94,12 +95,7 @@ def with_parameters(trainable: Callable[..., Any], **parameters: Any) -> Callabl
     inner = as_spec(trainable)
     if not inner.is_class:
         return replace(inner, function=functools.partial(inner.function, **parameters))
-    base = inner.function
-
-    def setup(self: Trainable, config: dict[str, Any], **more: Any) -> None:
-        base.setup(self, config, **{**parameters, **more})
-
-    return replace(inner, function=type(base)(base.__name__, (base,), {"setup": setup}))
+    return replace(inner, setup_arguments={**(inner.setup_arguments or {}), **parameters})
 
 
 def with_resources(

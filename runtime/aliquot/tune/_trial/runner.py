@@ -41,16 +41,16 @@ class TrialRunner:
             self._session.reply(reply)  # A signal handler's, which came before it could learn of the stop.
         return report
 
-    def run(self, trainable: Any, config: dict[str, Any]) -> bool:
+    def run(self, trainable: tuple[Any, Mapping[str, Any] | None], config: dict[str, Any]) -> bool:
         """Run the trial to its end. Return whether `close` has anything to do."""
-        session = self._begun.get()
+        (function, setup_arguments), session = trainable, self._begun.get()
         session.enter()
         try:
             _enter_folder(session.facts["folder"])
-            if isinstance(trainable, type):
-                self._run_class(session, trainable, config)
+            if isinstance(function, type):
+                self._run_class(session, function, setup_arguments, config)
             else:
-                _run_function(session, trainable, config)
+                _run_function(session, function, config)
         except SystemExit as exit:
             if exit.code:
                 raise RuntimeError(f"The trial called sys.exit({exit.code!r}).") from None
@@ -71,14 +71,20 @@ class TrialRunner:
             atexit._run_exitfuncs()
             _flush()
 
-    def _run_class(self, session: Session, cls: type[Trainable], config: dict[str, Any]) -> None:
+    def _run_class(
+        self,
+        session: Session,
+        cls: type[Trainable],
+        setup_arguments: Mapping[str, Any] | None,
+        config: dict[str, Any],
+    ) -> None:
         import tempfile
 
-        from aliquot.tune._trial.trainable import Saved, overrides
+        from aliquot.tune._trial.trainable import Saved, overrides, with_setup_arguments
 
         if not (self._instance and self._instance.reset(config)):
             self._discard_instance()
-            self._instance = cls(config)
+            self._instance = with_setup_arguments(cls, setup_arguments)(config)
         instance = self._instance
         if path := session.facts["checkpoint"]:
             instance.restore(Saved(Checkpoint(path), session.facts["counters"]))

@@ -5,6 +5,7 @@ from __future__ import annotations
 import inspect
 import os
 import time
+import types
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -181,6 +182,17 @@ class Trainable:
         self.__last_result = result
         self.__totals = {name: result[name] for name in COUNTERS if result.get(name) is not None}
         self.__since_restore = 0
+
+
+def with_setup_arguments(cls: type[Trainable], parameters: Mapping[str, Any] | None) -> type[Trainable]:
+    """Made where it is used: inside a pickled class, a large array would be copied instead of shared."""
+    if not parameters:
+        return cls
+
+    def setup(self: Trainable, config: dict[str, Any]) -> None:
+        cls.setup(self, config, **parameters)
+
+    return types.new_class(cls.__name__, (cls,), exec_body=lambda body: body.update(setup=setup))
 
 
 def overrides(cls: type[Trainable], method: str) -> bool:
