@@ -74,7 +74,7 @@ VIEWS: dict[type, Callable[[State, Asker, Any], object]] = {
     queries.GetKey: lookups.get_key,
     queries.HasKey: lookups.has_key,
     queries.ListKeys: lookups.list_keys,
-    queries.Informants: inspection.informants,
+    queries.NodesAndCallers: inspection.nodes_and_callers,
     queries.Status: inspection.status,
     queries.WhyQueued: inspection.why_queued,
     queries.Identify: inspection.identify,

@@ -37,7 +37,7 @@ class History(NamedTuple):
 
 def read_history(observer: Observer) -> History:
     recording.flush()
-    nodes = observer.ask(queries.Informants())["nodes"]
+    nodes = observer.ask(queries.NodesAndCallers())["nodes"]
     # Agents first: a worker that one of them tells of is then sure to be known to the controller.
     boards = observer.inquire(dict.fromkeys(nodes, queries.RecentCalls(max(MOST_CALLS // len(nodes), 1000))))
     history = observer.ask(queries.CallHistory())
@@ -61,7 +61,7 @@ def read_history(observer: Observer) -> History:
 
 def task_rows(observer: Observer) -> tuple[list[Row], int]:
     """Running calls, waiting ones, then the newest finished; and how many sources were silent."""
-    callers = observer.ask(queries.Informants())["callers"]
+    callers = observer.ask(queries.NodesAndCallers())["callers"]
     # Callers first: a call that ends meanwhile is then on a board, and not missing from both.
     unfinished = observer.inquire(dict.fromkeys(callers, queries.UnfinishedCalls(MOST_CALLS)))
     runs, _, silent_nodes = read_history(observer)

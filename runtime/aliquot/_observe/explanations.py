@@ -70,7 +70,7 @@ class _WaitTracer:
             return self._ask_callers(id, [found["caller"]])
         known = self._observer.ask_naming_tasks(queries.Identify(id, running={}))
         if known is None:
-            return self._ask_callers(id, list(self._observer.ask(queries.Informants())["callers"]))
+            return self._ask_callers(id, list(self._observer.ask(queries.NodesAndCallers())["callers"]))
         if known["kind"] != "object":
             return self._actor(known) if known["kind"] == "actor" else _group(known)
         if known["producer"]:

@@ -13,7 +13,7 @@ Row = dict[str, Any]
 
 
 def read_status(observer: Observer) -> Row:
-    nodes = observer.ask(queries.Informants())["nodes"]
+    nodes = observer.ask(queries.NodesAndCallers())["nodes"]
     # Loads first: a process that ends meanwhile is then not taken for one without a share.
     loads = observer.inquire(dict.fromkeys(nodes, queries.NodeLoad()))
     status = observer.ask_naming_tasks(queries.Status(running={}))

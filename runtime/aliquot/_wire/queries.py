@@ -177,7 +177,7 @@ class GroupTable(NamedTuple):
 # For those who observe. `running` names the task that each worker runs, which only the worker's board knows.
 
 
-class Informants(NamedTuple):
+class NodesAndCallers(NamedTuple):
     """Asks for the nodes, and for the clients that may have unfinished calls, with their jobs."""
 
 
@@ -310,7 +310,7 @@ Query = (
     | GroupBundles
     | NamedGroup
     | GroupTable
-    | Informants
+    | NodesAndCallers
     | Status
     | WhyQueued
     | Identify

@@ -25,7 +25,7 @@ from aliquot._wording import as_floats
 Row = dict[str, Any]
 
 
-def informants(state: State, asker: Asker, query: queries.Informants) -> Row:
+def nodes_and_callers(state: State, asker: Asker, query: queries.NodesAndCallers) -> Row:
     callers = {c.id: c.job.public_id for c in state.clients.values() if c.lanes or c.watched}
     return {"nodes": [node.spec.id for node in state.nodes_by_number.values()], "callers": callers}
 
