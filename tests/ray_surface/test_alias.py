@@ -28,7 +28,7 @@ def test_submodules_are_aliquots_own(alias):
         "import ray.util.placement_group, ray; assert callable(ray.util.placement_group)",
         "from ray.util.placement_group import *; from ray.util import placement_group as f; f.__call__",
         "import ray; ray.util.scheduling_strategies, ray._private.state.state, ray.util.queue, ray.actor",
-        "from ray.util.collective.types import ReduceOp; from ray.util.state import get_actor",
+        "from ray.util.collective.types import ReduceOp; from ray.util.state.api import get_actor",
         "from ray.util.multiprocessing.pool import Pool; from ray import *; remote",
         "from ray.dag.input_node import InputNode; from ray.experimental.compiled_dag_ref import *",
     ],

@@ -39,7 +39,7 @@ class Rank:
 
 @pytest.fixture(autouse=True)
 def quick_blame(monkeypatch):
-    monkeypatch.setattr("aliquot.util.worker_group._BLAME_S", 0)
+    monkeypatch.setattr("aliquot.util.worker_group._FIRST_CAUSE_S", 0)
 
 
 @pytest.fixture

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any, NoReturn
 
-_IMPORTABLE = ("ray.data", "ray.serve", "ray.job_submission")
+_IMPORTABLE = ("ray.data", "ray.serve")
 
 
 def explain(name: str) -> str:

@@ -41,11 +41,15 @@ _groups: dict[str, Any] = {}
 
 
 class Backend:
+    """The libraries that can carry a group's tensors."""
+
     NCCL = "nccl"
     GLOO = "gloo"
 
 
 class ReduceOp(enum.Enum):
+    """How a reduction combines the ranks' tensors."""
+
     SUM = 0
     PRODUCT = 1
     MIN = 2
@@ -53,10 +57,12 @@ class ReduceOp(enum.Enum):
 
 
 def nccl_available() -> bool:
+    """Whether the installed PyTorch has NCCL."""
     return _distributed().is_nccl_available()
 
 
 def gloo_available() -> bool:
+    """Whether the installed PyTorch has Gloo."""
     return _distributed().is_gloo_available()
 
 
@@ -110,6 +116,7 @@ def destroy_collective_group(group_name: str = "default") -> None:
 
 
 def is_group_initialized(group_name: str = "default") -> bool:
+    """Whether this process is in the group."""
     return group_name in _groups
 
 
@@ -259,19 +266,19 @@ def _shared_store(group_name: str, rank: int, world_size: int) -> Any:
         address = listener.getsockname()[:2]
         store = tcp_store(*address, is_master=True, timeout=timeout, master_listen_fd=listener.detach())
     options = {"name": f"aliquot.collective:{group_name}", "get_if_exists": True, "num_cpus": 0}
-    meeting: Any = aliquot.remote(_Meeting).options(**options, max_concurrency=1_000_000).remote()
-    address = aliquot.get(meeting.attend.remote(rank, world_size, address))
+    rendezvous: Any = aliquot.remote(_Rendezvous).options(**options, max_concurrency=1_000_000).remote()
+    address = aliquot.get(rendezvous.join.remote(rank, world_size, address))
     return store if rank == 0 else tcp_store(*address, timeout=timeout)
 
 
-class _Meeting:
+class _Rendezvous:
     """Waits for every rank, tells each rank 0's address, and is then ready for a new group of that name."""
 
     def __init__(self) -> None:
         self._arrived: dict[int, tuple[Any, asyncio.Future[Any]]] = {}
         self._world_size = 0
 
-    async def attend(self, rank: int, world_size: int, address: Any) -> Any:
+    async def join(self, rank: int, world_size: int, address: Any) -> Any:
         if self._arrived and world_size != self._world_size:
             self._fail(ValueError(f"Ranks disagree on world_size: {self._world_size} and {world_size}."))
         if rank in self._arrived:

@@ -46,6 +46,7 @@ class Executor(concurrent.futures.Executor):
     def submit(
         self, fn: Callable[_P, _T], /, *args: _P.args, **kwargs: _P.kwargs
     ) -> concurrent.futures.Future[_T]:
+        """Run `fn(*args, **kwargs)` as a task. Raises `RuntimeError` after `shutdown`."""
         future = _Future()
         with self._lock:
             if self._closed:
@@ -55,6 +56,7 @@ class Executor(concurrent.futures.Executor):
         return future
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
+        """Take no more calls. `cancel_futures` cancels the unfinished ones, and `wait` waits for them."""
         with self._lock:
             self._closed = True
             unfinished = [*(future for future, _ in self._waiting), *self._started]

@@ -68,9 +68,11 @@ class Collector(registry.Collector):
         self._address, self._node_id = address, node_id
 
     def describe(self) -> list[GaugeMetricFamily]:
+        """aliquot's own gauges, without values, so that registering needs no runtime."""
         return list(_families().values())
 
     def collect(self) -> list[Metric]:
+        """Every series as it is now. If the runtime does not answer, there is only `aliquot_up`, at 0."""
         recording.flush()
         try:
             samples = list(_samples(self._read_status(), self._node_id))

@@ -156,7 +156,7 @@ def _getter(kind: str, name: str, key: str) -> Callable[..., Record | None]:
     ) -> Record | None:
         """The record with this id, or None if there is none, or it has left the history."""
         if isinstance(id, ObjectRef):
-            id = id.hex()
+            id = id.task_id().hex()
         with observing(address, timeout) as observer:
             rows, _ = listings.list_rows(observer, kind, [(key, "=", id)], 1)
         return Record(rows[0]) if rows else None

@@ -21,7 +21,7 @@ __all__ = ["WorkerGroup", "WorkerGroupError"]
 
 # A rank's death makes its peers' collectives raise, often before the death is known. This is how long
 # the other ranks get to show such a first cause. It decides only whom the error names.
-_BLAME_S = 1.0
+_FIRST_CAUSE_S = 1.0
 _OWN_OPTIONS = {
     "scheduling_strategy": "The group places each rank in its bundle",
     "placement_group_bundle_index": "The group places each rank in its bundle",
@@ -72,7 +72,7 @@ class WorkerGroup:
         aliquot.get(placement_group.ready(), timeout=timeout)
         self.devices: list[BundleDevices] = _in_rank_order(placement_group.devices(), bundles)
         self.workers: list[Any] = []
-        self._warden: Any = None
+        self._monitor: Any = None
         self._ended: WorkerGroupError | None = None
         try:
             self._start(actor_class, placement_group, options, args, kwargs or {})
@@ -143,9 +143,11 @@ class WorkerGroup:
     ) -> None:
         first = self.devices[0]
         beside_rank_0 = PlacementGroupSchedulingStrategy(group, first.bundle)
-        self._warden = aliquot.remote(_Warden).options(num_cpus=0, scheduling_strategy=beside_rank_0).remote()
+        self._monitor = (
+            aliquot.remote(_GroupMonitor).options(num_cpus=0, scheduling_strategy=beside_rank_0).remote()
+        )
         self.master_addr: str = first.address
-        self.master_port: int = aliquot.get(self._warden.reserve_port.remote(first.address))
+        self.master_port: int = aliquot.get(self._monitor.reserve_port.remote(first.address))
         capture = options.get("placement_group_capture_child_tasks")
         env = actor_class._aliquot_options.get("runtime_env", {})
         for rank, variables in enumerate(_rank_variables(self.devices, self.master_addr, self.master_port)):
@@ -158,7 +160,7 @@ class WorkerGroup:
                 "max_restarts": 0,
             }
             self.workers.append(actor_class.options(**own).remote(*args, **kwargs))
-        aliquot.get(self._warden.watch.remote(self.workers))
+        aliquot.get(self._monitor.watch.remote(self.workers))
 
     def _submit(
         self, method: str, args_by_rank: Sequence[Sequence[Any]], kwargs: Mapping[str, Any]
@@ -181,9 +183,9 @@ class WorkerGroup:
         self, refs: Sequence[aliquot.ObjectRef[Any]], rank: int, error: RayError
     ) -> tuple[int, RayError]:
         if isinstance(error, RayTaskError):
-            aliquot.wait(list(refs), num_returns=len(refs), timeout=_BLAME_S)
-        with contextlib.suppress(RayError):  # The warden is gone if its node or the placement group is.
-            if (dead := aliquot.get(self._warden.first_dead.remote())) is not None:
+            aliquot.wait(list(refs), num_returns=len(refs), timeout=_FIRST_CAUSE_S)
+        with contextlib.suppress(RayError):  # The monitor is gone if its node or the placement group is.
+            if (dead := aliquot.get(self._monitor.first_dead.remote())) is not None:
                 try:
                     aliquot.get(self.workers[dead].__ray_ready__.remote())
                 except RayError as death:
@@ -193,7 +195,7 @@ class WorkerGroup:
     def _end(self, why: WorkerGroupError) -> None:
         if self._ended is None:
             self._ended = why
-            for actor in [self._warden, *self.workers]:
+            for actor in [self._monitor, *self.workers]:
                 if actor is not None and aliquot.is_initialized():
                     aliquot.kill(actor)
 
@@ -202,7 +204,7 @@ class WorkerGroup:
         return WorkerGroupError(str(self._ended), self._ended.rank)
 
 
-class _Warden:
+class _GroupMonitor:
     """Holds the port on rank 0's node, and ends every rank when one dies, whatever the driver is doing."""
 
     def __init__(self) -> None:
