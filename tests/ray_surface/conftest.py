@@ -1,5 +1,6 @@
 """What RL frameworks, inference engines and dataframe libraries call, under the name that they call it by."""
 
+import inspect
 import os
 import sys
 
@@ -14,10 +15,17 @@ def modules_of(package):
     return {name: module for name, module in sys.modules.items() if name.partition(".")[0] == package}
 
 
+def remove_alias_hook(module):
+    hook = vars(module).get("__getattr__")
+    if hook is not None and hook.__module__ == "aliquot._ray.finder":
+        del module.__getattr__
+        if own := inspect.getclosurevars(hook).nonlocals["own"]:
+            module.__getattr__ = own
+
+
 @pytest.fixture(scope="module")
 def alias():
     """`ray` as under `aliquot run`, for this process and those that it starts. Other tests never see it."""
-    hooks = {module: vars(module).get("__getattr__") for module in modules_of("aliquot").values()}
     with pytest.MonkeyPatch.context() as patch:
         path = with_alias(os.environ)["PYTHONPATH"]
         patch.setenv("PYTHONPATH", path)
@@ -31,9 +39,7 @@ def alias():
         for name in modules_of("ray"):
             del sys.modules[name]
     for module in modules_of("aliquot").values():
-        vars(module).pop("__getattr__", None)
-        if hooks.get(module):
-            module.__getattr__ = hooks[module]
+        remove_alias_hook(module)
 
 
 @pytest.fixture(scope="module")
