@@ -94,6 +94,17 @@ def test_a_call_that_nobody_waits_for_survives_its_gpu_task(tmp_path):
     eventually(gate.is_open)
 
 
+@pytest.mark.parametrize("timeout", [0, 0.001])
+def test_a_task_that_only_polls_lets_its_children_run(timeout):
+    def poll():
+        children = [call.remote(abs, -number) for number in range(3)]
+        while aliquot.wait(children, num_returns=3, timeout=timeout)[1]:
+            pass
+        return aliquot.get(children)
+
+    assert aliquot.get(call.remote(poll), timeout=30) == [0, 1, 2]
+
+
 def test_a_blocked_task_lends_its_cpu_but_not_its_gpu(tmp_path):
     gate = Gate(tmp_path / "gate")
     blocker = call.options(num_cpus=0).remote(gate.wait)

@@ -12,7 +12,7 @@ from typing import Any
 from aliquot._client import current
 from aliquot._client.client import Client
 from aliquot._core import Board, Received, Target
-from aliquot._wire import messages
+from aliquot._wire import messages, queries
 from aliquot._worker import handoff, title
 from aliquot._worker.worker import Worker
 
@@ -21,6 +21,7 @@ LINGER_SECONDS = 0.02  # An idle lease waits this long for its caller's next tas
 CONTENDED_LINGER_SECONDS = 0.001  # or this long when others are waiting.
 TURN_SECONDS = 0.01  # A busy lease makes way after this.
 STALL_SECONDS = 1.0  # A call that stops arriving halfway keeps its lease this long.
+POLLING_LOAN_SECONDS = 0.1  # A task that polls lends its CPUs at most this often.
 MOST_FUNCTIONS = 256
 CANCEL_SIGNAL = 16  # SIGSTKFLT, which Linux never sends. Libraries take SIGINT for themselves.
 
@@ -32,7 +33,7 @@ class TaskHost(Worker):
         super().__init__(client, board)
         self._early: list[Received] = []  # Calls that overtook the news of their lease.
         self._newest_lease = 0
-        self._began_at = 0.0
+        self._began_at = self._next_loan_at = 0.0
         self._partial_bytes, self._progress_at = 0, 0.0
         self._served = self._contended = self._closed = False
         self._functions: OrderedDict[int, Callable[..., Any]] = OrderedDict()
@@ -92,6 +93,21 @@ class TaskHost(Worker):
             self._early += [call for call in arrived if call.lease > self._newest_lease]
             arrived = [call for call in arrived if call.lease <= self._newest_lease]
         super().accept(arrived)
+
+    def on_failed_poll(self) -> None:
+        """A task that only polls never blocks, so its own calls could wait for its CPUs for ever."""
+        client, now = self.client, time.monotonic()
+        if now < self._next_loan_at:
+            return
+        self._next_loan_at = now + POLLING_LOAN_SECONDS
+        with client.lock:
+            has_unsent = any(True for lane in client.routes.lanes() for _ in lane.unsent())
+        if has_unsent:
+            self.count_blocked(+1)
+            try:
+                client.ask(queries.Barrier())
+            finally:
+                self.count_blocked(-1)
 
     def on_blocked(self, blocked: bool) -> None:
         if blocked and self.lease:  # The tasks behind this one may be what it waits for.

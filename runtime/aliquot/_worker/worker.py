@@ -189,12 +189,16 @@ class Worker:
         if wait(quiet):
             return True
         if quiet == timeout:
+            self.on_failed_poll()
             return False
         self.count_blocked(+1)
         try:
             return wait(timeout if timeout < 0 else timeout - quiet)
         finally:
             self.count_blocked(-1)
+
+    def on_failed_poll(self) -> None:
+        """A wait has timed out too soon for the controller to be told of it."""
 
     def count_blocked(self, change: int) -> None:
         with self.client.lock:

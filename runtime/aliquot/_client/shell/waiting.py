@@ -33,7 +33,7 @@ class Waiting:
 
     def block(self, refs: list[ObjectRef[Any]], needed: int, timeout: float, ends_on_failure: bool) -> bool:
         """Wait for `needed` of `refs`. A task lends its CPUs meanwhile, as it may wait for other work."""
-        if self.host is None or timeout == 0:
+        if self.host is None:
             return block_on(self._poller, refs, needed, timeout, ends_on_failure)
         self._waits[id(refs)] = refs, needed == len(refs) and timeout < 0
         try:
