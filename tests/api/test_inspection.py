@@ -73,3 +73,13 @@ def test_an_annotation_may_name_what_was_never_imported():
     assert list(signature_of(namespace["step"]).parameters) == ["batch"]
     with pytest.raises(TypeError, match="batch"):
         aliquot.remote(namespace["step"]).bind()
+
+
+@pytest.mark.skipif(sys.version_info < (3, 14), reason="Earlier Pythons evaluate annotations at once")
+def test_a_function_whose_annotation_names_nothing_is_sent_and_left_as_it_was(runtime):
+    def double(x: OnlyForTypeCheckers):  # noqa: F821
+        return 2 * x
+
+    annotate = double.__annotate__
+    assert aliquot.get(aliquot.remote(double).remote(2)) == 4
+    assert double.__annotate__ is annotate

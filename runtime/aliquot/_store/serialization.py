@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import pickle
+import sys
 import types
 from collections.abc import Callable
 from typing import Any
@@ -49,7 +50,12 @@ class _Pickler(cloudpickle.Pickler):
         if cls is _EndOfCaptures:
             self.buffers.capturing -= 1
             return tuple, ()
-        reduced = _cloudpickle_reduce(self, value)
+        try:
+            reduced = _cloudpickle_reduce(self, value)
+        except NameError:
+            if sys.version_info < (3, 14) or cls is not types.FunctionType:
+                raise
+            reduced = self._reduce_with_annotations_as_text(value)
         if reduced is NotImplemented:
             return reduce_with_folder(value) if late_folders else reduced
         if len(reduced) < 6:
@@ -58,6 +64,17 @@ class _Pickler(cloudpickle.Pickler):
         make, arguments, state, _, _, set_state = reduced
         self.buffers.capturing += 1
         return make, arguments, (set_state, state, _EndOfCaptures()), None, None, _set_captures
+
+    def _reduce_with_annotations_as_text(self, function: Any) -> Any:
+        """cloudpickle evaluates lazy annotations, which may name what only type checkers import."""
+        import annotationlib  # type: ignore[import-not-found, unused-ignore]
+
+        annotate = function.__annotate__
+        function.__annotations__ = annotationlib.get_annotations(function, format=annotationlib.Format.STRING)
+        try:
+            return _cloudpickle_reduce(self, function)
+        finally:
+            function.__annotate__ = annotate
 
 
 class _EndOfCaptures:
