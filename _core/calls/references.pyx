@@ -174,6 +174,10 @@ cdef class ObjectRef:
         """Whether this process has heard of the value or the error."""
         return self._done
 
+    def cancel(self, msg=None):
+        """Does nothing, and returns False: there is no wait to end. `aliquot.cancel` stops the call."""
+        return False
+
     def cancelled(self):
         """Always False: a cancelled call has `TaskCancelledError` as its error."""
         return False

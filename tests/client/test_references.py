@@ -81,6 +81,7 @@ def test_asyncio_wait_takes_references(runtime, tmp_path):
     async def main():
         calls = [call.remote(gate.wait), call.remote(int, "x")]
         (failed,), (late,) = await asyncio.wait(calls, return_when=asyncio.FIRST_EXCEPTION)
+        late.cancel()
         gate.open()
         return failed.exception(), await late, await call.remote(abs, -1).as_future()
 
@@ -98,6 +99,16 @@ def test_a_completion_callback_gets_the_value_or_the_error_and_may_block(runtime
 
     eventually(lambda: len(seen) == 2)
     assert int in seen and any(issubclass(kind, ValueError) for kind in seen)
+
+
+def test_a_futures_callback_may_wait_for_another_future(runtime, tmp_path):
+    gate, seen = Gate(tmp_path / "gate"), []
+    call.remote(gate.wait).future().add_done_callback(
+        lambda _: seen.append(call.remote(abs, -1).future().result())
+    )
+    gate.open()
+
+    assert eventually(lambda: seen) == [1]
 
 
 @pytest.mark.parametrize("wait", [lambda ref: ref.future().result(), lambda ref: asyncio.run(awaited(ref))])
@@ -165,12 +176,34 @@ def test_a_forked_child_calls_its_parents_actor(runtime):
             == [pid] * 2
         )
 
-    child = multiprocessing.get_context("fork").Process(target=in_child)
+    run_in_a_fork(in_child)
+    assert aliquot.get(host.call.remote(os.getpid)) == pid
+
+
+def test_a_forked_childs_calls_run_though_it_does_not_wait_for_them(runtime, tmp_path):
+    host, gate = Host.remote(), Gate(tmp_path / "gate")
+
+    run_in_a_fork(lambda: host.call.remote(gate.open))
+
+    assert gate.is_open()
+
+
+def test_a_forked_child_reads_its_parents_large_values(runtime):
+    large = aliquot.put(bytes(1 << 20))
+    nested = aliquot.put([large])
+
+    def in_child():
+        assert aliquot.get([large, call.remote(abs, -1)]) == [bytes(1 << 20), 1]
+        assert aliquot.get(aliquot.get(nested)) == [bytes(1 << 20)]
+
+    run_in_a_fork(in_child)
+
+
+def run_in_a_fork(function):
+    child = multiprocessing.get_context("fork").Process(target=function)
     child.start()
     child.join(30)
-
     assert child.exitcode == 0
-    assert aliquot.get(host.call.remote(os.getpid)) == pid
 
 
 def test_a_handler_that_forks_during_get_leaves_the_child_an_error_and_the_parent_its_value(

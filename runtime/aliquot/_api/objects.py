@@ -11,7 +11,7 @@ from aliquot._client.client import Client
 from aliquot._client.shell import local_copies
 from aliquot._client.shell.generator import ObjectRefGenerator
 from aliquot._core import ObjectRef, count_ready, load_all, split_ready
-from aliquot.exceptions import GetTimeoutError
+from aliquot.exceptions import GetTimeoutError, RaySystemError
 
 T = TypeVar("T")
 Waitable = TypeVar("Waitable", bound=ObjectRef[Any] | ObjectRefGenerator[Any])
@@ -52,11 +52,20 @@ def get(object_refs: Any, *, timeout: float | None = None) -> Any:
         if not object_refs._done:
             _wait_for_all(object_refs._client, [object_refs], timeout)
         payload = object_refs._payload
-        return payload if type(payload) is not tuple else object_refs._client.values.load(object_refs)
+        if type(payload) is not tuple:
+            return payload
+        try:
+            return object_refs._client.values.load(object_refs)
+        except RaySystemError:
+            if object_refs._failed or not object_refs._client.inherited:
+                raise
+        return current.successor(object_refs._client).values.unpack(payload)
     if isinstance(object_refs, ObjectRefGenerator):
         return object_refs
     if hasattr(object_refs, "_aliquot_result"):  # A compiled graph's.
         return get(object_refs._aliquot_result, timeout=timeout)
+    if current.inherited and isinstance(object_refs, list) and any(map(_is_inherited, object_refs)):
+        return _get_one_by_one(object_refs, timeout)
     refs, client, ready = survey(object_refs, "get", distinct=False)
     if client is None:
         return []
@@ -143,6 +152,16 @@ def _wait_for_all(client: Client, refs: list[ObjectRef[Any]], timeout: float | N
             raise GetTimeoutError(f"get() timed out after {timeout} seconds, waiting for {late}. {why}")
 
 
+def _is_inherited(ref: object) -> bool:
+    return type(ref) is ObjectRef and ref._client.inherited
+
+
+def _get_one_by_one(refs: list[Any], timeout: float | None) -> list[Any]:
+    """In a forked child, whose own references and its parent's have different clients."""
+    began = time.monotonic()
+    return [get(ref, timeout=timeout and max(0.0, began + timeout - time.monotonic())) for ref in refs]
+
+
 def _wait_with_streams(
     waitables: Any, num_returns: int, timeout: float | None, fetch_local: bool
 ) -> tuple[list[Any], list[Any]]:
@@ -194,7 +213,9 @@ def _refuse(refs: list[Any], function: str) -> NoReturn:
                 f"Pass what .remote() or put() returned, in one flat list."
             )
         if ref._client is not refs[0]._client:
-            raise ValueError(f"{function}() was given references from both before and after a shutdown().")
+            raise ValueError(
+                f"{function}() was given references from both before and after a shutdown() or a fork()."
+            )
     raise ValueError(f"{function}() was given the same reference twice. Give each once.")
 
 

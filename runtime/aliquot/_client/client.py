@@ -9,7 +9,9 @@ from aliquot._client.shell.blobs import Blobs
 from aliquot._client.shell.connection import Connection
 from aliquot._client.shell.values import Values
 from aliquot._client.shell.waiting import Waiting
+from aliquot._client.state.actor_lane import ActorLane
 from aliquot._client.state.calling import CallingState
+from aliquot._client.state.lanes import completion_of
 from aliquot._core import Channel, decode_message
 from aliquot._wire import messages, queries
 from aliquot._wire.payloads import failure
@@ -69,6 +71,12 @@ class Client(CallingState):
         with self.lock:
             self.background.run_chores()
             self.routes.report_exactly()
+
+    def finish_actor_calls(self, seconds: float) -> None:
+        with self.lock:
+            calls = [call for call in self.routes.unfinished_calls() if isinstance(call.lane, ActorLane)]
+            ends = [completion_of(call) for call in calls]
+        self.waiting.until_done(ends, seconds)
 
     def leave(self, seconds: float) -> None:
         """End a driver's job, and wait for its workers' last prints. `close` must follow."""

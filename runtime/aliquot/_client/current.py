@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import atexit
 import os
+import sys
 import threading
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -14,6 +15,9 @@ if TYPE_CHECKING:
     from aliquot._client.client import Client
     from aliquot._client.session import Session, Settings
     from aliquot._core import ObjectRef
+
+
+LAST_CALLS_SECONDS = 10.0
 
 
 class Context(NamedTuple):
@@ -29,7 +33,7 @@ running_call: ContextVar[Any] = ContextVar("running_call", default=None)
 starting = threading.RLock()  # Held while `context` is being made or unmade.
 
 _session: Session | None = None  # In a driver.
-_inherited: list[tuple[Client, Session | None]] = []  # From the processes that this one was forked from.
+inherited: list[tuple[Client, Session | None]] = []  # From the processes that this one was forked from.
 
 
 def require() -> Context:
@@ -46,6 +50,14 @@ def client() -> Client:
     return (context or require()).client
 
 
+def successor(stale: Client) -> Client:
+    """A forked child's own client for the runtime of one that it inherited. Or raises `stale`'s failure."""
+    own = client() if stale.inherited else stale
+    if own is stale or own.address != stale.address:
+        stale.requests.raise_if_failed()
+    return own
+
+
 def install(client: Client) -> None:
     """Make `client` the one through which this process calls, and unpickles references."""
     global context
@@ -58,14 +70,18 @@ def begin(settings: Settings | None = None) -> None:
     global _session
     from aliquot._client import session  # Workers have no use for it.
 
-    if settings is None and _inherited:  # A second runtime would share out the same GPUs again.
-        parent = _inherited[-1][0]
+    if settings is None and inherited:  # A second runtime would share out the same GPUs again.
+        parent = inherited[-1][0]
         settings = session.Settings(address=parent.address, namespace=parent.identity.namespace)
     _session = session.begin(settings or session.Settings())
     install(_session.client)
     _runtime_env.watch_imports(_route_anew)
     atexit.unregister(end)
     atexit.register(end)
+    if inherited:  # A data loader's worker, say, which reports to an actor and returns at once.
+        atexit.register(_finish_actor_calls)
+        if util := sys.modules.get("multiprocessing.util"):  # Its children skip `atexit`.
+            util.Finalize(None, _finish_actor_calls, exitpriority=0)
 
 
 def end() -> None:
@@ -93,6 +109,11 @@ def _route_anew() -> None:
             starting.release()
 
 
+def _finish_actor_calls() -> None:
+    if context is not None:
+        context.client.finish_actor_calls(LAST_CALLS_SECONDS)
+
+
 def _restore_reference(id: int) -> ObjectRef[Any]:
     return client().references.adopt(id)
 
@@ -102,7 +123,7 @@ def _forget_in_child() -> None:
     global context, worker, starting, _session
     if context is not None:
         context.client.abandon()
-        _inherited.append((context.client, _session))
+        inherited.append((context.client, _session))
     context, worker, starting, _session = None, None, threading.RLock(), None
 
 

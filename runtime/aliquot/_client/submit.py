@@ -86,10 +86,10 @@ def _submit(client: Client, invoker: Invoker, args: tuple[Any, ...], kwargs: dic
 def _after_fork(client: Client, stale: Invoker) -> Invoker:
     """A forked child calls its parent's actors as a driver of its own. Anything else gets the failure."""
     lane = stale.lane
-    own = current.client() if client.inherited and isinstance(lane, ActorLane) else client
-    if own is client or own.address != client.address:
+    if not isinstance(lane, ActorLane):
         client.requests.raise_if_failed()
     assert isinstance(lane, ActorLane)
+    own = current.successor(client)
     handle = own.references.adopt(lane.actor)
     own_lane = own.routes.actor_lane(lane.actor, lane.ordered, lane.max_pending_calls)
     return invoker(own, own_lane, stale.template.spec, stale.template.retries, (handle,), stale.signature)

@@ -68,19 +68,15 @@ class LoopReader:
 
 
 class _Future(Future[Any]):
-    """A task that waits for the result lends its CPUs, as it would in `get`."""
+    """Whoever is about to block on it calls `prepare` first, which returns the time that is left."""
 
-    def __init__(self, waiting: Waiting, ref: Ref) -> None:
-        super().__init__()
-        self._waiting, self._ref = waiting, weakref.ref(ref)
+    prepare: Callable[[Future[Any], float | None], float | None]
 
     def result(self, timeout: float | None = None) -> Any:
-        ref = self._ref()
-        if self._waiting.host is not None and ref is not None and not self.done():
-            began = time.monotonic()
-            self._waiting.block([ref], 1, -1 if timeout is None else max(timeout, 0), False)
-            timeout = None if timeout is None else began + timeout - time.monotonic()
-        return super().result(timeout)
+        return super().result(timeout if self.done() else self.prepare(self, timeout))
+
+    def exception(self, timeout: float | None = None) -> BaseException | None:
+        return super().exception(timeout if self.done() else self.prepare(self, timeout))
 
 
 class _Loan:
@@ -159,7 +155,8 @@ class Awaiting:
             ref._unlisten(wake)
 
     def future(self, ref: Ref) -> Future[Any]:
-        future = _Future(self._waiting, ref)
+        future = _Future()
+        future.prepare = partial(self._before_result, weakref.ref(ref))
         if ref._done or not self._listen(
             ref, lambda done: self._callbacks.submit(partial(self._complete, done, future))
         ):
@@ -221,8 +218,20 @@ class Awaiting:
     async def _arrival(self, ref: Ref) -> None:
         await self.until_done(ref)
 
+    def _before_result(
+        self, watched: weakref.ref[Ref], future: Future[Any], timeout: float | None
+    ) -> float | None:
+        """A task lends its CPUs as it would in `get`, and a callback must not wait for its own thread."""
+        ref, in_callback, began = watched(), self._callbacks.is_current(), time.monotonic()
+        if ref is None or not (in_callback or self._waiting.host):
+            return timeout
+        if self._waiting.block([ref], 1, -1 if timeout is None else max(timeout, 0), False) and in_callback:
+            self._complete(ref, future)
+        return None if timeout is None else began + timeout - time.monotonic()
+
     def _complete(self, ref: ObjectRef[Any], future: Future[Any]) -> None:
-        if future.set_running_or_notify_cancel():
+        is_completed = future.done() and not future.cancelled()
+        if not is_completed and future.set_running_or_notify_cancel():
             try:
                 value = self._values.load(ref)
             except Exception as error:

@@ -27,13 +27,16 @@ class SideThread:
                 thread.start()
                 self._thread = thread
 
+    def is_current(self) -> bool:
+        return self._thread is threading.current_thread()
+
     def close(self, patience: float) -> None:
         """Let the jobs finish, and wait for that unless one takes more than `patience` seconds."""
         self._jobs.put(None)
         thread, finished = self._thread, -1
         if thread is None:
             self._run()
-        elif thread is not threading.current_thread():
+        elif not self.is_current():
             while thread.is_alive() and finished < self._finished:
                 finished = self._finished
                 thread.join(patience)

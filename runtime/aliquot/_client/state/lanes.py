@@ -6,6 +6,7 @@ Every method needs the lock.
 from __future__ import annotations
 
 from collections.abc import Iterator
+from typing import Any
 
 from aliquot._client.state.references import Contained, References
 from aliquot._core import Call, Lane, Link, Lock, ObjectRef
@@ -137,3 +138,12 @@ class CallLane(Lane):
     def _let_go(self, call: Call) -> None:
         self.lock.keep((call.returns, call.pins, call.parent))
         call.returns = call.pins = call.arguments = call.packed = call.inputs = call.parent = None
+
+
+def completion_of(call: Call) -> ObjectRef[Any]:
+    """A reference that is done when the unfinished call has ended."""
+    returns = call.returns
+    assert returns is not None
+    if isinstance(returns, list):
+        return returns[0]
+    return returns if isinstance(returns, ObjectRef) else returns.completed
