@@ -10,12 +10,12 @@ from typing import Any, NamedTuple
 from aliquot._api.calls.functions import RemoteFunction
 from aliquot._client import current
 from aliquot._client.client import Client
+from aliquot._client.state.lanes import completion_of
 from aliquot._client.state.streams import Stream
 from aliquot._core import Call, ObjectRef
 from aliquot._wire import messages
 from aliquot._wire.calls import STREAMING, CallSpec
 from aliquot._wire.specs import TaskSpec
-from aliquot._worker.worker import completion_of
 
 
 class _Unsent(NamedTuple):

@@ -12,7 +12,8 @@ from typing import Any
 
 from aliquot._client import current
 from aliquot._client.client import Client
-from aliquot._core import RESULT, Board, Call, ObjectRef, Received, Target, Waiter, is_scalar
+from aliquot._client.state.lanes import completion_of
+from aliquot._core import RESULT, Board, ObjectRef, Received, Target, Waiter, is_scalar
 from aliquot._store import errors
 from aliquot._wire import calls, messages
 from aliquot._wire.payloads import RAISED, Payload, cancellation, failure, overflow_of, references_in
@@ -308,10 +309,3 @@ class Worker:
 
 def _cancelled_frame(call: Received) -> Frame:
     return calls.FAILED, call.id, cancellation(call.target.spec.name, was_running=call.begun), False
-
-
-def completion_of(call: Call) -> ObjectRef[Any]:
-    if isinstance(call.returns, list):
-        return call.returns[0]
-    assert call.returns is not None
-    return call.returns if isinstance(call.returns, ObjectRef) else call.returns.completed

@@ -15,7 +15,6 @@ from aliquot._client.state.actor_lane import ActorLane
 from aliquot._core import Invoker, ObjectRef
 from aliquot._ids import ActorID
 from aliquot._spelling import hint
-from aliquot._wire import messages
 from aliquot._wire.payloads import failure
 
 T = TypeVar("T")
@@ -145,18 +144,14 @@ def kill(actor: ActorHandle[Any], *, no_restart: bool = True) -> None:
     """
     ref = reference_of(actor, "kill")
     client = ref._client
+    if client.inherited:
+        client.requests.raise_if_failed()
     if client.failure is not None:
         return
+    death = failure("ActorDiedError", f"{actor!r} died: kill() was called on it.", actor_id=ref.hex())
     with client.lock:
         client.poller.flush()
-        client.send(messages.KillActor(ref._id, no_restart))
-        lane = client.routes.actor_lanes.get(ref._id)
-        if lane is not None and no_restart:
-            lane.refuse(
-                failure("ActorDiedError", f"{actor!r} died: kill() was called on it.", actor_id=ref.hex())
-            )
-        elif lane is not None:
-            lane.expect_restart()
+        client.routes.kill_actor(ref._id, death if no_restart else None)
 
 
 def restore_handle(ref: ObjectRef[Any], interface: tuple[Any, ...]) -> ActorHandle[Any]:
