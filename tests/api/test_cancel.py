@@ -1,5 +1,7 @@
 import asyncio
+import os
 import signal
+import sys
 import time
 
 import pytest
@@ -52,6 +54,25 @@ def test_a_task_that_took_sigint_for_itself_is_interrupted_all_the_same(began, h
     began.wait()
     aliquot.cancel(ref)
     assert_cancelled(ref)
+
+
+@pytest.mark.parametrize("is_importing", [True, False])
+def test_a_worker_is_replaced_only_if_it_was_interrupted_inside_an_import(tmp_path, began, is_importing):
+    source = f"import time; open({began.path!r}, 'w').close(); time.sleep(100)"
+    (tmp_path / "heavy.py").write_text(source)
+
+    def load():
+        (tmp_path / "pid").write_text(str(os.getpid()))
+        sys.path.append(str(tmp_path))
+        exec("import heavy" if is_importing else source)
+
+    alone = call.options(runtime_env={"env_vars": {"ONLY_FOR": str(tmp_path)}})
+    ref = alone.remote(load)
+    began.wait()
+    aliquot.cancel(ref)
+    assert_cancelled(ref)
+    is_same = aliquot.get(alone.remote(os.getpid)) == int((tmp_path / "pid").read_text())
+    assert is_same != is_importing
 
 
 def test_force_kills_a_task_that_ignores_the_interrupt(began):

@@ -5,8 +5,10 @@ from __future__ import annotations
 import signal
 import threading
 import time
+import traceback
 from collections import Counter, OrderedDict
 from collections.abc import Callable
+from types import FrameType
 from typing import Any
 
 from aliquot._client import current
@@ -39,6 +41,7 @@ class TaskHost(Worker):
         self._functions: OrderedDict[int, Callable[..., Any]] = OrderedDict()
         self._calls_made: Counter[int] = Counter()
         self._captures = False
+        self._import_was_cut = False  # A module such as NumPy can then never be imported in this process.
         client.handlers[messages.BeginLease] = self._on_begin_lease
         client.handlers[messages.EndLease] = self._on_end_lease
         for number in (CANCEL_SIGNAL, signal.SIGINT):  # A stray SIGINT does not end the worker.
@@ -62,7 +65,9 @@ class TaskHost(Worker):
             self._served, call.interrupt, self.main_call = True, interrupt, call
             self.run(call)
             self.main_call = None
-            if is_special and call.target.spec.max_calls:
+            if self._import_was_cut:
+                self._retire_after(call)
+            elif is_special and call.target.spec.max_calls:
                 self._count_call(call)
             if self._contended and time.monotonic() > self._began_at + TURN_SECONDS:
                 self._end_lease(call.lease)
@@ -160,8 +165,11 @@ class TaskHost(Worker):
         spec = call.target.spec
         self._calls_made[spec.function_id] += 1
         if self._calls_made[spec.function_id] >= spec.max_calls:
-            self.retiring = True
-            self._end_lease(call.lease, spent=True)
+            self._retire_after(call)
+
+    def _retire_after(self, call: Received) -> None:
+        self.retiring = True
+        self._end_lease(call.lease, spent=True)
 
     def _capture(self, captures: bool) -> None:
         if captures != self._captures:
@@ -189,9 +197,11 @@ class TaskHost(Worker):
         assert main is not None
         signal.pthread_kill(main, CANCEL_SIGNAL)
 
-    def _on_signal(self, number: int, frame: object) -> None:
+    def _on_signal(self, number: int, frame: FrameType | None) -> None:
         """Interrupt user code alone, and once."""
         call = self.main_call
         if call is not None and call.cancelled and call.begun and not call.returned and call.interrupt:
             call.interrupt = None
+            files = {each.f_code.co_filename for each, _ in traceback.walk_stack(frame)}
+            self._import_was_cut = "<frozen importlib._bootstrap>" in files
             raise KeyboardInterrupt
