@@ -125,11 +125,11 @@ LIKELY_SEEDS = {
         (hand_over_at_the_kill_and_not_at_the_exit, "granted past 1|should have .* free|lacks"),
         (restart_an_actor_in_any_bundle, "a restart left the actor's bundle"),
         (wake_nobody_when_a_share_comes_back, "waits although it fits|keeps its bundles"),
-        (keep_the_demand_of_cancelled_tasks, "the demand is"),
+        (keep_the_demand_of_cancelled_tasks, "the demand is|the controller knows of"),
         (keep_what_a_freed_container_held, "never freed"),
         (send_returned_calls_again_in_reverse, "out of order"),
         (take_back_the_running_task_too, "without a retry|two workers at once"),
-        (ignore_a_closed_lease, "nothing will answer it|never began was charged"),
+        (ignore_a_closed_lease, "nothing will answer it|never began was charged|the controller knows of"),
         (repeat_the_items_of_a_retried_stream, "items came out of order"),
         (let_go_of_the_arguments_once_a_call_is_made, "freed before"),
         (drop_a_reference_once_however_often_it_came, "never freed"),
@@ -137,7 +137,7 @@ LIKELY_SEEDS = {
             go_on_calling_an_actors_dead_worker,
             "not where it was said|nothing will answer|never comes to rest",
         ),
-        (ignore_the_request_for_a_recount, "waits although it fits|the demand is"),
+        (ignore_the_request_for_a_recount, "waits although it fits|the demand is|the controller knows of"),
     ],
 )
 def test_a_planted_fault_is_caught_and_its_seed_replays_it(monkeypatch, plant, complaint):

@@ -123,11 +123,11 @@ def read_demand(reply: Mapping[str, Any]) -> Demand:
     waiting: Counter[Request] = Counter()
     for entry in reply["waiting"]:
         waiting[Request.of(entry["amounts"], entry["selector"])] += entry["count"]
-    standing: dict[bool, Counter[Request]] = {False: Counter(), True: Counter()}
+    requested: dict[bool, Counter[Request]] = {False: Counter(), True: Counter()}
     for request in reply["requests"]:
-        standing[request["additive"]].update(_read_bundles(request))
+        requested[request["additive"]].update(_read_bundles(request))
     groups = tuple(sorted(Group(group["strategy"], _read_bundles(group)) for group in reply["groups"]))
-    return Demand(tally(waiting), groups, tally(standing[False]), tally(standing[True]))
+    return Demand(tally(waiting), groups, tally(requested[False]), tally(requested[True]))
 
 
 def _read_bundles(entry: Mapping[str, Any]) -> tuple[Request, ...]:
