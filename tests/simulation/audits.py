@@ -244,18 +244,18 @@ def _check_objects(world):
     callers = world.callers()
     roots = [id for caller in callers for id in caller.refs if caller.holds(id)]
     roots += [id for actor in state.actors.values() if not actor.death for id in actor.pins]
-    freed = _reachable(state, roots) - state.objects.keys()
+    freed = reachable(state, roots) - state.objects.keys()
     require(not freed, f"the objects {freed} are referred to, but were freed")
     # A hold that a worker made for a reply which never came lasts as long as the caller.
     roots += [id for caller in callers for id in (*caller.client.references._holds, *+caller.promised)]
-    kept = state.objects.keys() - _reachable(state, roots)
+    kept = state.objects.keys() - reachable(state, roots)
     require(not kept, f"the objects {kept} are never freed")
 
 
-def _reachable(state, roots):
-    unvisited, reachable = list(roots), set()
+def reachable(state, roots):
+    unvisited, found = list(roots), set()
     while unvisited:
-        if (id := unvisited.pop()) not in reachable:
-            reachable.add(id)
+        if (id := unvisited.pop()) not in found:
+            found.add(id)
             unvisited += references_in(state.objects[id].payload) if id in state.objects else ()
-    return reachable
+    return found

@@ -113,8 +113,8 @@ def ignore_the_request_for_a_recount(patch):
 # The search for a rare fault begins at a seed that has shown it, only to save time.
 LIKELY_SEEDS = {
     restart_an_actor_in_any_bundle: 10,
-    keep_the_demand_of_cancelled_tasks: 11,
-    send_returned_calls_again_in_reverse: 15,
+    send_returned_calls_again_in_reverse: 12,
+    go_on_calling_an_actors_dead_worker: 10,
     drop_a_reference_once_however_often_it_came: 5,
 }
 

@@ -8,6 +8,7 @@ from aliquot._wire import calls, messages, queries
 from aliquot._wire.calls import CallSpec
 from aliquot._wire.payloads import PICKLED, RAISED, STORED, cancellation, failure, references_in
 from aliquot._wire.specs import Identity
+from tests.simulation.audits import reachable
 from tests.simulation.callers import Caller, payload_of
 from tests.simulation.invocations import Reader
 from tests.simulation.violations import require
@@ -265,7 +266,7 @@ class Worker(Caller):
         elif chance < 0.1:
             refs = [self.world.program.seal(self)]
             payload = STORED, (refs[0]._id, self.agent.spec.id, 1 << 20), (refs[0]._id,)
-        elif chance < 0.3 and (refs := self.world.program.some_refs(self)):
+        elif chance < 0.3 and (refs := self._some_result(call)):
             self.client.references.share(refs[0])
             payload = payload_of(refs)
         if refs:
@@ -278,6 +279,13 @@ class Worker(Caller):
         else:
             microseconds = self.world.program.pick((10, 10, 500, 100_000))
             self._answer(call, calls.RESULT, payload, microseconds, journalled=not refs)
+
+    def _some_result(self, call):
+        """Never one that leads back to the call's own result, since counting cannot free a cycle."""
+        state = self.world.controller.state
+        return [
+            ref for ref in self.world.program.some_refs(self) if call.id not in reachable(state, [ref._id])
+        ]
 
     def _await(self, ref):
         self.then(ref, self.wake)
