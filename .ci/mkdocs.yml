@@ -19,6 +19,7 @@ plugins:
             heading_level: 3
             merge_init_into_class: true
             show_bases: false
+            show_if_no_docstring: true
             show_root_heading: true
             show_source: false
 validation:

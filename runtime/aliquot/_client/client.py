@@ -24,7 +24,7 @@ SHUT_DOWN = "The runtime was shut down, and its calls, actors and objects with i
 
 
 class Client(CallingState):
-    """It builds the parts, starts and stops them. No part knows of it."""
+    """It builds the parts, starts and stops them. No part imports it."""
 
     def __init__(self, identity: Identity, arena_fd: int) -> None:
         self.connection = connection = Connection()

@@ -10,7 +10,7 @@ from aliquot import explain
 from aliquot._client.queries import ask
 from aliquot.exceptions import GetTimeoutError
 from aliquot.util import placement_group, remove_placement_group
-from tests.observability.work import Holder, echo, hold, inside, started
+from tests.observe.work import Holder, echo, hold, inside, started
 from tests.support import Gate, eventually
 
 pytestmark = pytest.mark.usefixtures("job")

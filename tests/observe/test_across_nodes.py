@@ -7,7 +7,7 @@ from aliquot._observe.observer import observing
 from aliquot._wire import local, queries
 from aliquot.cluster_utils import Cluster
 from aliquot.util import state
-from tests.observability.work import Holder, echo, started
+from tests.observe.work import Holder, echo, started
 from tests.support import eventually
 
 

@@ -8,7 +8,7 @@ import pytest
 import aliquot
 from aliquot.autoscaler.sdk import request_resources
 from aliquot.util import placement_group, progress, span, state
-from tests.observability.work import Holder, echo, hold, inside, started
+from tests.observe.work import Holder, echo, hold, inside, started
 from tests.support import eventually
 
 pytestmark = pytest.mark.usefixtures("job")

@@ -11,7 +11,7 @@ from aliquot._client.queries import ask
 from aliquot._wire import queries
 from aliquot.cli import main
 from aliquot.util import placement_group
-from tests.observability.work import Holder, echo, inside, runtime_elsewhere, started
+from tests.observe.work import Holder, echo, inside, runtime_elsewhere, started
 from tests.support import eventually
 
 pytestmark = pytest.mark.usefixtures("job")

@@ -11,7 +11,7 @@ from aliquot.cli import main
 from aliquot.util import state
 from tests import fake_nvml
 from tests.fake_nvml import GIB, gpu
-from tests.observability.work import runtime_elsewhere, started
+from tests.observe.work import runtime_elsewhere, started
 
 _LIVE_CARDS = """
 fake_nvml.FakeNvml.cards = property(lambda self: json.loads(pathlib.Path({!r}).read_text()))

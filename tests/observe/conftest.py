@@ -5,7 +5,7 @@ import pytest
 import aliquot
 from aliquot._client.queries import ask
 from aliquot._wire import queries
-from tests.observability.work import runtime_elsewhere
+from tests.observe.work import runtime_elsewhere
 from tests.support import Gate
 
 

@@ -12,7 +12,7 @@ from prometheus_client import parser
 import aliquot
 from aliquot.cli import main
 from aliquot.util import placement_group
-from tests.observability.work import echo, inside, runtime_elsewhere, started
+from tests.observe.work import echo, inside, runtime_elsewhere, started
 from tests.support import eventually
 
 pytestmark = pytest.mark.usefixtures("job")

@@ -1,0 +1,3 @@
+from tests.observe.conftest import address, job
+
+__all__ = ["address", "job"]
