@@ -134,6 +134,8 @@ class RayActorError(RayError):
     `actor_id` is the actor's id in hexadecimal, and `actor_init_failed` says whether its constructor raised.
     """
 
+    actor_init_failed = preempted = False
+
     def __init__(
         self,
         message: object = "",

@@ -1,4 +1,6 @@
 import asyncio
+import collections
+import dataclasses
 import pickle
 import sys
 
@@ -150,3 +152,12 @@ def test_a_compiled_graph_can_be_awaited(log):
         return await (await compiled.execute_async(5))
 
     assert asyncio.run(run()) == [5]
+
+
+def test_a_node_inside_a_named_tuple_or_a_dataclass_becomes_its_reference(runtime):
+    Pair = collections.namedtuple("Pair", "left right")
+    Box = dataclasses.make_dataclass("Box", ["content"], frozen=True)
+    three = aliquot.remote(lambda: 3).bind()
+    add = aliquot.remote(lambda box: aliquot.get(box.content.left) + box.content.right)
+
+    assert aliquot.get(add.bind(Box(Pair(three, 4))).execute()) == 7

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import copy
 import itertools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from aliquot._api.graphs.compiled import CompiledDAG
@@ -30,7 +31,7 @@ class DAGInputData:
 
 
 class DAGNode:
-    """A step of a graph. Pass it to `.bind()` as an argument, alone or inside a list, tuple or dict."""
+    """A step of a graph. Pass it to `.bind()`, alone or inside a list, tuple, dict or dataclass."""
 
     def __init__(self, args: Sequence[Any], kwargs: Mapping[str, Any], after: Sequence[DAGNode] = ()) -> None:
         self._args, self._kwargs = tuple(args), dict(kwargs)
@@ -321,17 +322,33 @@ def run(steps: Sequence[DAGNode], given: Any) -> Any:
 def nodes_in(value: Any) -> Iterator[DAGNode]:
     if isinstance(value, DAGNode):
         yield value
-    elif type(value) in (list, tuple, dict):
-        for item in value.values() if type(value) is dict else value:
-            yield from nodes_in(item)
+    for _, part in _parts(value):
+        yield from nodes_in(part)
+
+
+def _parts(value: Any) -> Iterable[tuple[Any, Any]]:
+    if isinstance(value, dict):
+        return value.items()
+    if isinstance(value, list | tuple):
+        return enumerate(value)
+    fields = getattr(type(value), "__dataclass_fields__", ())
+    return [(name, getattr(value, name, None)) for name in fields]
 
 
 def _filled(value: Any, results: dict[DAGNode, Any]) -> Any:
     """`value`, with each node replaced by its result."""
     if isinstance(value, DAGNode):
         return results[value]
-    if type(value) is dict:
-        return {key: _filled(item, results) for key, item in value.items()}
-    if type(value) in (list, tuple):
-        return type(value)(_filled(item, results) for item in value)
-    return value
+    changes = {key: new for key, part in _parts(value) if (new := _filled(part, results)) is not part}
+    if not changes:
+        return value
+    if isinstance(value, tuple):
+        make = getattr(value, "_make", type(value))
+        return make(changes.get(index, item) for index, item in enumerate(value))
+    filled = copy.copy(value)
+    for key, new in changes.items():
+        if isinstance(value, dict | list):
+            filled[key] = new
+        else:
+            object.__setattr__(filled, key, new)  # The dataclass may be frozen.
+    return filled
