@@ -56,3 +56,56 @@ def test_going_on_with_version_1_raises_its_version_and_changes_no_other_byte(sa
     tune.Tuner.restore(results.parent, go_on).fit()
 
     assert results.read_bytes().startswith(before.replace(b'"version": 1', b'"version": 2'))
+
+
+@pytest.fixture
+def Walker():
+    class Walker(tune.Trainable):
+        def step(self):
+            self.position += self.config["stride"]
+            return {"position": self.position}
+
+        def save_checkpoint(self, checkpoint_dir):
+            return {"position": self.position}
+
+        def load_checkpoint(self, checkpoint):
+            self.position = checkpoint["position"]
+
+    return Walker
+
+
+def test_a_killed_population_of_version_2_goes_on_in_step(sample, slurm_job, Walker):
+    """The first trial has exploited the second, and waits at iteration 4. The second was at 3."""
+    folder = sample("version-2/killed")
+    with pytest.warns(UserWarning, match="without CountResults"):
+        tuner = tune.Tuner.restore(folder, Walker)
+    assert isinstance(tuner._run_config.progress_reporter, tune.CLIReporter)
+
+    results = tuner.fit()
+
+    assert [result.config for result in results] == [{"stride": each, "shape": (1, 2)} for each in (4, 8)]
+    positions = [[each["position"] for each in t.results] for t in tune.ExperimentAnalysis(folder).trials]
+    assert positions == [[1, 2, 20, 24, 36, 40], [8, 16, 24, 32, 40, 48]]
+
+
+def test_a_callback_gets_its_state_of_version_2_back(sample, slurm_job, Walker):
+    states = []
+
+    class CountResults(tune.Callback):
+        def set_state(self, state):
+            states.append(state)
+
+    CountResults.__qualname__ = "CountResults"  # The state is stored under this name.
+    folder = sample("version-2/killed")
+
+    tune.run(
+        Walker,
+        config={"stride": tune.grid_search([1.0, 8.0]), "shape": (1, 2)},
+        stop={"training_iteration": 5},
+        callbacks=[CountResults()],
+        name=folder.name,
+        storage_path=folder.parent,
+        resume=True,
+    )
+
+    assert states == [{"count": 4}]

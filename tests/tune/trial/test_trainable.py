@@ -146,3 +146,25 @@ def test_a_class_that_cannot_be_saved_runs_unless_checkpoints_are_asked_for():
         fit(Plain, checkpoint_config=tune.CheckpointConfig(checkpoint_at_end=True))
     with pytest.raises(TypeError, match=r"needs a step\(\)"):
         tune.Tuner(tune.Trainable)
+
+
+def test_a_stopper_that_ends_the_sweep_lets_every_class_clean_up(Counter):
+    class Endless(Counter):
+        def step(self):
+            return {"total": 0}
+
+    class OnceBothRun(tune.Stopper):
+        def __init__(self):
+            self.seen = set()
+
+        def __call__(self, trial_id, result):
+            self.seen.add(trial_id)
+            return False
+
+        def stop_all(self):
+            return len(self.seen) == 2
+
+    results = fit(Endless, {"by": tune.grid_search([1, 2])}, stop=OnceBothRun())
+
+    assert [Path(result.path, "cleaned").exists() for result in results] == [True, True]
+    assert not results.errors

@@ -101,7 +101,10 @@ class Driver:
                 self._await_group(slot)
         if self._sweep.halted:
             for slot in self._slots - self._leaving.keys():
-                self._release(slot)
+                if self._queue.runs_class and slot.trial.is_finished() and slot not in self._waiting:
+                    self._leaving[slot] = time.monotonic() + self._cleanup_seconds  # Stops after its step.
+                else:
+                    self._release(slot)
 
     def _may_start(self, trial: Trial) -> bool:
         """Not while its last run is still cleaning up, in the same folder."""
@@ -126,7 +129,7 @@ class Driver:
         if report is None:
             return
         others_wait = bool(self._waiting or self._queue.ahead)
-        reply = self._sweep.reported(slot.trial, report, others_wait)
+        reply = "stop" if slot in self._leaving else self._sweep.reported(slot.trial, report, others_wait)
         self._expected[slot.reply(reply)] = slot, self._on_report
         if reply == "stop":
             self._leaving[slot] = time.monotonic() + self._cleanup_seconds

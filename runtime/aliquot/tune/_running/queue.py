@@ -25,6 +25,7 @@ class TrialQueue:
         self._new = self._new_trials()
         self.ahead: deque[Trial] = deque()  # Of those that the search has yet to give.
         self.saves_on_demand = trainable.can_save
+        self.runs_class = trainable.is_class
 
     def pop(self, may_start: Callable[[Trial], bool]) -> Trial | None:
         if (trial := next(filter(may_start, self.ahead), None)) is None:

@@ -240,7 +240,8 @@ class _Synchronous(_Population):
         interval = self._settings.perturbation_interval
         slowest = min((self._progress(trial._continues_from) for trial in trials), default=0)
         self._barrier = (slowest // interval + 1) * interval
-        self._arrived: list[Trial] = []
+        due = max(self._barrier, self._settings.burn_in_period)  # Part of a restored sweep may be there.
+        self._arrived = [trial for trial in trials if self._progress(trial._continues_from) >= due]
 
     def is_due(self, trial: Trial, result: dict[str, Any]) -> bool:
         return self._reaches(result, self._barrier)
