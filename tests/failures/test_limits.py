@@ -1,6 +1,7 @@
 """Past a limit, or out of descriptors or processes: a clear error, for that call alone."""
 
 import contextlib
+import gc
 import itertools
 import os
 import resource
@@ -24,6 +25,7 @@ from tests.support import Gate
 
 @contextlib.contextmanager
 def no_free_descriptor(pid, spare=0):
+    gc.collect()  # Or the garbage of an earlier runtime could free a descriptor meanwhile.
     before = resource.prlimit(pid, resource.RLIMIT_NOFILE)
     free = (fd for fd in itertools.count() if not os.path.lexists(f"/proc/{pid}/fd/{fd}"))
     resource.prlimit(pid, resource.RLIMIT_NOFILE, (next(itertools.islice(free, spare, None)), before[1]))

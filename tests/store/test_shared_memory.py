@@ -7,21 +7,26 @@ import psutil
 import pytest
 
 import aliquot
+from aliquot._client import current
 from tests.cluster.machines import Machine
 from tests.store.figures import stored
 from tests.support import eventually, run_script
 
 MB = 1_000_000
+last_arena = {}  # Arrays that earlier tests still hold keep other arenas open.
 
 call = aliquot.remote(lambda function, *args: function(*args))
 
 
 def arena_bytes():
-    """The memory behind this process's arena, as the kernel counts it."""
-    for name in os.listdir("/proc/self/fd"):
-        path = f"/proc/self/fd/{name}"
-        if os.path.exists(path) and "aliquot-objects" in os.readlink(path):
-            return os.stat(path).st_blocks * 512
+    """The memory behind the arena of the last runtime, as the kernel counts it."""
+    for path in Path("/proc/self/fd").iterdir():
+        if (
+            path.exists()
+            and path.stat().st_ino == last_arena["inode"]
+            and "aliquot-objects" in os.readlink(path)
+        ):
+            return path.stat().st_blocks * 512
     raise AssertionError("no arena is open")
 
 
@@ -40,6 +45,15 @@ def file_behind(array):
         if start <= array.ctypes.data < end:
             return line
     raise AssertionError("the array is nowhere")
+
+
+@pytest.fixture
+def start(start):
+    def start_and_note_arena(**options):
+        start(**options)
+        last_arena["inode"] = os.fstat(current.client().values.blobs._arena._file.fd).st_ino
+
+    return start_and_note_arena
 
 
 @pytest.fixture

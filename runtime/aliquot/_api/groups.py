@@ -162,7 +162,11 @@ def _check_bundles(bundles: Sequence[Mapping[str, float]]) -> tuple[Amounts, ...
         raise ValueError(
             f"A group holds at most {MAX_BUNDLES:,} bundles, not {len(bundles):,}. Make several."
         )
-    return tuple(_check_bundle(index, bundle) for index, bundle in enumerate(bundles))
+    amounts: list[Amounts] = []
+    for index, bundle in enumerate(bundles):
+        is_repeat = index and bundle is bundles[index - 1]  # As in `[bundle] * count`.
+        amounts.append(amounts[-1] if is_repeat else _check_bundle(index, bundle))
+    return tuple(amounts)
 
 
 def _check_bundle(index: int, bundle: Mapping[str, float]) -> Amounts:

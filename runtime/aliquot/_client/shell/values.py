@@ -17,6 +17,7 @@ from aliquot._store.serialization import Pickled, dumps, loads
 from aliquot._wire.payloads import ALWAYS_INLINE, PICKLED, RAISED, STORED, Payload, inline_bytes, inline_size
 
 MOST_KEPT_INLINE = 32 << 20  # Bytes of small values that a process has put. The rest go to the store.
+_NUMBERS = frozenset({int, float, bool, type(None)})  # They have no size to count.
 
 
 class _Packing(threading.local):
@@ -60,6 +61,9 @@ class Values:
 
     def put(self, value: object) -> Ref:
         ref = self._references.new()
+        if type(value) in _NUMBERS and is_scalar(value):
+            ref._resolve(value)
+            return ref
         contained: Any
         payload, contained = (value, ()) if is_scalar(value) else self.pack(value)
         if (size := inline_size(payload)) > ALWAYS_INLINE:

@@ -6,6 +6,7 @@ The fork server is started before anything heavy is imported, so that the two bo
 
 from __future__ import annotations
 
+import gc
 import os
 import socket
 import sys
@@ -22,6 +23,7 @@ def main(fd: int, options: Mapping[str, Any], job: Mapping[str, Any], runtime_en
     driver.set_inheritable(False)
     if "head" in options:
         _serve_as_guest(driver, options["head"])
+    gc.disable()  # Starting makes many objects and no garbage.
     launch = first_launch(SimpleNamespace(**job), runtime_env)  # type: ignore[arg-type]
     server = prestart(WORKER_ENTRY, launch)
 
@@ -33,7 +35,6 @@ def main(fd: int, options: Mapping[str, Any], job: Mapping[str, Any], runtime_en
 
 async def _serve(driver: socket.socket, options: Mapping[str, Any], launch: Launch, server: int) -> None:
     import asyncio
-    import gc
     import signal
     from contextlib import nullcontext
     from functools import partial
@@ -67,6 +68,7 @@ async def _serve(driver: socket.socket, options: Mapping[str, Any], launch: Laun
     except ProcessLookupError:
         agent.finished.set()
     gc.freeze()
+    gc.enable()
     with ports.serving(agent.address, offer.spec.id) if ports else nullcontext():
         await agent.run()
 
