@@ -31,6 +31,7 @@ nav:
   - index.md
   - tutorial.md
   - from-ray.md
+  - upgrading.md
   - Guides:
       - tasks.md
       - actors.md
