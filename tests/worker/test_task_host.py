@@ -1,5 +1,6 @@
 from types import SimpleNamespace
 
+import aliquot
 from aliquot._worker import task_host
 from aliquot._worker.task_host import STALL_SECONDS, TaskHost
 
@@ -17,3 +18,16 @@ def test_half_a_call_keeps_a_lease_only_while_more_of_it_arrives(monkeypatch):
     assert TaskHost._is_receiving(host)
     now += STALL_SECONDS
     assert not TaskHost._is_receiving(host)
+
+
+def test_a_new_worker_already_has_the_api_loaded(start):
+    start()
+
+    def newly_imported():
+        import sys
+
+        before = set(sys.modules)
+        aliquot.get(aliquot.put(aliquot.get_runtime_context().get_node_id()))
+        return sorted(set(sys.modules) - before)
+
+    assert aliquot.get(aliquot.remote(newly_imported).remote()) == []

@@ -64,6 +64,8 @@ class Collection:
 
 def collecting(function: Callable[..., Any], begin: Callable[[], Collection]) -> Callable[..., Any]:
     """A generator function, made to return its items together. Any other function is left as it is."""
+    if not _may_yield(function):
+        return function
 
     @functools.wraps(function)
     def collect(*args: Any, **kwargs: Any) -> Any:
@@ -73,9 +75,14 @@ def collecting(function: Callable[..., Any], begin: Callable[[], Collection]) ->
         # A decorator may have made something else of the items, such as a list.
         return _collect(value, collection) if isinstance(value, Generator) or collection.is_dynamic else value
 
+    return collect
+
+
+def _may_yield(function: Callable[..., Any]) -> bool:
+    if hasattr(function, "__code__") and not hasattr(function, "__wrapped__"):  # Quick, as most are.
+        return bool(function.__code__.co_flags & (inspect.CO_GENERATOR | inspect.CO_ASYNC_GENERATOR))
     layers = (function, inspect.unwrap(function))
-    may_yield = any(inspect.isgeneratorfunction(each) or inspect.isasyncgenfunction(each) for each in layers)
-    return collect if may_yield else function
+    return any(inspect.isgeneratorfunction(each) or inspect.isasyncgenfunction(each) for each in layers)
 
 
 def _collect(items: Iterable[object], collection: Collection) -> object:

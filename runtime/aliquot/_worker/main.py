@@ -8,6 +8,7 @@ import traceback
 from typing import Any
 
 from aliquot import _ray, _runtime_env
+from aliquot._api import load_all  # noqa: F401  Or each worker that uses the API would import it anew.
 from aliquot._client import current
 from aliquot._client.client import Client
 from aliquot._core import Board, Channel, decode_message

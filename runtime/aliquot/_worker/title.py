@@ -7,7 +7,7 @@ _ARG_START = 45  # Among the fields of /proc/self/stat that follow the command's
 
 def show(board: Board, prefix: str, idle: str) -> None:
     """Write the title over the process's command line, and have the board keep it up to date."""
-    with open("/proc/self/stat", "rb") as stat:
+    with open("/proc/self/stat", "rb", buffering=0) as stat:
         fields = stat.read().rpartition(b")")[2].split()
     start, end = map(int, fields[_ARG_START : _ARG_START + 2])
     if end - start <= len(prefix) + 1:  # A sandbox may hide the addresses.
