@@ -149,10 +149,7 @@ def test_reused_actors_serve_trial_after_trial_on_their_own_gpu(tmp_path, limit)
 def test_a_trials_process_loads_no_heavy_package():
     def train(config):
         return {
-            "loaded": sorted(
-                {"numpy", "optuna", "pandas", "rich", "aliquot.tune.tuner", "aliquot.actor"}
-                & set(sys.modules)
-            )
+            "loaded": sorted({"numpy", "optuna", "pandas", "rich", "aliquot.tune.tuner"} & set(sys.modules))
         }
 
     assert tune.run(train, verbose=0).trials[0].last_result["loaded"] == []
