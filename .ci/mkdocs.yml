@@ -40,6 +40,7 @@ nav:
       - environments.md
       - failures.md
       - utilities.md
+      - typing.md
       - tune.md
       - observability.md
   - Clusters:

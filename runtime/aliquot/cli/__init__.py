@@ -17,6 +17,7 @@ _COMMANDS = {
     "start": "aliquot.cli.start:start",
     "status": "aliquot.cli.status:status",
     "stop": "aliquot.cli.stop:stop",
+    "stubs": "aliquot.cli.stubs:stubs",
     "timeline": "aliquot.cli.timeline:timeline",
 }
 

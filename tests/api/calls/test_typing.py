@@ -9,7 +9,7 @@ import pytest
 import aliquot
 
 PROGRAM = """
-from collections.abc import Iterator
+from collections.abc import AsyncIterator, Iterator
 
 from typing_extensions import assert_type
 
@@ -45,6 +45,29 @@ first, second = pair.remote()
 first, second = f.options(num_returns=2).remote(1)
 get(untyped.remote(counter.add.remote(1)))
 
+@aliquot.remote(num_cpus=1)
+class Model(Counter):
+    def name(self, *, short: bool = False) -> str: return ""
+    async def load(self, path: str) -> bytes: return b""
+    def lines(self) -> Iterator[str]: yield ""
+    async def tokens(self) -> AsyncIterator[int]: yield 1
+    @aliquot.method(num_returns=2)
+    def split(self, at: int) -> tuple[int, int]: return at, at
+    def untyped(self, x): return x
+
+model = Model.options(name="model").remote()
+assert_type(get(counter.add.remote(1)), int)
+assert_type(get(model.add.remote(counter.add.remote(1))), int)
+assert_type(get(model.name.options(name="asking").remote(short=True)), str)
+assert_type(get(Model.remote().load.remote(f.remote(1))), bytes)
+assert_type(get(next(model.lines.remote())), str)
+assert_type(get(next(model.tokens.remote())), int)
+first, second = model.split.remote(1)
+get([model.untyped.remote(1), model.__ray_ready__.remote()])
+method: aliquot.actor.ActorMethod = model.name
+aliquot.get_actor("any").add.remote("its class is not known")
+aliquot.get_actor("any").other.remote()
+
 async def main() -> None:
     assert_type(await f.remote(1), str)
 
@@ -53,20 +76,33 @@ f.remote()  # wrong
 f.remote(f.remote(1))  # wrong
 g.remote("a", quiet=True)  # wrong
 f.options(num_cpus=2).remote(1, 2)  # wrong
+counter.add.remote("1")  # wrong
+counter.name.remote()  # wrong
+model.nmae.remote()  # wrong
+model.add.remote(model.name.remote())  # wrong
+model.load.options(name="loading").remote()  # wrong
+model.split.remote("1")  # wrong
+text: str = get(model.add.remote(1))  # wrong
 """
 WRONG = {number for number, line in enumerate(PROGRAM.splitlines(), 1) if line.endswith("# wrong")}
 SOURCES = str(Path(aliquot.__file__).parents[1])
 
 
+@pytest.fixture(autouse=True)
+def program(tmp_path):
+    (tmp_path / "program.py").write_text(PROGRAM)
+
+
 def check(folder, *command):
     pytest.importorskip(command[0])
-    (folder / "program.py").write_text(PROGRAM)
     command = [sys.executable, "-m", *command, "program.py"]
     return subprocess.run(command, cwd=folder, capture_output=True, text=True).stdout
 
 
 def test_mypy_infers_results_and_flags_only_the_wrong_calls(tmp_path):
     (tmp_path / "aliquot").symlink_to(Path(SOURCES, "aliquot"))
+
+    (tmp_path / "mypy.ini").write_text("[mypy]\nplugins = aliquot.mypy\n")
 
     # Without site-packages it does not read NumPy, PyTorch and pandas, which no type here comes from.
     output = check(
@@ -79,6 +115,7 @@ def test_mypy_infers_results_and_flags_only_the_wrong_calls(tmp_path):
 def test_pyright_infers_results_and_flags_only_the_wrong_calls(tmp_path, monkeypatch):
     monkeypatch.setenv("PYRIGHT_PYTHON_IGNORE_WARNINGS", "1")  # Or it looks online for a newer release.
     (tmp_path / "pyrightconfig.json").write_text(json.dumps({"extraPaths": [SOURCES]}))
+    check(tmp_path, "aliquot", "stubs")
 
     output = check(tmp_path, "pyright", "--pythonpath", sys.executable)
 

@@ -7,7 +7,7 @@ import functools
 import inspect
 from collections.abc import Callable, Mapping
 from types import SimpleNamespace
-from typing import TYPE_CHECKING, Any, Generic, NoReturn, TypeVar, overload
+from typing import TYPE_CHECKING, Any, Generic, NoReturn, ParamSpec, TypeVar, overload
 
 from aliquot._api.calls import handles, methods
 from aliquot._api.calls.code import Code
@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from aliquot._api.graphs.nodes import ClassNode
 
 _T = TypeVar("_T")
+_P = ParamSpec("_P")
 _F = TypeVar("_F", bound=Callable[..., Any])
 _DEFAULT_ASYNC_CONCURRENCY = 1000
 
@@ -138,6 +139,8 @@ class ActorClass(Generic[_T]):
 
 @overload
 def method(function: _F, /) -> _F: ...
+@overload
+def method(*, num_returns: Any, **options: Any) -> Callable[[Callable[_P, Any]], Callable[_P, Any]]: ...
 @overload
 def method(**options: Any) -> Callable[[_F], _F]: ...
 def method(*functions: Any, **options: Any) -> Any:

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Any, Generic, NoReturn, TypeVar
 
 from aliquot._api.calls import methods
+from aliquot._api.calls.method_lookup import MethodLookup
 from aliquot._api.calls.methods import Interface
 from aliquot._api.calls.signatures import Signature
 from aliquot._api.options import specs
@@ -17,7 +18,7 @@ from aliquot._ids import ActorID
 from aliquot._spelling import hint
 from aliquot._wire.payloads import failure
 
-T = TypeVar("T")
+T = TypeVar("T", covariant=True)
 
 
 class ActorMethod:
@@ -85,7 +86,7 @@ class ActorMethod:
         return self._invoker
 
 
-class ActorHandle(Generic[T]):
+class ActorHandle(MethodLookup[ActorMethod], Generic[T]):
     """A way to call one actor. It can be passed and pickled; the actor ends when the last one goes."""
 
     def __init__(self, ref: ObjectRef[Any], interface: Interface) -> None:
@@ -97,9 +98,7 @@ class ActorHandle(Generic[T]):
 
     _ray_actor_id = _actor_id
 
-    def __getattr__(self, name: str) -> ActorMethod:
-        if name.startswith("_aliquot_"):
-            raise AttributeError(name)
+    def _aliquot_method(self, name: str) -> ActorMethod:
         interface = self._aliquot_interface
         known = methods.decode(interface.class_name, interface.methods)
         if name not in known:
@@ -107,8 +106,7 @@ class ActorHandle(Generic[T]):
             raise AttributeError(
                 f"The actor {interface.class_name} has no method {name!r}. {hint(name, public)}"
             )
-        method = vars(self)[name] = ActorMethod(self._aliquot_ref, interface, name, {})
-        return method
+        return ActorMethod(self._aliquot_ref, interface, name, {})
 
     def __dir__(self) -> list[str]:
         return [

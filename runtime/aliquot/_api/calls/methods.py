@@ -29,7 +29,7 @@ class Interface(NamedTuple):
     recorded: bool
 
 
-_BUILT_IN = {
+BUILT_IN = {
     "__ray_call__": Method(ANYTHING, False, False, {}),
     "__ray_ready__": Method((), False, False, {}),
     "__ray_terminate__": Method((), False, False, {"max_task_retries": 0}),
@@ -37,7 +37,7 @@ _BUILT_IN = {
 
 
 def methods_of(cls: type) -> dict[str, Method]:
-    methods = dict(_BUILT_IN)
+    methods = dict(BUILT_IN)
     for name in dir(cls):
         declared = inspect.getattr_static(cls, name, None)
         if name in ("__init__", "__new__") or isinstance(declared, property | functools.cached_property):

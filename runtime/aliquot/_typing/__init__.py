@@ -1,0 +1,1 @@
+"""What lets type checkers see an actor's methods through its handle. Programs never import it."""
