@@ -5,12 +5,13 @@ passes the rest to the controller, in order. On the wire a message is (number of
 a query inside a message, since its field admits several types.
 """
 
-from typing import Any, NamedTuple, get_args
+from typing import Any, get_args
 
 from aliquot._core import FrameError
 from aliquot._wire.payloads import Payload
 from aliquot._wire.queries import Query, Question
 from aliquot._wire.specs import ActorSpec, Grant, GroupSpec, Identity, JobSpec, Needs, NodeSpec, TaskSpec
+from aliquot._wire.tuples import NamedTuple
 
 Message = tuple[Any, ...]
 

@@ -1,8 +1,9 @@
 """What a process can ask the controller. Each query travels inside an `Ask`, and gets one `Answer`."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 from aliquot._wire.specs import Amounts, Selector
+from aliquot._wire.tuples import NamedTuple
 
 # About the asker's own connection and job.
 

@@ -1,8 +1,9 @@
 """Descriptions of nodes, jobs and work, as they travel inside messages. Amounts are in ledger units."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 from aliquot._wire.payloads import Payload
+from aliquot._wire.tuples import NamedTuple
 
 Amounts = tuple[tuple[str, int], ...]  # Sorted by name, without zeros.
 Selector = tuple[tuple[str, str], ...]

@@ -14,7 +14,7 @@ from aliquot._wire.payloads import Payload
 from aliquot._wire.specs import ActorSpec, GroupSpec, JobSpec, Needs, NodeSpec, TaskSpec
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class Node:
     spec: NodeSpec
     number: int  # In the ledger, or -1 for a guest.
@@ -25,7 +25,7 @@ class Node:
     uses: int = 0  # Goes up with its work, so that the autoscaler notices a spell between two looks.
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class Job:
     """What ends together. A driver has one; a detached actor gets a copy of its creator's."""
 
@@ -44,7 +44,7 @@ class Job:
     blocked_tasks: dict[Pool, BlockedTasks] = field(default_factory=dict)
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class Client:
     """A driver or a worker, as a caller and a holder of references."""
 
@@ -62,7 +62,7 @@ class Client:
     watched: dict[int, Actor] = field(default_factory=dict)
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class Worker(Client):
     key: tuple[Any, ...] = ()  # An idle worker serves requests with the same key.
     label: str = ""
@@ -82,7 +82,7 @@ class Worker(Client):
     out_of_memory: Payload = None  # The error, if it was ended because its agent found memory short.
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class Lease:
     id: int
     lane: Lane
@@ -92,7 +92,7 @@ class Lease:
     lent: int = 0  # Its CPUs, from when its task first blocks.
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class Depth:
     """A job's tasks at one depth of nesting that have blocked, and have not yet ended."""
 
@@ -101,7 +101,7 @@ class Depth:
     changed_at: float = 0.0
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class BlockedTasks:
     """One job's in one pool, and the lanes that are deferred because there are too many."""
 
@@ -116,7 +116,7 @@ class Asker(NamedTuple):
     reply: int
 
 
-@dataclass(eq=False, kw_only=True)
+@dataclass(eq=False, repr=False, kw_only=True)
 class Request:
     """Something that can wait for resources."""
 
@@ -130,7 +130,7 @@ class Request:
     warned: bool = False
 
 
-@dataclass(eq=False, kw_only=True)
+@dataclass(eq=False, repr=False, kw_only=True)
 class Lane(Request):
     """One caller's tasks of one shape. The tasks themselves stay with the caller."""
 
@@ -151,7 +151,7 @@ class ActorState(Enum):
     DEAD = 5
 
 
-@dataclass(eq=False, kw_only=True)
+@dataclass(eq=False, repr=False, kw_only=True)
 class Actor(Request):
     spec: ActorSpec
     state: ActorState = ActorState.DEPENDENCIES_UNREADY
@@ -170,7 +170,7 @@ class GroupState(Enum):
     REMOVED = 4
 
 
-@dataclass(eq=False, kw_only=True)
+@dataclass(eq=False, repr=False, kw_only=True)
 class Group(Request):
     """`pool` is where its bundles come from; `inside` is the pool that they form."""
 
@@ -190,7 +190,7 @@ class Group(Request):
         return any("CPU" not in shape.amounts for shape in set(self.shapes))
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class Queue:
     """Requests that fit or fail together, oldest first. A queue of groups has no `needs`."""
 
@@ -205,7 +205,7 @@ class Queue:
         return next(iter(self.requests))
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class Pool:
     """The cluster's nodes, or a group's bundles, with all who hold or want a part of them."""
 
@@ -239,7 +239,7 @@ class Pool:
         return self.group is not None and self.group.state is GroupState.REMOVED
 
 
-@dataclass(eq=False, slots=True)
+@dataclass(eq=False, repr=False, slots=True)
 class SharedObject:
     """An object whose reference has left its process. It lives while anything holds or pins it."""
 
