@@ -1,6 +1,5 @@
 """Make one runtime of a Slurm allocation's nodes, for `aliquot run`."""
 
-import ctypes
 import os
 import re
 import signal
@@ -12,11 +11,11 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 
 import aliquot
+from aliquot._node.machine.linux import die_with_parent
 from aliquot._wire.addresses import join_address
 from aliquot.autoscaler._providers import THIS_ALIQUOT, ProviderError, inheritable
 from aliquot.autoscaler._providers.slurm import slurm
 
-_PR_SET_PDEATHSIG = 1
 _START_SECONDS = 300.0
 _STOP_SECONDS = 10.0
 
@@ -128,14 +127,13 @@ def _start_agent(address: str, node: str, gpus: int) -> subprocess.Popen[bytes]:
 
 
 def _start(command: list[str], environ: Mapping[str, str]) -> subprocess.Popen[bytes]:
-    prctl = ctypes.CDLL(None).prctl
     return subprocess.Popen(
         command,
         env=environ,
         stdin=subprocess.DEVNULL,
         stdout=subprocess.DEVNULL,
         start_new_session=True,  # Ctrl-C is for the program.
-        preexec_fn=lambda: prctl(_PR_SET_PDEATHSIG, signal.SIGTERM),
+        preexec_fn=lambda: die_with_parent(signal.SIGTERM),
     )
 
 

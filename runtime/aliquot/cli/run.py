@@ -12,7 +12,6 @@ import click
 
 from aliquot._ray import for_commands, with_alias
 
-_PR_SET_PDEATHSIG = 1
 _HANDLED = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
 
 
@@ -118,10 +117,10 @@ def _own_interpreter_options() -> list[str]:
 
 def _supervise(command: list[str], environ: Mapping[str, str]) -> int:
     """Run the program as a child, for when something must be undone after it, and return its status."""
-    import ctypes
     import subprocess
 
-    prctl = ctypes.CDLL(None).prctl
+    from aliquot._node.machine.linux import die_with_parent
+
     program: subprocess.Popen[bytes] | None = None
     early: list[int] = []
 
@@ -131,9 +130,7 @@ def _supervise(command: list[str], environ: Mapping[str, str]) -> int:
 
     before = {number: signal.signal(number, forward) for number in _HANDLED}
     try:
-        program = subprocess.Popen(
-            command, env=environ, preexec_fn=lambda: prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-        )
+        program = subprocess.Popen(command, env=environ, preexec_fn=die_with_parent)
         for number in early:
             program.send_signal(number)
         return program.wait()

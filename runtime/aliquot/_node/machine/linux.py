@@ -27,8 +27,8 @@ def adopt_orphans(enabled: bool = True) -> None:
     _prctl(_PR_SET_CHILD_SUBREAPER, int(enabled), 0, 0, 0)
 
 
-def die_with_parent() -> None:
-    _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0)
+def die_with_parent(by: int = signal.SIGKILL) -> None:
+    _prctl(_PR_SET_PDEATHSIG, by, 0, 0, 0)
 
 
 def bear_mark(mark: int) -> None:
