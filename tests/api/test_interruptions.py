@@ -10,7 +10,7 @@ import pytest
 import aliquot
 from aliquot._client import current
 from aliquot.exceptions import RaySystemError
-from tests.support import Gate
+from tests.support import Gate, run_script
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*multi-threaded.*fork:DeprecationWarning")
 
@@ -84,3 +84,24 @@ def test_a_reference_inside_an_old_value_does_not_name_an_object_of_the_next_run
     with pytest.raises(RaySystemError, match="shut down"):
         aliquot.get(aliquot.get(old)[0])
     assert aliquot.get(aliquot.get(new)[0]) == "new"
+
+
+def test_a_spawned_process_that_is_sent_a_handle_joins_its_parents_runtime(tmp_path):
+    program = """
+        import multiprocessing, aliquot
+
+        @aliquot.remote
+        class Doubler:
+            def double(self, number): return 2 * number
+
+        def ask(actor, ref):
+            return aliquot.get(actor.double.remote(aliquot.get(ref)))
+
+        if __name__ == "__main__":
+            with multiprocessing.get_context("spawn").Pool(1) as pool:
+                print(pool.apply(ask, (Doubler.remote(), aliquot.put(21))))
+    """
+
+    done = run_script(tmp_path, program)
+
+    assert done.stdout == "42\n", done.stderr

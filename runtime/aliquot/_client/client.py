@@ -31,6 +31,7 @@ class Client(CallingState):
         super().__init__(connection, identity)
         self.inherited = False  # This is a forked child's copy of its parent's client.
         self.address = identity.address
+        self.origin = identity.address, identity.namespace, identity.client  # What a child process joins.
         self.runtime_env: dict[str, Any] = decode_message(identity.runtime_env)
         self.poller, self.background = connection.poller, connection.background
         self.waiting = Waiting(self.poller, self.requests, self.status)

@@ -61,7 +61,7 @@ def successor(stale: Client) -> Client:
 def install(client: Client) -> None:
     """Make `client` the one through which this process calls, and unpickles references."""
     global context
-    client.values.restore_reference = _restore_reference
+    client.values.restore_reference, client.values.origin = _restore_reference, client.origin
     context = Context(client)
 
 
@@ -71,14 +71,15 @@ def begin(settings: Settings | None = None) -> None:
     from aliquot._client import session  # Workers have no use for it.
 
     if settings is None and inherited:  # A second runtime would share out the same GPUs again.
-        parent = inherited[-1][0]
-        settings = session.Settings(address=parent.address, namespace=parent.identity.namespace)
+        settings = _as_child_of(*inherited[-1][0].origin)
     _session = session.begin(settings or session.Settings())
     install(_session.client)
     _runtime_env.watch_imports(_route_anew)
     atexit.unregister(end)
     atexit.register(end)
-    if inherited:  # A data loader's worker, say, which reports to an actor and returns at once.
+    if inherited or (
+        settings and settings.parent
+    ):  # A data loader's worker, say, which reports to an actor and returns at once.
         atexit.register(_finish_actor_calls)
         if util := sys.modules.get("multiprocessing.util"):  # Its children skip `atexit`.
             util.Finalize(None, _finish_actor_calls, exitpriority=0)
@@ -114,7 +115,19 @@ def _finish_actor_calls() -> None:
         context.client.finish_actor_calls(LAST_CALLS_SECONDS)
 
 
-def _restore_reference(id: int) -> ObjectRef[Any]:
+def _as_child_of(address: str, namespace: str, client: int) -> Settings:
+    from aliquot._client.session import Settings
+
+    return Settings(address=address, namespace=namespace, parent=client)
+
+
+def _restore_reference(id: int, *origin: Any) -> ObjectRef[Any]:
+    if context is None and origin:  # In a spawned process, say. A new runtime would not know the id.
+        from aliquot._wire import local
+
+        with starting:
+            if context is None and origin[0] in local.find_all():
+                begin(_as_child_of(*origin))
     return client().references.adopt(id)
 
 

@@ -38,6 +38,7 @@ class Settings(NamedTuple):
     preload: tuple[str, ...] = ()
     log_to_driver: bool | None = None
     metadata: Mapping[str, str] = {}
+    parent: int = 0
 
 
 class Session(NamedTuple):
@@ -165,6 +166,7 @@ def _describe_job(settings: Settings, starts_runtime: bool) -> JobSpec:
         hostname=socket.gethostname(),
         script_folder=_script_folder(),
         pid=os.getpid(),
+        parent=settings.parent,
         entrypoint=" ".join(sys.orig_argv)[:_LONGEST_ENTRYPOINT].encode(errors="replace").decode(),
         metadata=tuple(settings.metadata.items()),
     )

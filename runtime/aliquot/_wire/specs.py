@@ -46,6 +46,7 @@ class JobSpec(NamedTuple):
     python_version: str = ""  # As in "3.12".
     uv_run: tuple[str, ...] = ()  # The arguments of the `uv run` that started the driver, if one did,
     uv_project: str = ""  # and its project's folder.
+    parent: int = 0  # The client that this driver is a child process of, if it is one.
 
 
 class Needs(NamedTuple):

@@ -89,3 +89,29 @@ def test_tasks_that_ask_for_a_fraction_of_a_cpu_count_for_that_much():
     rig = Rig(CPU=1)
 
     assert len(block_all(rig, rig.submit(100, CPU=0.25))) == 19
+
+
+@pytest.mark.parametrize("in_child_process", [False, True])
+def test_a_task_that_keeps_the_cpus_that_its_calls_need_is_warned_of_once(in_child_process):
+    rig = Rig(CPU=1)
+    (parent,) = rig.leases(rig.submit(CPU=1))
+    if in_child_process:
+        rig.add_driver(77, parent=parent.worker)
+    rig.submit(3, client=77 if in_child_process else parent.worker, CPU=1)
+
+    rig.wait(8)
+    assert not rig.warnings()
+    rig.wait(30)
+
+    (warning,) = rig.warnings()
+    assert "waits for CPUs that its caller" in warning and "num_cpus=0" in warning
+
+
+def test_calls_that_can_have_another_tasks_cpus_bring_no_warning():
+    rig = Rig(CPU=2)
+    parent, _ = rig.leases(rig.submit(2, CPU=1))
+    rig.submit(client=parent.worker, CPU=1)
+
+    rig.wait(30)
+
+    assert not rig.warnings()

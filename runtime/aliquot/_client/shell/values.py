@@ -51,7 +51,8 @@ class _Allowance:
 
 
 class Values:
-    restore_reference: Callable[[int], Ref]  # What a pickled reference calls. `current` sets it.
+    restore_reference: Callable[..., Ref]  # What a pickled reference calls. `current` sets these two.
+    origin: tuple[str, str, int]
 
     def __init__(self, requests: Requests, references: References, waiting: Waiting, blobs: Blobs) -> None:
         self._requests, self._references, self._waiting = requests, references, waiting
@@ -116,10 +117,11 @@ class Values:
         self._references.share(ref)
         if _packing.found is not None:
             _packing.found[ref._id] = ref
-        else:  # The program pickled it itself, so there is no telling where it will turn up.
-            self._kept_for_life[ref._id] = ref
-            self._waiting.barrier()
-        return self.restore_reference, (ref._id,)
+            return self.restore_reference, (ref._id,)
+        # The program pickled it itself, so there is no telling where it will turn up.
+        self._kept_for_life[ref._id] = ref
+        self._waiting.barrier()
+        return self.restore_reference, (ref._id, *self.origin)
 
     def close(self) -> None:
         self._kept_for_life.clear()

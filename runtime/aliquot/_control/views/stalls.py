@@ -1,7 +1,8 @@
 """Warns, once, about work that will not start unless the program or the cluster changes."""
 
-from aliquot._control.state.records import Queue
+from aliquot._control.state.records import Pool, Queue
 from aliquot._control.state.state import State
+from aliquot._control.views import parents
 from aliquot._control.views.reasons import Reasons, kind_of
 
 PATIENCE_SECONDS = 2.0
@@ -14,6 +15,7 @@ def review(state: State) -> None:
             continue  # Its group speaks for the work inside.
         for queue in pool.queues.values():
             _review_queue(state, queue, reasons)
+        _review_children(state, pool, reasons)
 
 
 def _review_queue(state: State, queue: Queue, reasons: Reasons) -> None:
@@ -32,3 +34,19 @@ def _review_queue(state: State, queue: Queue, reasons: Reasons) -> None:
             if (request.job, text) not in said:
                 said.add((request.job, text))
                 state.warn(request.job, text)
+
+
+def _review_children(state: State, pool: Pool, reasons: Reasons) -> None:
+    running, told = parents.running_parents(state, pool), set()
+    for request in (request for queue in pool.queues.values() for request in queue.requests if running):
+        if request.warned or (parent := parents.running_parent(state, request)) is None:
+            continue
+        if state.now - request.since < parents.PATIENCE_SECONDS:
+            state.review_soon()
+        elif parents.lacks_their_cpus(state, request, running):
+            request.warned = True
+            if parent.job not in told:
+                told.add(parent.job)
+                holder = reasons.describe(parent)
+                text = f"The task {request.name} waits for CPUs that its caller, {holder}, holds."
+                state.warn(parent.job, f"{text} {parents.FIX}")
