@@ -129,6 +129,12 @@ class Started(NamedTuple):
     pid: int
 
 
+class TorchImported(NamedTuple):
+    """To its agent: the actor could as well have been born with PyTorch, if these were set before."""
+
+    variables: dict[str, str]
+
+
 class Constructed(NamedTuple):
     own_repr: str = ""  # What the actor's class says of the instance, if it has a `__repr__`.
 
@@ -385,6 +391,21 @@ class MemoryShort(NamedTuple):
     limit: int
 
 
+class DeviceFailed(NamedTuple):
+    device: int  # Its position on the node.
+    reason: str  # As in "it has fallen off the bus (Xid 79)".
+
+
+class GpuOverrun(NamedTuple):
+    """A capped worker's process tree uses more of a device's memory than its budget."""
+
+    worker: int
+    device: int
+    used: int
+    budget: int
+    fatal: bool  # If not, its job is only warned.
+
+
 class BlobCopied(NamedTuple):
     blob: int
 
@@ -413,6 +434,9 @@ class StartWorker(NamedTuple):
     visible_gpus: tuple[int, ...]
     threads: int
     is_actor: bool
+    gpu_shares: tuple[tuple[int, int], ...] = ()  # As in its Grant, which it keeps for life.
+    gpu_memory: int = 0  # The bytes that it asked for on each device, if it asked in bytes.
+    class_digest: int = 0  # The same for actors with the same code.
 
 
 class KillWorker(NamedTuple):

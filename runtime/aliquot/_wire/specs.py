@@ -9,6 +9,18 @@ Amounts = tuple[tuple[str, int], ...]  # Sorted by name, without zeros.
 Selector = tuple[tuple[str, str], ...]
 
 
+class DeviceSpec(NamedTuple):
+    """One GPU. Off the wire it is a plain tuple, so read it as `DeviceSpec(*device)`."""
+
+    id: str
+    uuid: str | None
+    model: str | None
+    memory: int = 0  # Bytes, or 0 if unknown.
+    island: int = -1  # GPUs of a node that have the same number, other than -1, are joined by NVLink.
+    numa: int = -1
+    alias: str | None = None  # What Ray calls the model, if that differs. Both are accelerator types.
+
+
 class NodeSpec(NamedTuple):
     id: str
     host: str  # The address by which other nodes and ranks reach it.
@@ -16,7 +28,7 @@ class NodeSpec(NamedTuple):
     hostname: str
     amounts: dict[str, int]
     labels: dict[str, str]
-    devices: tuple[tuple[str, str | None, str | None], ...]  # Id, UUID and model.
+    devices: tuple[DeviceSpec, ...]
     head: bool
     guest: bool = False  # It only serves a driver on a machine outside the cluster, and is not in the ledger.
     name: str = ""  # What the user called it, if anything.
@@ -126,6 +138,8 @@ class Identity(NamedTuple):
     arena_size: int = 0
     device_ids: tuple[Any, ...] = ()  # As `get_gpu_ids` gives them.
     visible_gpus: tuple[int, ...] = ()  # The positions, on the node, of those that the process sees.
+    gpu_budget: int = 0  # The bytes that it may use on each GPU that it holds, or 0 if unknown.
+    gpu_caps: tuple[tuple[int, int, int], ...] = ()  # A position, the frameworks' bytes there, and its size.
 
 
 class WorkerFacts(NamedTuple):

@@ -88,7 +88,7 @@ def _count(request: Request) -> int:
 
 
 def _gpu(node: Node, device: int, shares: list[Row]) -> Row:
-    id, uuid, model = node.spec.devices[device]
+    id, uuid, model, *_ = node.spec.devices[device]
     free = WHOLE - sum(share["share"] for share in shares)
     shares.sort(
         key=lambda share: (share["group_id"] or "", share["bundle"] or 0, share["kind"] == "reserved")

@@ -112,7 +112,7 @@ def begin(state: State, actor: Actor, grants: list[int]) -> None:
     spec, node = actor.spec, workers.node_of(state, grants[0])
     held = workers.describe_grant(state, spec.needs, grants)
     visible = _visible_gpus(state, actor, held, node.number)
-    worker = workers.start(state, actor, node, spec.runtime_env, visible, workers.threads_for(held))
+    worker = workers.start(state, actor, node, spec.runtime_env, visible, held)
     worker.actor, actor.worker = actor, worker
     workers.charge(state, worker, actor, grants)
     inputs = tuple((place, objects.value_of(state, id)) for place, id in spec.inputs)

@@ -110,7 +110,7 @@ def begin(state: State, lane: Lane, grant: int) -> None:
         worker = next(reversed(state.idle_workers[key].values()))
         workers.unpark(state, worker)
     else:
-        worker = workers.start(state, lane, node, lane.spec.runtime_env, gpus, threads)
+        worker = workers.start(state, lane, node, lane.spec.runtime_env, gpus, held)
         worker.key = key
     _lend_worker(state, lane, worker, grant, held)
 

@@ -1,8 +1,10 @@
 """Starting workers, giving them grants, keeping idle ones, and ending them."""
 
+from zlib import crc32
+
 from aliquot._control.state.records import Actor, Client, Job, Node, Pool, Request, Worker
 from aliquot._control.state.state import State
-from aliquot._core import WHOLE
+from aliquot._core import WHOLE, encode_message
 from aliquot._wire import messages
 from aliquot._wire.payloads import Payload
 from aliquot._wire.specs import Grant, Needs
@@ -35,16 +37,24 @@ def start(
     node: Node,
     runtime_env: bytes,
     visible_gpus: tuple[int, ...],
-    threads: int,
+    held: Grant,
 ) -> Worker:
     job, is_actor = request.job, isinstance(request, Actor)
     worker = Worker(state.new_id_block(), node, job, state.time_of_day)
     state.clients[worker.id] = state.workers[worker.id] = worker
     node.clients[worker.id] = job.workers[worker.id] = worker
     introduce(state, job, node)
-    state.tell_agent(
-        node, messages.StartWorker(worker.id, job.id, runtime_env, visible_gpus, threads, is_actor)
+    order = messages.StartWorker(
+        worker.id,
+        job.id,
+        runtime_env,
+        visible_gpus,
+        threads_for(held),
+        is_actor,
+        gpu_shares=held.gpus,
+        class_digest=crc32(encode_message(request.spec.cls)) if isinstance(request, Actor) else 0,
     )
+    state.tell_agent(node, order)
     return worker
 
 
