@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import itertools
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from aliquot._node.machine import gpu_drivers
@@ -82,6 +83,26 @@ def _without_driver(error: DriverError, wanted: int | None) -> Inventory:
         raise ValueError(f"num_gpus={wanted}, but {problem}. {advice}. To run without GPUs, give num_gpus=0.")
     warnings = (f"{problem}, so this node offers no GPU. {advice}.",) if wanted is None else ()
     return Inventory((), False, {}, warnings)
+
+
+def with_sizes(inventory: Inventory, sizes: Sequence[int]) -> Inventory:
+    """Give logical GPUs a size, or offer less of real ones. One size stands for all."""
+    if not sizes:
+        return inventory
+    devices = inventory.devices
+    if len(sizes) not in (1, len(devices)) or not devices:
+        raise ValueError(
+            f"gpu_memory gives {len(sizes)} size(s), but this node has {len(devices)} GPU(s). "
+            f"Give one size for all or one for each, and num_gpus if the GPUs are logical."
+        )
+    pairs = list(zip(devices, itertools.cycle(sizes)))
+    for device, size in pairs:
+        if device.memory and size > device.memory:
+            raise ValueError(
+                f"gpu_memory gives GPU {device.id} {size:,} bytes, but it has only {device.memory:,}. "
+                f"Leave gpu_memory out to offer all of it."
+            )
+    return replace(inventory, devices=tuple(replace(device, memory=size) for device, size in pairs))
 
 
 def device_environment(inventory: Inventory, positions: Sequence[int]) -> dict[str, str | None]:

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 from aliquot._core import WHOLE, to_units
 from aliquot._node.machine import limits
-from aliquot._node.machine.devices import Inventory, detect_devices
-from aliquot._wire.specs import NodeSpec
+from aliquot._node.machine.devices import Inventory, detect_devices, with_sizes
+from aliquot._wire.specs import DeviceSpec, NodeSpec
 
 
 class NodeOptions(NamedTuple):
@@ -20,6 +20,7 @@ class NodeOptions(NamedTuple):
     labels: Mapping[str, str] = {}
     spill_directory: str | None = None
     name: str = ""
+    gpu_memory: tuple[int, ...] = ()  # Bytes: one size for every GPU, or one for each.
 
 
 class Offer(NamedTuple):
@@ -29,7 +30,7 @@ class Offer(NamedTuple):
 
 
 def survey(options: NodeOptions, host: str, address: str, head: bool) -> Offer:
-    inventory = detect_devices(options.num_gpus, os.environ)
+    inventory = with_sizes(detect_devices(options.num_gpus, os.environ), options.gpu_memory)
     limit = limits.memory_limit(os.environ)
     store = limits.store_size(options.object_store_memory, limit)
     cpus = limits.cpu_count(os.environ) if options.num_cpus is None else options.num_cpus
@@ -53,7 +54,7 @@ def survey(options: NodeOptions, host: str, address: str, head: bool) -> Offer:
         socket.gethostname(),
         {name: units for name, units in amounts.items() if units},
         {**labels, **options.labels},
-        tuple((device.id, device.uuid, device.model) for device in inventory.devices),
+        tuple(DeviceSpec(gpu.id, gpu.uuid, gpu.model, gpu.memory or 0) for gpu in inventory.devices),
         head,
         name=options.name,
     )
