@@ -469,6 +469,8 @@ class Located(NamedTuple):
 
 class Admitted(NamedTuple):
     refusal: str
+    epoch: Any = None  # The fields of the head's Epoch.
+    lease: float = 0.0  # In seconds.
 
 
 class Routed(NamedTuple):
@@ -476,6 +478,7 @@ class Routed(NamedTuple):
 
     client: int
     frame: Any
+    serial: int = 0  # Counts up over a node's messages, so that a new head can tell which it has carried out.
 
 
 class Disconnect(NamedTuple):
@@ -486,6 +489,67 @@ class Disconnect(NamedTuple):
 
 class AgentGone(NamedTuple):
     address: str
+
+
+# From the controller to an agent, which remembers them for the next head.
+
+
+class Lent(NamedTuple):
+    """Comes before a BeginLease, and says whose lease it is."""
+
+    worker: int
+    caller: int
+    caller_node: str
+    lane: Any  # The frame of the caller's OpenLane.
+    name: str
+    group: int  # The one that is charged, which for a job inside a reservation the lane does not name.
+    depth: int
+    key: Any
+
+
+class LeaseReturned(NamedTuple):
+    worker: int
+    lease: int
+
+
+class HeldFor(NamedTuple):
+    """A worker on `node` has held objects in the name of this node's client, in its message `serial`."""
+
+    holder: int
+    objects: tuple[int, ...]
+    node: str
+    serial: int
+
+
+class Checkpoint(NamedTuple):
+    """All that the node sent before its last Checkpointed but one has had its full and lasting effect."""
+
+
+# From an agent to the controller, on the same subject.
+
+
+class Checkpointed(NamedTuple):
+    forgotten: int  # No message up to this serial will be sent again.
+
+
+class ClientReport(NamedTuple):
+    """To a new head: what one client has said and heard."""
+
+    facts: tuple[Any, ...]  # The frames of the messages that made it what it is.
+    lanes: tuple[tuple[Any, int], ...]  # The frame of each OpenLane, and how many leases it has had.
+    holds: dict[int, int]
+    fetching: tuple[int, ...]
+    watched: tuple[int, ...]
+    callees: dict[int, str]  # The workers that it may be calling, with their nodes.
+    leases: dict[int, int]  # Those that it takes to be open, with their workers.
+
+
+class NodeReport(NamedTuple):
+    """Ends a node's report, after its ClientReports and the messages that the old head may have missed."""
+
+    jobs: tuple[Any, ...]  # The frame of each AddJob.
+    blobs: tuple[int, ...]
+    holds_heard: dict[str, int]  # The serial of the latest HeldFor from each node.
 
 
 # Between the controller and a client or an agent, on behalf of a process that observes.

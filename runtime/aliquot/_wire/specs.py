@@ -36,6 +36,14 @@ class NodeSpec(NamedTuple):
     metrics_port: int = 0
 
 
+class Epoch(NamedTuple):
+    """One head's time in charge of a cluster."""
+
+    cluster: str
+    number: int  # Each head that opens the journal raises it.
+    token: str  # Random, which tells apart two heads that were started from copies of one journal.
+
+
 class JobSpec(NamedTuple):
     """A driver, as its workers must imitate it."""
 

@@ -28,6 +28,7 @@ def on_create_actor(state: State, client: Client, message: messages.CreateActor)
     if spec.name:
         state.actor_names[spec.namespace, spec.name] = actor
     objects.create(state, spec.id, client)
+    state.changed(actor)
     carried = [id for payload in (spec.cls, spec.arguments) for id in references_in(payload)]
     actor.pins = (*carried, *(id for _, id in spec.inputs), *([spec.id] if spec.detached else []))
     objects.pin(state, actor.pins)
@@ -71,6 +72,7 @@ def on_constructed(state: State, worker: Worker, message: messages.Constructed) 
     if actor is None or actor.state is ActorState.DEAD:
         return
     actor.state, worker.own_repr = ActorState.ALIVE, message.own_repr
+    state.changed(actor)
     if not _may_restart(actor):
         _keep_only(state, actor, (actor.spec.id,) if actor.spec.detached else ())
 
@@ -162,6 +164,7 @@ def end(state: State, actor: Actor, cause: Payload, gently: bool = False) -> Non
         workers.kill(state, actor.worker)
     actor.spec = spec._replace(cls=None, arguments=None, interface=())
     state.dead_actors.append(actor)
+    state.changed(actor)
     if spec.detached:
         state.orphaned_jobs.append(actor.job)
     _keep_only(state, actor, ())
@@ -170,6 +173,7 @@ def end(state: State, actor: Actor, cause: Payload, gently: bool = False) -> Non
 def forget_unreferenced(state: State, actor: Actor) -> None:
     end(state, actor, died(actor, "its last handle was gone"), gently=actor.state is ActorState.ALIVE)
     del state.actors[actor.spec.id]
+    state.changed(actor)
 
 
 def died(actor: Actor, reason: str, error: str = "ActorDiedError") -> Payload:
@@ -220,4 +224,5 @@ def _visible_gpus(state: State, actor: Actor, held: Grant, node: int) -> tuple[i
 def _detached_copy(state: State, job: Job) -> Job:
     copy = Job(next(state.job_ids), job.public_id, job.spec, job.pool, job.driver)
     state.jobs[copy.id] = copy
+    state.changed(copy)
     return copy

@@ -65,6 +65,8 @@ def forget_worker(
         del caller.callees[worker.id]
         state.tell(caller, notice)
     worker.callers.clear()
+    if state.notices is not None:
+        state.notices.setdefault(worker.id, notice)
     if lease is not None:
         leases.forget(state, lease)
     workers.release(state, worker)
@@ -98,6 +100,7 @@ def forget_client(state: State, client: Client, fate: str) -> None:
 def end_job(state: State, job: Job) -> None:
     if not job.ended:
         job.ended, job.capacity_request = True, None
+        state.changed(job)
         state.metrics.forget_owner(job)
         if state.planner is job:
             state.plan = state.planner = None

@@ -30,6 +30,7 @@ def on_create_group(state: State, client: Client, message: messages.CreateGroup)
     )
     group.inside.group = state.groups[spec.id] = group
     group.pool.users[group] = None
+    state.changed(group)
     if spec.name:
         state.group_names[job.spec.namespace, spec.name] = group
     if not spec.detached:
@@ -128,6 +129,7 @@ def remove(state: State, group: Group) -> None:
     queues.dequeue(state, group)
     del state.groups[spec.id], group.pool.users[group]
     group.job.groups.pop(spec.id, None)
+    state.changed(group)
     if spec.name:
         del state.group_names[group.job.spec.namespace, spec.name]
     _tell_waiters(state, group, removed(spec.id))

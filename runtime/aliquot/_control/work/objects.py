@@ -25,6 +25,7 @@ def on_promise(state: State, client: Client, message: messages.Promise) -> None:
         if record is not None and record.producer is not None:
             record.producer.promised.discard(id)
             record.producer = client
+            state.changed_object(id)
             client.promised.add(id)
 
 
@@ -94,6 +95,7 @@ def check_unused(state: State, id: int) -> None:
 def create(state: State, id: int, holder: Client) -> SharedObject:
     check_unused(state, id)
     record = state.objects[id] = SharedObject({})
+    state.changed_object(id)
     hold(state, id, holder)
     return record
 
@@ -120,6 +122,7 @@ def resolve(state: State, id: int, payload: Payload) -> None:
         return
     record.producer.promised.discard(id)
     record.producer, record.payload = None, payload
+    state.changed_object(id)
     _count_inline(state, inline_size(payload))
     pin(state, references_in(payload))
     for fetcher in record.fetchers:
@@ -177,6 +180,7 @@ def _free_unused(state: State, candidates: list[int]) -> None:
         if record is None or record.holders or record.pins:
             continue
         del state.objects[id]
+        state.changed_object(id)
         _count_inline(state, -inline_size(record.payload))
         if record.producer is not None:
             record.producer.promised.discard(id)
