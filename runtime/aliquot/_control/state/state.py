@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections import OrderedDict, deque
+from collections.abc import Iterator
 from typing import Any
 
 from aliquot._control.state.history import History
@@ -27,6 +28,7 @@ from aliquot._core import CLUSTER, ID_BLOCK_BITS, Ledger, NodeSet
 from aliquot._wire import messages
 from aliquot._wire.messages import Message
 from aliquot._wire.payloads import Payload, plain
+from aliquot._wire.specs import Epoch
 
 HISTORY = 1000  # How many dead actors, removed groups and lost nodes are remembered.
 REVIEW_SECONDS = 1.0
@@ -36,15 +38,24 @@ FIRST_ID_BLOCKS = ID_BLOCKS // 16  # A runtime begins at one of these.
 LATER = object()  # What the handler of a query returns if it sees to the reply itself.
 
 
+class Changes:
+    """What the journal does not show yet."""
+
+    def __init__(self) -> None:
+        self.records: dict[Node | Job | Actor | Group, None] = {}
+        self.objects: set[int] = set()
+        self.count = 0  # Goes up with every change that must not be made twice.
+
+
 class State:
     def __init__(self, first_block: int = 1, clock_zero: float = 0.0) -> None:
         self.now = 0.0
         self._clock_zero = clock_zero
         self.review_at: float | None = None
         self.actions: list[Send] = []
-        self.numbers = itertools.count(1)  # For leases and ages.
-        self.job_ids = itertools.count(first_block % (1 << 28) + 1)  # Eight hex digits, as Ray's have.
-        self._id_blocks = itertools.count(first_block)
+        self.numbers: Iterator[int] = itertools.count(1)  # For leases and ages.
+        self.job_ids: Iterator[int] = itertools.count(first_block % (1 << 28) + 1)  # Eight hex digits.
+        self.id_blocks: Iterator[int] = itertools.count(first_block)
 
         self.ledger = Ledger()
         self.cluster = Pool(CLUSTER)
@@ -82,15 +93,32 @@ class State:
         self.plan: dict[str, Any] | None = None
         self.planner: Job | None = None
 
+        # For a head that can be restarted. An embedded one leaves these as they are.
+        self.epoch: Epoch | None = None
+        self.changes: Changes | None = None
+        self.awaited_nodes: dict[str, Node] = {}  # Those that have yet to report to this head.
+        self.notices: dict[int, messages.WorkerGone] | None = None  # For callers on those nodes.
+
     @property
     def time_of_day(self) -> float:
         return self._clock_zero + self.now
 
     def new_id_block(self) -> int:
         """For a process that starts, or that has used up its ids. A worker is known by its first block."""
-        if (block := next(self._id_blocks)) >= ID_BLOCKS:
+        if (block := next(self.id_blocks)) >= ID_BLOCKS:
             raise OverflowError("every id has been used")
         return block
+
+    def changed(self, record: Node | Job | Actor | Group) -> None:
+        """Have the record's row in the journal written again, before any message about it leaves."""
+        if self.changes is not None:
+            self.changes.records[record] = None
+            self.changes.count += 1
+
+    def changed_object(self, id: int) -> None:
+        """Have it written at the next checkpoint. Until then, its maker's agent can repeat the change."""
+        if self.changes is not None:
+            self.changes.objects.add(id)
 
     def tell(self, client: Client, message: Message) -> None:
         if not client.gone:

@@ -1,0 +1,1 @@
+"""How a head that is started again carries on: what it journals, and what the agents report to it."""
