@@ -101,9 +101,9 @@ class _WaitTracer:
             if actor is not None and actor["state"] != "ALIVE":
                 return self._actor(actor).because_of(subject, "waits for")
             if actor is not None:
-                return self._on_worker(subject, call["id"], actor["worker"], f"the actor {actor['name']}")
+                return self._on_worker(subject, call, actor["worker"], f"the actor {actor['name']}")
         elif call["worker"]:
-            return self._on_worker(subject, call["id"], call["worker"], "")
+            return self._on_worker(subject, call, call["worker"], "")
         elif queued := self._observer.ask_naming_tasks(
             queries.WhyQueued(call["caller"], call["lane"], running={})
         ):
@@ -133,7 +133,7 @@ class _WaitTracer:
         busy = Explanation(subject, f"is busy with {_calls(running)} ({_where(worker)})")
         return self._follow_blocked(busy, actor["worker"], worker, len(running) == 1)
 
-    def _on_worker(self, subject: str, call: int, worker_id: int, actor: str) -> Explanation:
+    def _on_worker(self, subject: str, call: Status, worker_id: int, actor: str) -> Explanation:
         worker, running = self._worker_and_calls(worker_id)
         if worker is None:
             return Explanation(subject, "was on a worker that has just ended")
@@ -141,8 +141,11 @@ class _WaitTracer:
             return Explanation(subject, "has its resources, and its worker is starting")
         if not running:
             return Explanation(subject, f"is on its way to or from its worker ({_where(worker)})")
-        if ages := [age for id, _, age in running if id == call]:
-            explanation = Explanation(subject, f"has been running for {duration(ages[0])} ({_where(worker)})")
+        if ages := [age for id, _, age in running if id == call["id"]]:
+            limit = f", with a timeout of {call['timeout']:g} s" if call["timeout"] else ""
+            explanation = Explanation(
+                subject, f"has been running for {duration(ages[0])}{limit} ({_where(worker)})"
+            )
         elif actor:
             fix = "To run more calls at once, raise its max_concurrency, or add actors."
             explanation = Explanation(
@@ -185,7 +188,7 @@ def _group(group: Status) -> Explanation:
 
 
 def _where(worker: Status) -> str:
-    return f"pid {worker['pid']} on {worker['hostname']}"
+    return f"pid {worker['pid']} on {worker['hostname']}" + ", being preempted" * worker["preempted"]
 
 
 def _calls(running: list[Running]) -> str:

@@ -20,6 +20,7 @@ CONSUMED = 6  # call, number of its stream's items that were read
 FAILED = 7  # call, payload, whether it may be retried
 ITEM = 8  # call, position in its stream, payload
 RESULTS = 9  # call, a payload for each return value
+BEGAN = 10  # call: only for one with a timeout
 
 STREAMING = -1  # As `num_returns`.
 EVERYTHING = 1 << 62  # As a number of items, or of calls.
@@ -40,6 +41,7 @@ class CallSpec(NamedTuple):
     captures_children: bool = False
     recorded: bool = True
     collects_items: bool = False  # num_returns="dynamic"
+    timeout: float = 0.0  # In seconds; 0 for none.
 
 
 class CallRecord(NamedTuple):

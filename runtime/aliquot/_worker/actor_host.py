@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import asyncio
 import contextlib
 import contextvars
 import inspect
 import sys
+import time
 import traceback
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -25,6 +27,7 @@ from aliquot._worker.threaded_calls import ThreadGroup
 from aliquot._worker.worker import Worker
 
 LONGEST_REPR = 200  # Of an actor, in its errors and before its output. A dataclass's can hold a whole model.
+POLL_SECONDS = 0.01  # How often a preempted actor looks whether its calls have ended.
 
 Accept = Callable[[list[Received]], None]  # Gives calls to one concurrency group.
 
@@ -218,7 +221,29 @@ class ActorHost(Worker):
         text = f"The actor {self.actor.class_name} ({id}) died: {reason}{stop}"
         self.client.send(messages.Ending(failure("ActorDiedError", text, actor_id=id, **attributes)))
 
+    def _finish_running_calls(self) -> None:
+        async def wait_on_loop() -> None:
+            while self._is_in_a_call():
+                await asyncio.sleep(POLL_SECONDS)
+
+        if self._main_loop is not None:
+            self._main_loop.finish_with(wait_on_loop())
+        while self._is_in_a_call():
+            time.sleep(POLL_SECONDS)
+
+    def _is_in_a_call(self) -> bool:
+        """Once it is not, nothing more is answered: a thread may have been just about to begin one."""
+        with self.client.lock:
+            if any(call.begun for caller in self.callers for call in list(caller.unanswered.values())):
+                return not self.exiting
+            for caller in self.callers:
+                self.client.lock.keep(list(caller.unanswered.values()))
+                caller.unanswered.clear()
+        return False
+
     def _shut_down(self) -> None:
+        if self.preemption_deadline is not None:
+            self._finish_running_calls()
         try:
             hook = getattr(self.instance, "__ray_shutdown__", None)
             if self._main_loop is not None and inspect.iscoroutinefunction(hook):

@@ -82,7 +82,7 @@ class EventLoopGroup:
     def _start_calls(self) -> None:
         self._start_due = False
         waiting, running, in_context = self._waiting, self._running, self.context.run
-        while waiting and len(running) < self._size:
+        while waiting and len(running) < self._size and self._worker.preemption_deadline is None:
             call = waiting.popleft()
             running[call] = in_context(self._new_task, self._run(call), name=call.target.spec.name)
 

@@ -72,7 +72,9 @@ class TaskHost(Worker):
             if self._contended and time.monotonic() > self._began_at + TURN_SECONDS:
                 self._end_lease(call.lease)
             del call  # It holds its function, and all that this has captured.
-        if self.grant.gpus:
+        if self.lease:  # It was preempted. Its CPUs can pass on before it exits.
+            self._end_lease(self.lease)
+        if self.grant.gpus or self.preemption_deadline is not None:
             handoff.leave_unsent_calls(self.client)
         self.finish_own_calls()
 

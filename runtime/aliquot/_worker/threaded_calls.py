@@ -38,6 +38,8 @@ class ThreadGroup:
     def _serve(self) -> None:
         while True:
             call = self._calls.get()
+            if self._worker.preemption_deadline is not None:
+                return
             current.running_call.set(call)
             try:
                 self._worker.run(call)

@@ -7,7 +7,7 @@ import select
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
-from functools import partial
+from functools import partial, wraps
 from typing import Any
 
 from aliquot._client import current
@@ -40,11 +40,13 @@ class Worker:
         self.ready: deque[Received] = deque()
         self.news = Waiter()  # Woken for whatever the main thread should look at.
         self.retiring = False
+        self.preemption_deadline: float | None = None  # The time of day at which it will be killed.
         self.exiting = False  # Set by `exit_actor`, which fails the calls in flight.
         self.main_call: Received | None = None  # What threads that user code starts are working for.
         self.callers: set[Caller] = set()
         self._blocked_threads = 0
         client.handlers |= {messages.Caller: self._on_caller, messages.Retire: self._on_retire}
+        client.handlers[messages.Preempt] = self._on_preempt
 
     def serve(self) -> None:
         raise NotImplementedError
@@ -100,7 +102,7 @@ class Worker:
             function = self.load(target)
             if target.spec.num_returns > 0:
                 function = generators.collecting(function, partial(self._new_collection, target))
-            target.function = function
+            target.function = self._announcing(function) if target.spec.timeout else function
         args, kwargs = (arguments, {}) if arguments is not None else unpack(packed)
         if inputs:
             args = self.fill_in(args, kwargs, inputs)
@@ -239,6 +241,18 @@ class Worker:
             self.flush_before_exit()
             os._exit(request.code if isinstance(request.code, int) else int(request.code is not None))
 
+    def _announcing(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """The caller counts a timeout from here, so imports and the fetching of arguments are free."""
+
+        @wraps(function, updated=())
+        def announce_and_call(*args: Any, **kwargs: Any) -> Any:
+            call = self.running()
+            assert call is not None
+            call.caller.channel.send((calls.BEGAN, call.id))
+            return function(*args, **kwargs)
+
+        return announce_and_call
+
     def _new_collection(self, target: Target) -> generators.Collection:
         def put_error(error: Exception) -> ObjectRef[Any]:
             ref = self.client.references.new()
@@ -305,6 +319,11 @@ class Worker:
     def _on_retire(self, message: messages.Retire) -> None:
         self.retiring = True
         self.news.wake()
+
+    def _on_preempt(self, message: messages.Preempt) -> None:
+        """Begin no more calls. Their callers send them again once this process is gone."""
+        self.preemption_deadline = time.time() + message.grace_period
+        self._on_retire(messages.Retire())
 
 
 def _cancelled_frame(call: Received) -> Frame:

@@ -1,6 +1,7 @@
 """Check the options of tasks, actors and methods. Each is honoured or refused by name."""
 
 from collections.abc import Callable, Mapping
+from numbers import Real
 from operator import index
 from typing import Any, NoReturn
 
@@ -13,6 +14,8 @@ from aliquot._spelling import hint
 Check = Callable[[str, Any], Any]  # Takes an option's name and value; returns the value to keep, or None.
 
 _ACCELERATOR_SHARE = WHOLE // 1000
+_DEFAULT_GRACE_SECONDS = 10.0
+_MOST_SECONDS = 1e9
 _OWN_OPTION = {"CPU": "num_cpus", "GPU": "num_gpus", "memory": "memory"}
 
 
@@ -47,6 +50,17 @@ def amounts_of(options: Mapping[str, Any]) -> dict[str, int]:
     if "accelerator_type" in options:
         amounts[f"accelerator_type:{options['accelerator_type']}"] = _ACCELERATOR_SHARE
     return amounts
+
+
+def precedence_of(options: Mapping[str, Any]) -> dict[str, Any]:
+    """Check the options that say who goes first, and return them as fields of `Needs` or `GroupSpec`."""
+    given = {
+        name: check(name, options[name]) for name, check in _PRECEDENCE.items() if options.get(name) is not None
+    }
+    if "grace_period" in given and "preemptible" not in given:
+        raise ValueError("grace_period is the time that preempted work has left. Give preemptible=True too.")
+    grace_period = given.pop("grace_period", _DEFAULT_GRACE_SECONDS)
+    return {**given, "grace_period": grace_period} if given.get("preemptible") else given
 
 
 def _check(options: Mapping[str, Any], kind: str) -> dict[str, Any]:
@@ -128,6 +142,29 @@ def _nonempty_text(name: str, value: Any) -> str:
     return value
 
 
+def _priority(name: str, value: Any) -> int:
+    described = "a whole number from -1,000,000,000 to 1,000,000,000, where higher goes first"
+    if isinstance(value, bool) or not hasattr(value, "__index__"):
+        raise TypeError(f"{name} must be {described}, not {value!r}.")
+    if abs(index(value)) > 10**9:
+        raise ValueError(f"{name} must be {described}, not {value!r}.")
+    return index(value)
+
+
+def _seconds(name: str, value: Any) -> float:
+    if isinstance(value, bool) or not isinstance(value, Real):
+        raise TypeError(f"{name} must be a number of seconds, not {value!r}.")
+    if not 0 <= value <= _MOST_SECONDS:  # type: ignore[operator]
+        raise ValueError(f"{name} must be from 0 to {_MOST_SECONDS:,.0f} seconds, not {value!r}.")
+    return float(value)
+
+
+def _timeout(name: str, value: Any) -> float:
+    if not _seconds(name, value):
+        raise ValueError(f"{name} must be above 0 seconds. For no limit, leave it out.")
+    return float(value)
+
+
 def _amount(name: str, value: Any) -> Any:
     (to_gpu_units if name == "num_gpus" else to_units)(value, name)
     return value
@@ -206,7 +243,9 @@ _EVERY_KIND: dict[str, Check] = {
     "enable_task_events": _flag,
     "_labels": _unsupported("Tell calls apart with name=.", {}),
 }
+_PRECEDENCE: dict[str, Check] = {"priority": _priority, "preemptible": _flag, "grace_period": _seconds}
 _PLACED: dict[str, Check] = {
+    **_PRECEDENCE,
     "num_cpus": _amount,
     "num_gpus": _amount,
     "memory": _amount,
@@ -222,6 +261,7 @@ _PLACED: dict[str, Check] = {
 }
 _CALLED: dict[str, Check] = {
     "num_returns": _num_returns,
+    "timeout": _timeout,
     "retry_exceptions": _retry_exceptions,
     "_generator_backpressure_num_objects": _count(1, "no limit"),
     "_num_objects_per_yield": _unsupported("Yield the objects one by one.", 1),
@@ -269,5 +309,7 @@ _COUNTERPARTS = {
     ("actors", "max_retries"): "Use max_restarts and max_task_retries.",
     ("actors", "num_returns"): "Put @method(num_returns=...) on the method.",
     ("actors", "retry_exceptions"): "Put @method(retry_exceptions=...) on the method.",
+    ("actors", "timeout"): "Put @method(timeout=...) on the method.",
+    ("actor methods", "priority"): "Calls to one actor run in order. For urgent ones, use a concurrency_group.",
     ("actor methods", "max_retries"): "Use max_task_retries.",
 }

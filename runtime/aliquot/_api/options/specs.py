@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from aliquot import _runtime_env
-from aliquot._api.options.checks import amounts_of
+from aliquot._api.options.checks import amounts_of, precedence_of
 from aliquot._api.options.group import PlacementGroup
 from aliquot._api.options.strategies import (
     NodeAffinitySchedulingStrategy,
@@ -64,6 +64,7 @@ def request_for(name: str, options: Mapping[str, Any], context: Context, is_acto
         on_cpu_node=holds_nothing,
         show_group_gpus=options.get("show_group_gpus", False),
         **_choice_of_node(name, options),
+        **precedence_of(options),
     )
     if group is not None:
         _check_room(name, needs, group, context.client)
@@ -88,6 +89,7 @@ def call_spec(name: str, options: Mapping[str, Any], is_generator: bool, client:
         stream_ahead=EVERYTHING if ahead < 0 else ahead,
         concurrency_group=options.get("concurrency_group", ""),
         recorded=options.get("enable_task_events", True),
+        timeout=options.get("timeout", 0.0),
     )
 
 

@@ -60,7 +60,7 @@ class CallStatus:
 
     def _of_call(self, call: Call) -> Status:
         """If it waits for an argument, `source` is the far end of that chain, and `between` its length."""
-        found = _brief(call) | {"caller": self._client}
+        found = _brief(call) | {"caller": self._client, "timeout": call.template.spec.timeout}
         if not call.unresolved:
             first = next((other for other in call.lane.queue if not other.cancelled), None)
             if call.link is None and first is not None and first.unresolved:

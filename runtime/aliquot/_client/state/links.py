@@ -6,6 +6,7 @@ import weakref
 from collections.abc import Iterator
 from typing import Any
 
+from aliquot._client.state.deadlines import Deadlines
 from aliquot._client.state.lanes import CallLane
 from aliquot._client.state.ports import Ports
 from aliquot._client.state.references import References
@@ -19,9 +20,9 @@ NOTICE_SECONDS = 20.0
 
 
 class WorkerLink(Link):
-    def __init__(self, references: References, worker: int) -> None:
+    def __init__(self, references: References, deadlines: Deadlines, worker: int) -> None:
         super().__init__()
-        self._references, self.worker = references, worker
+        self._references, self._deadlines, self.worker = references, deadlines, worker
         self.owner: CallLane | None = None  # For an actor's worker, its lane, even while `lane` is None.
         self.notice: messages.WorkerGone | None = None
         self.closed_lease = self.last_turn = 0  # The latest lease known to be closed, and its last call.
@@ -36,6 +37,10 @@ class WorkerLink(Link):
 
     def on_other_frame(self, frame: tuple[Any, ...]) -> None:
         kind, call = frame[0], self.in_flight.get(frame[1])
+        if kind == calls.BEGAN:
+            if call is not None:
+                self._deadlines.start(self, call)
+            return
         if kind == calls.ITEM:
             contained = self._references.receive(frame[3])
             if call is not None and isinstance(call.returns, Stream):
@@ -67,12 +72,13 @@ class Links:
     def __init__(self, ports: Ports, references: References) -> None:
         self._ports, self._references = ports, references
         self._links: dict[int, WorkerLink] = {}
+        self._deadlines = Deadlines(ports, references)
 
     def to(self, worker: int, node: str, address: str) -> WorkerLink:
         """The link to a worker. Calls can go on it at once; they leave when its socket arrives."""
         link = self._links.get(worker)
         if link is None:
-            link = self._links[worker] = WorkerLink(self._references, worker)
+            link = self._links[worker] = WorkerLink(self._references, self._deadlines, worker)
             self._ports.post(messages.Connect(worker, node, address))
         return link
 

@@ -2,6 +2,7 @@
 
 from collections import Counter
 
+from aliquot._control.state.priorities import terms_of
 from aliquot._control.state.records import Group, Job, Pool, Queue, Request
 from aliquot._control.state.state import State
 from aliquot._control.state.waitlist import Measure, Scope
@@ -32,7 +33,8 @@ def enqueue(state: State, request: Request, needs: Needs | None, keep_age: bool 
     key = _group_key(request) if isinstance(request, Group) else needs
     queue = pool.queues.get(key)
     if queue is None:
-        queue = pool.queues[key] = Queue(key, needs, None if needs is None else shape_of(state, needs))
+        shape = None if needs is None else shape_of(state, needs)
+        queue = pool.queues[key] = Queue(key, needs, shape, priority=terms_of(request).priority)
     queue.requests[request] = None
     request.queue = queue
     if keep_age:
@@ -109,7 +111,9 @@ def _minimums(queue: Queue) -> dict[Measure, int]:
 def _group_key(group: Group) -> object:
     """Equal groups share a queue. One that has lost bundles waits alone."""
     spec = group.spec
-    return group if group.inside.number is not None else (spec.strategy, spec.bundles, spec.selectors)
+    if group.inside.number is not None:
+        return group
+    return spec.strategy, spec.bundles, spec.selectors, spec.priority
 
 
 def shape_of(state: State, needs: Needs) -> Shape:

@@ -7,6 +7,8 @@ A queue is in one of three states:
 - *Asleep*, if it would not fit even after the running tasks, and no single amount shows why. It wakes when
   something that was not expected to end gives back one of its resources.
 - *Awake*, if it is new, has changed, or is neither of the above. Every pass tries it.
+
+An age here is a queue's `turn`, in which higher priority counts as older.
 """
 
 from bisect import bisect_left, bisect_right, insort

@@ -2,8 +2,9 @@
 
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
+from itertools import takewhile
 
-from aliquot._control.state import queues
+from aliquot._control.state import priorities, queues
 from aliquot._control.state.records import Actor, Group, GroupState, Lane, Pool, Queue, Request, Worker
 from aliquot._control.state.state import State
 from aliquot._control.views import deadlocks
@@ -34,11 +35,17 @@ class Reasons:
         self._usages: dict[Pool, PoolUsage] = {}
         self._impossible: dict[Queue, Reason | None] = {}
         self._stuck: dict[Pool, dict[Worker, None]] = {}
+        self._in_turn: dict[Pool, list[Queue]] = {}
         self.tasks_named: dict[int, Worker] = {}
 
     def of(self, request: Request) -> Reason:
         queue, outer = request.queue, request.pool.group
-        if outer is not None and outer.state is not GroupState.CREATED and outer.queue is not None:
+        if isinstance(request, Group) and request.vacating:
+            return Reason(
+                "is being preempted, and asks for its bundles again once the work in them has ended",
+                "Give it a higher priority, or do not make it preemptible.",
+            )
+        if outer is not None and outer.state is not GroupState.CREATED and (outer.queue or outer.vacating):
             cause, fix, lasting = self.of(outer)
             return Reason(f"waits for its placement group {outer.name}, which {cause}", fix, lasting)
         if isinstance(request, Lane) and request.deferred_by is not None:
@@ -49,7 +56,7 @@ class Reasons:
         if queue is None or request.pool.number is None:
             starting = isinstance(request, Lane) and request.starting
             return Reason("waits for its workers to start" if starting else "is about to get a worker")
-        reason = self.lasting(request) or self._passing(queue)
+        reason = self.lasting(request) or self._with_precedence(request, queue, self._passing(queue))
         if node_type := self.awaited_node(queue):
             return Reason(
                 f"waits for a node of type {node_type}, which is still starting: it {reason.cause}",
@@ -84,9 +91,10 @@ class Reasons:
 
     def describe(self, holder: Worker | Group) -> str:
         if isinstance(holder, Group):
-            removed = " (removed, and emptying)" if holder.state is GroupState.REMOVED else ""
-            return f"the placement group {holder.name}{removed}"
-        where = (f"pid {holder.pid}" if holder.pid else "starting") + ", exiting" * holder.ending
+            fate = "removed" if holder.state is GroupState.REMOVED else "preempted" * holder.vacating
+            return f"the placement group {holder.name}" + (fate and f" ({fate}, and emptying)")
+        where = f"pid {holder.pid}" if holder.pid else "starting"
+        where += ", preempted" if holder.preempted else ", exiting" * holder.ending
         if holder.actor is not None:
             return f"the actor {holder.actor.spec.name or holder.label} ({where})"
         self.tasks_named[holder.id] = holder
@@ -192,10 +200,40 @@ class Reasons:
     def _passing(self, queue: Queue) -> Reason:
         reason = self._shortage(queue)
         if reason is None:
-            return Reason("has room, which is kept for an older request", "Its turn comes after that one's.")
+            whom = "a request of higher priority" if self._outranked_by(queue) else "an older request"
+            return Reason(f"has room, which is kept for {whom}", "Its turn comes after that one's.")
         if self._fits_once_tasks_end(queue):
             return reason._replace(fix="Its turn comes as running tasks end.")
         return reason
+
+    def _with_precedence(self, request: Request, queue: Queue, reason: Reason) -> Reason:
+        cause, fix = reason.cause, reason.fix
+        if isinstance(request, Actor | Group) and request.preemptions:
+            cause = f"was preempted {counted(request.preemptions, 'time')}, and {cause}"
+        if ahead := self._outranked_by(queue):
+            cause += (
+                f"; with priority {queue.priority}, it is behind the {kind_of(ahead.head)} "
+                f"{ahead.head.name}, which has priority {ahead.priority}"
+            )
+        elif queue.priority:
+            cause += f"; it has priority {queue.priority}"
+        lower = (level for rank, level in request.pool.preemptible.items() if rank < queue.priority)
+        if any(priorities.is_leaving(holder) for level in lower for holder in level):
+            fix = "Work of lower priority was preempted, and ends within its grace period."
+        elif queue.priority > 0 and not ahead:
+            fix += " Priority takes a share only from work that is preemptible."
+        return reason._replace(cause=cause, fix=fix)
+
+    def _outranked_by(self, queue: Queue) -> Queue | None:
+        """The first queue of higher priority that wants some of the same resources, and could get them."""
+        pool = queue.head.pool
+        if pool not in self._in_turn:
+            self._in_turn[pool] = sorted(pool.queues.values(), key=lambda each: each.turn)
+        wanted = queues.resources_of(queue.head)
+        for other in takewhile(lambda each: each.priority > queue.priority, self._in_turn[pool]):
+            if wanted & queues.resources_of(other.head) and not self.lasting(other.head):
+                return other
+        return None
 
     def _fits_once_tasks_end(self, queue: Queue) -> bool:
         request, number = queue.head, queue.head.pool.number

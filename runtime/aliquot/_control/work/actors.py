@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from aliquot._control.state import queues
+from aliquot._control.state import priorities, queues
 from aliquot._control.state.records import Actor, ActorState, Asker, Client, Job, Pool, Worker
 from aliquot._control.state.state import LATER, State
 from aliquot._control.work import objects, workers
@@ -73,7 +73,7 @@ def on_constructed(state: State, worker: Worker, message: messages.Constructed) 
         return
     actor.state, worker.own_repr = ActorState.ALIVE, message.own_repr
     state.changed(actor)
-    if not _may_restart(actor):
+    if not (_may_restart(actor) or priorities.may_be_preempted(actor)):
         _keep_only(state, actor, (actor.spec.id,) if actor.spec.detached else ())
 
 
@@ -118,7 +118,7 @@ def begin(state: State, actor: Actor, grants: list[int]) -> None:
     worker.actor, actor.worker = actor, worker
     workers.charge(state, worker, actor, grants)
     inputs = tuple((place, objects.value_of(state, id)) for place, id in spec.inputs)
-    state.tell(worker, messages.BecomeActor(spec, inputs, held, actor.restarts))
+    state.tell(worker, messages.BecomeActor(spec, inputs, held, actor.restarts + actor.preemptions))
     for watcher in actor.watchers.values():
         _introduce(state, actor, watcher)
 
@@ -126,16 +126,20 @@ def begin(state: State, actor: Actor, grants: list[int]) -> None:
 def after_exit(state: State, actor: Actor, worker: Worker, how: str) -> Payload:
     """Restart the actor or end it, before its grant is released. Return the error for calls in flight."""
     actor.worker = None
+    priorities.remove_holder(actor, worker)
     if actor.state is ActorState.DEAD:
         return actor.death
     if not worker.retriable:
         end(state, actor, worker.cause)
         return actor.death
     cause = worker.cause or died(actor, f"its process {how}")
-    if not _may_restart(actor):
+    if worker.leaves_for_free:
+        actor.preemptions += 1
+    elif _may_restart(actor):
+        actor.restarts += 1
+    else:
         end(state, actor, cause)
         return cause
-    actor.restarts += 1
     actor.state = ActorState.RESTARTING
     # It keeps its age, so it is ahead of whatever waited for the share that it is giving back.
     queues.enqueue(state, actor, _needs_for_restart(state, actor, worker), keep_age=True)

@@ -4,7 +4,7 @@ The worker ends a lease when it has been idle for a moment, when it blocks, or w
 make way. The caller then hears how many of its calls started, and sends the rest elsewhere.
 """
 
-from aliquot._control.state import queues
+from aliquot._control.state import priorities, queues
 from aliquot._control.state.records import Client, Lane, Lease, Node, Pool, Request, Worker
 from aliquot._control.state.state import State
 from aliquot._control.work import nesting, workers
@@ -105,7 +105,9 @@ def begin(state: State, lane: Lane, grant: int) -> None:
     node = workers.node_of(state, grant)
     held = workers.describe_grant(state, lane.spec.needs, [grant])
     gpus, threads = tuple(device for device, _ in held.gpus), workers.threads_for(held)
-    key = _kept_key(lane) if gpus else (lane.job.id, node.spec.id, lane.spec.runtime_env, threads)
+    # Preemption ends a process, with the calls that its earlier tasks made, so such tasks have their own.
+    alike = lane.spec.runtime_env, threads, priorities.may_be_preempted(lane)
+    key = _kept_key(lane) if gpus else (lane.job.id, node.spec.id, *alike)
     if not gpus and key in state.idle_workers:
         worker = next(reversed(state.idle_workers[key].values()))
         workers.unpark(state, worker)
@@ -118,6 +120,7 @@ def begin(state: State, lane: Lane, grant: int) -> None:
 def forget(state: State, lease: Lease) -> None:
     del state.leases[lease.id], lease.lane.leases[lease.id]
     lease.worker.lease = None
+    priorities.remove_holder(lease.lane, lease.worker)
     unasked = lease.lane.pool.unasked
     if unasked.get(lease.lane, {}).pop(lease.id, None) and not unasked[lease.lane]:
         del unasked[lease.lane]
@@ -127,9 +130,9 @@ def forget(state: State, lease: Lease) -> None:
         _stop_waiting_for_start(state, lease.lane)
 
 
-def ask_to_make_way(state: State, pool: Pool, exempt: Request | None) -> None:
-    """Have the pool's leases end at the next break between their tasks. Each is asked once."""
-    for lane in [lane for lane in pool.unasked if lane is not exempt]:
+def ask_to_make_way(state: State, pool: Pool, priority: int, exempt: Request | None) -> None:
+    """Have the leases up to this priority end at the next break between their tasks. Each is asked once."""
+    for lane in [each for each in pool.unasked if each is not exempt and each.spec.needs.priority <= priority]:
         for lease in pool.unasked.pop(lane).values():
             state.tell(lease.worker, messages.EndLease(lease.id, False))
 

@@ -1,7 +1,8 @@
-"""Grants the oldest request that fits, and makes way for the oldest that does not.
+"""Grants the first request that fits, and makes way for the first that does not.
 
-A pass has the same effects as if it tried every queue of the pool, oldest first. It leaves out the queues
-for which the pool's waitlist shows that nothing would happen.
+Higher priority goes first, and among equals the oldest. A pass has the same effects as if it tried every
+queue of the pool in that order. It leaves out the queues for which the pool's waitlist shows that nothing
+would happen.
 """
 
 import heapq
@@ -12,16 +13,20 @@ from aliquot._control.state import queues
 from aliquot._control.state.records import Actor, Group, Lane, Pool, Queue, Request, Worker
 from aliquot._control.state.state import State
 from aliquot._control.state.waitlist import Measure, Scope
-from aliquot._control.work import actors, groups, leases, nesting, refusals, workers
+from aliquot._control.work import actors, groups, leases, nesting, preemption, refusals, workers
 from aliquot._core import CLUSTER, NodeSet
 
 
 def settle_pool(state: State, pool: Pool) -> None:
     if pool.removed:
         groups.give_back_if_empty(state, pool)
+    elif pool.group is not None and pool.group.vacating:
+        preemption.requeue_if_empty(state, pool.group)
     elif pool.queues and pool.number is not None:
-        while not _Pass(state, pool, pool.number).run():
+        while not (latest := _Pass(state, pool, pool.number)).run():
             pass
+        if latest.claims is not None and latest.claims.any_made:  # What was claimed may yet go to others.
+            pool.waitlist.wake_all()
     pool.gainers.clear()
     state.unsettled.pop(pool, None)  # The pass saw its own changes.
 
@@ -31,21 +36,28 @@ class _Pass:
 
     def __init__(self, state: State, pool: Pool, number: int) -> None:
         self.state, self.ledger, self.pool, self.number = state, state.ledger, pool, number
-        self.starved: Queue | None = None  # The oldest that fits only later. It alone holds room back.
+        self.starved: Queue | None = None  # The first that fits only later. It alone holds room back.
         self.exempt: Request | None = None  # A lane that waits alone need not make way for itself.
         self.awaited: list[int] | None = None  # The grants whose end will let the starved request in.
         self.overtakers: list[int] = []  # The grants of the tasks that were let past a starved group.
         self.failed: dict[Queue, bool] = {}  # For each, whether it is known not to fit later either.
+        self.claims = preemption.Claims(state, pool, number) if pool.preemptible else None
         self.still_short: dict[Queue, tuple[Measure, int]] = {}  # These are tried only to make way.
 
     def run(self) -> bool:
         """Return False if the pass ended workers, and so must begin again: older queues may gain by it."""
-        is_whole = True
+        is_whole, claims = True, self.claims
+        if claims is not None:  # No amount that is free shows whether preemption would make room.
+            for queue in filter(claims.outranks, self.pool.queues.values()):
+                self.pool.waitlist.wake(queue)
         for queue in self._queues_in_turn():
             if not (is_whole := self._try(queue)):
                 break
         if self.starved is not None:
-            leases.ask_to_make_way(self.state, self.pool, self.exempt)
+            leases.ask_to_make_way(self.state, self.pool, self.starved.priority, self.exempt)
+        if claims is not None and claims.any_made:
+            claims.release()
+            return is_whole and not claims.any_evicted
         for queue, is_stuck in self.failed.items():
             self._set_aside(queue, is_stuck and is_whole)
         return is_whole
@@ -54,11 +66,11 @@ class _Pass:
 
     def _queues_in_turn(self) -> Iterator[Queue]:
         waitlist = self.pool.waitlist
-        awake = [(queue.head.age, id(queue), queue) for queue in waitlist.awake]
+        awake = [(queue.turn, id(queue), queue) for queue in waitlist.awake]
         heapq.heapify(awake)
         covered = waitlist.oldest_covered(self._useful_supply)
         while awake or covered:
-            if covered and not (awake and awake[0][0] < covered.head.age):
+            if covered and not (awake and awake[0][0] < covered.turn):
                 queue = covered
                 measure, amount = waitlist.shortage_of(queue)
                 if self._supply(measure, later=False) < amount:
@@ -68,7 +80,7 @@ class _Pass:
                 queue = heapq.heappop(awake)[2]
             yield queue
             if queue not in self.failed and (remaining := self.pool.queues.get(queue.key)):
-                heapq.heappush(awake, (remaining.head.age, id(remaining), remaining))
+                heapq.heappush(awake, (remaining.turn, id(remaining), remaining))
             if covered:  # Supply only falls during a pass, so once none is covered, none will be.
                 covered = waitlist.oldest_covered(self._useful_supply)
 
@@ -99,11 +111,11 @@ class _Pass:
         if queue.needs is not None and len(queue.needs.bundles) > 1:
             return  # Bundles that trade indices change its prospects, and no amount shows that.
         if shortage := self._shortage(queue, later=True):
-            self.pool.waitlist.mark_short(queue, *shortage, queue.head.age)
+            self.pool.waitlist.mark_short(queue, *shortage, queue.turn)
         elif is_stuck:
             self.pool.waitlist.put_to_sleep(queue, queues.resources_of(queue.head))
         elif shortage := self._shortage(queue, later=False) or self._shortage_until_a_gain(queue):
-            self.pool.waitlist.mark_short(queue, *shortage, queue.head.age)
+            self.pool.waitlist.mark_short(queue, *shortage, queue.turn)
 
     def _shortage_until_a_gain(self, queue: Queue) -> tuple[Measure, int] | None:
         """For a queue whose resources are all free, but not together. One that only gave way stays awake."""
@@ -121,7 +133,12 @@ class _Pass:
         if refusals.refuse_if_hopeless(self.state, queue):
             return False
         self.failed[queue] = not self._fits_later(queue)
-        return self.failed[queue] or self._make_way(queue)
+        if not (self.failed[queue] or self._make_way(queue)):
+            return False
+        if self.claims is not None and self.claims.outranks(queue):
+            self.claims.make(queue)
+            return not self.claims.any_dequeued
+        return True
 
     def _place(self, queue: Queue) -> bool:
         request = queue.head
@@ -143,7 +160,7 @@ class _Pass:
         is_new = group.inside.number is None
         if not groups.try_reserve(self.state, group):
             return False
-        if is_new and self._starved_group_is_shut_out():
+        if is_new and self._shuts_out_a_group():
             groups.give_back(self.state, group)
             return False
         groups.announce(self.state, group)
@@ -174,7 +191,7 @@ class _Pass:
             if not grants[-1]:
                 break
         fits = all(grants) and len({self.ledger.grant_node(grant) for grant in grants}) == 1
-        if fits and not self._starved_group_is_shut_out():
+        if fits and not self._shuts_out_a_group():
             return grants
         for grant in filter(None, grants):
             self.ledger.release(grant)
@@ -191,15 +208,16 @@ class _Pass:
     # Making way.
 
     def _make_way(self, queue: Queue) -> bool:
-        """See that running tasks do end, and that the oldest waiter is next. Return False after a kill."""
+        """See that running tasks do end, and that the first waiter is next. Return False after a kill."""
         victims = self._kept_workers_in_the_way(queue) if self.pool.kept else []
         for worker in victims:
             workers.kill(self.state, worker)
-        request, self.exempt = queue.head, None
         if self.starved is None:
-            self.starved = queue
+            self.starved, request = queue, queue.head
             if isinstance(request, Lane) and request.leases and len(queue.requests) == 1:
                 self.exempt = request
+        elif queue.priority == self.starved.priority:
+            self.exempt = None
         return not victims
 
     def _kept_workers_in_the_way(self, queue: Queue) -> list[Worker]:
@@ -230,6 +248,9 @@ class _Pass:
             if (enough := self._fit_after(queue, grants)) is not None or len(grants) < count:
                 return enough or []
             count *= 16
+
+    def _shuts_out_a_group(self) -> bool:
+        return self._starved_group_is_shut_out() or bool(self.claims and self.claims.shuts_out_a_group())
 
     def _starved_group_is_shut_out(self) -> bool:
         """A group cannot hold back part of its room, so each younger grant is checked against it."""
