@@ -124,6 +124,10 @@ class TaskCancelledError(RayError):
         self.task_id = task_id
 
 
+class TaskTimeoutError(RayError, TimeoutError):
+    """The task or the actor's call ran for longer than its `timeout` option allows."""
+
+
 class WorkerCrashedError(RayError):
     """The worker died while it ran the task."""
 

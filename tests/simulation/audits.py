@@ -68,7 +68,7 @@ def nothing_is_held_for_no_reason(world):
     for caller in world.callers():
         is_reading = any(reader.caller is caller for reader in world.readers)
         if not (caller.refs or caller.unfinished or caller.client.requests.expected or is_reading):
-            is_running = getattr(caller, "running", None)
+            is_running = getattr(caller, "running", None) or any(caller.client.links.calls_in_flight())
             require(is_running or not caller.client.references._holds, f"client {caller.id} never lets go")
 
 
@@ -89,7 +89,7 @@ def everything_is_forgotten(world):
     records = "jobs clients workers idle_workers leases actors groups actor_names group_names objects"
     for name in (*records.split(), "unsettled", "deferring", "inline_bytes"):
         require(not getattr(state, name), f"the controller still has {name}")
-    of_pools = "queues users holders transient reservations ending kept running unasked"
+    of_pools = "queues users holders transient reservations ending kept running unasked preemptible"
     for name in of_pools.split():
         require(not getattr(state.cluster, name), f"the cluster still has {name}")
     require(not world.checker.groups, "a removed group keeps its bundles")

@@ -217,7 +217,7 @@ class Caller(Process):
     def on_WorkerGone(self, message):
         if message.unreachable or not message.retriable or message.worker in self.world.stillborn:
             for call in self.client.links.calls_in_flight():
-                if call.link.worker == message.worker:
+                if call.link.worker == message.worker and call.id in self.unfinished:  # Or it timed out.
                     self.unfinished[call.id].may_lose_retries = True
 
 

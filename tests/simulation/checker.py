@@ -126,7 +126,8 @@ class Checker:
         holding = self._granted(worker, birth.grant, needs, group)
         last_worker, last_node, last_devices = self.births.get(spec.id, (0, "", ()))
         require(last_worker not in self.started, "an actor has two processes")
-        require(spec.max_restarts < 0 or birth.restarts <= spec.max_restarts, "an actor restarted too often")
+        restarts = birth.restarts - self.world.precedence.evictions[spec.id]
+        require(spec.max_restarts < 0 or restarts <= spec.max_restarts, "an actor restarted too often")
         devices = self._bundle_devices(worker, group) if needs.group else ()
         if needs.group and last_node in self.nodes:
             require((last_node, last_devices) == (holding.node, devices), "a restart left the actor's bundle")

@@ -39,6 +39,7 @@ class Invocation:
         if not self.caller.alive:
             return
         payload = ref._payload
+        self.caller.world.precedence.ended(self, payload)
         if not ref._failed:
             require(self.runs and payload == self.outcome, "a call ended with a value that it did not return")
         elif payload[0] == FAILURE and payload[1][0] == "WorkerCrashedError":

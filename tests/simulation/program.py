@@ -83,7 +83,7 @@ class Program:
     # Tasks.
 
     def submit(self, caller, most=6):
-        needs, routes = self._needs(spans=False), caller.client.routes
+        needs, routes = self.world.precedence.ranked(self._needs(spans=False)), caller.client.routes
         max_calls = int(self.random() < (0.5 if "GPU" in dict(needs.amounts) else 0.05))
         spec = TaskSpec(needs, b"", max_calls, self.random() < 0.8)
         if self.random() < 0.4:
@@ -126,9 +126,9 @@ class Program:
         handle, inputs, carried = client.references.new(), self.some_refs(caller), self.some_refs(caller)
         for ref in (*inputs, *carried):
             client.references.share(ref)
-        id = handle._id
+        id, needs = handle._id, self.world.precedence.ranked(needs or self._needs(spans=True))
         spec = ActorSpec(
-            id, f"Actor{id}", needs or self._needs(spans=True), b"", None, payload_of(carried),
+            id, f"Actor{id}", needs, b"", None, payload_of(carried),
             tuple((0, ref._id) for ref in inputs), name, "", bool(name) and self.random() < 0.5,
             self.pick((0, 1, 2, -1)), False, 1, {}, False, (),
         )  # fmt: skip
@@ -182,6 +182,7 @@ class Program:
         selectors = tuple(self._selector() for _ in bundles) if self.random() < 0.1 else ()
         id, name = caller.new_id(), self.pick(("", "", "g"))
         spec = GroupSpec(id, bundles, self.pick(STRATEGIES), selectors, name, self.random() < 0.15)
+        spec = self.world.precedence.ranked(spec)
 
         def publish(answer):
             if answer[1]:
@@ -319,7 +320,8 @@ class Program:
 
     def _call_spec(self, name):
         returns = self.pick((1, 1, 1, 1, 2, STREAMING))
-        return CallSpec(name, num_returns=returns, stream_ahead=self.pick((EVERYTHING, EVERYTHING, 1)))
+        spec = CallSpec(name, num_returns=returns, stream_ahead=self.pick((EVERYTHING, EVERYTHING, 1)))
+        return self.world.precedence.timed(spec)
 
     def _method(self, caller, handle, spec):
         lane = caller.client.routes.actor_lane(handle._id, _is_ordered(handle._id), -1)

@@ -118,6 +118,8 @@ class Worker(Caller):
         self.retiring = True
         self.wake()
 
+    on_Preempt = on_Retire
+
     def on_BecomeActor(self, message):
         self.birth = message
         self.wake()
@@ -215,6 +217,9 @@ class Worker(Caller):
             invocation.begin(self)
             self.depth = invocation.depth
             yield from self._take_arguments(call, invocation)
+            if call.spec.timeout:
+                world.precedence.began(invocation, self)
+                call.connection.reply((calls.BEGAN, call.id, None))
             if invocation.depth < DEEPEST and world.random() < world.program.nesting:
                 world.program.submit(self, most=2)
             if world.random() < world.program.long_tasks:

@@ -8,6 +8,7 @@ from aliquot._wire import messages
 from tests.simulation import audits
 from tests.simulation.checker import Checker
 from tests.simulation.network import Network, Wire
+from tests.simulation.precedence import Precedence
 from tests.simulation.program import Program
 from tests.simulation.violations import Violation, require
 
@@ -33,6 +34,7 @@ class World:
         self.stillborn = set()  # Workers that have not reached their first line.
         self._settling = Wire(self.network, self.settle)
         self.checker = Checker(self)
+        self.precedence = Precedence(self)
         self.program = Program(self)
 
     def run(self):
@@ -44,6 +46,7 @@ class World:
                 audits.every_waiting_task_is_asked_for(self)
                 self.rest()
                 audits.at_rest(self)
+                self.precedence.at_rest()
             self.program.drop_everything()
             self.rest()
             audits.nothing_is_held_for_no_reason(self)
@@ -75,6 +78,7 @@ class World:
         if self.trace:
             for node, client, message in actions:
                 self.trace(f"{self.events:6} {node}/{client} <- {message}")
+        self.precedence.settled(actions)
         self.checker.settled(actions)
         for node, client, message in actions:
             if agent := self.agents.get(node):

@@ -163,6 +163,11 @@ class RuntimeContext:
         return current.worker is not None and current.worker.restarts > 0
 
     @property
+    def preemption_deadline(self) -> float | None:
+        """If this work has been preempted, the `time.time()` at which its process is killed. Else None."""
+        return None if current.worker is None else current.worker.preemption_deadline
+
+    @property
     def should_capture_child_tasks_in_placement_group(self) -> bool:
         """Whether the work that this work starts joins its placement group."""
         return bool(current.require().captured_group)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from aliquot._api.options.checks import precedence_of
 from aliquot._api.options.group import PlacementGroup
 from aliquot._client import current
 from aliquot._core import MAX_BUNDLES, to_gpu_units, to_units
@@ -27,6 +28,10 @@ def placement_group(
     bundle_label_selector: Sequence[Mapping[str, str]] | None = None,
     topology_strategy: Mapping[str, str] | None = None,
     _soft_target_node_id: str | None = None,
+    *,
+    priority: int | None = None,
+    preemptible: bool | None = None,
+    grace_period: float | None = None,
 ) -> PlacementGroup:
     """Reserve bundles, all or none. Returns at once; `ready()` says when they are held.
 
@@ -39,6 +44,9 @@ def placement_group(
         bundle_label_selector: For each bundle, the labels that its node must have.
         topology_strategy: Another way to give the strategy, as in `{"ray.io/node-id": "SPREAD"}`.
             No other label is supported.
+        priority: Higher is reserved first. The default is 0.
+        preemptible: Whether it gives all its bundles to higher priority, and then waits for them again.
+        grace_period: The seconds that its work then has left. The default is 10.
 
     Raises:
         ValueError: An argument is malformed or unsupported, or a living group has this `name`.
@@ -61,9 +69,10 @@ def placement_group(
     if not isinstance(name, str | None):
         raise TypeError(f"name must be a string, not {name!r}.")
     selectors = _check_selectors(bundle_label_selector, len(amounts))
+    terms = precedence_of({"priority": priority, "preemptible": preemptible, "grace_period": grace_period})
     client = current.client()
     spec = GroupSpec(
-        client.requests.ids.take(), amounts, strategy, selectors, name or "", lifetime == "detached"
+        client.requests.ids.take(), amounts, strategy, selectors, name or "", lifetime == "detached", **terms
     )
     if not name:
         with client.lock:

@@ -257,6 +257,12 @@ class Retire(NamedTuple):
     """To a worker: exit once nothing depends on this process."""
 
 
+class Preempt(NamedTuple):
+    """To a worker: begin no more calls, and exit. Its agent kills it when the grace period is over."""
+
+    grace_period: float
+
+
 class BecomeActor(NamedTuple):
     spec: ActorSpec
     inputs: tuple[tuple[int | str, Payload], ...]

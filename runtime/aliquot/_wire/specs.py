@@ -86,6 +86,9 @@ class Needs(NamedTuple):
     preferred: Selector = ()  # A node that also has these labels is taken if it has room.
     near: str = ""  # The node with the task's large arguments, which is taken if it has room.
     spills: bool = False  # With `soft`: it goes elsewhere even if its node is only busy.
+    priority: int = 0  # Higher goes first.
+    preemptible: bool = False  # It gives its share to higher priority,
+    grace_period: float = 0.0  # within this many seconds.
 
 
 class TaskSpec(NamedTuple):
@@ -121,6 +124,9 @@ class GroupSpec(NamedTuple):
     selectors: tuple[Selector, ...]  # One for each bundle, or none at all.
     name: str
     detached: bool
+    priority: int = 0  # These three are as in `Needs`.
+    preemptible: bool = False
+    grace_period: float = 0.0
 
 
 class Grant(NamedTuple):

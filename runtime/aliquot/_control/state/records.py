@@ -80,6 +80,12 @@ class Worker(Client):
     cause: Payload = None  # Why it is ending, if that is known ahead of its exit.
     retriable: bool = True
     out_of_memory: Payload = None  # The error, if it was ended because its agent found memory short.
+    preempted: bool = False
+
+    @property
+    def leaves_for_free(self) -> bool:
+        """Whether its end uses up no retry or restart: it was preempted, and nothing else went wrong."""
+        return self.preempted and self.cause is None
 
 
 @dataclass(eq=False, repr=False)
@@ -157,6 +163,7 @@ class Actor(Request):
     state: ActorState = ActorState.DEPENDENCIES_UNREADY
     worker: Worker | None = None
     restarts: int = 0
+    preemptions: int = 0  # Restarts that do not count against `max_restarts`.
     pins: tuple[int, ...] = ()
     death: Payload = None
     watchers: dict[int, Client] = field(default_factory=dict)
@@ -179,6 +186,8 @@ class Group(Request):
     inside: Pool
     state: GroupState = GroupState.PENDING
     when_ready: list[Asker] = field(default_factory=list)
+    vacating: bool = False  # It was preempted, and gives its bundles back once they are empty.
+    preemptions: int = 0
 
     @cached_property
     def cpus(self) -> int:
@@ -199,6 +208,12 @@ class Queue:
     shape: Shape | None
     requests: OrderedDict[Request, None] = field(default_factory=OrderedDict)
     minimums: list[tuple[Measure, int]] | None = None  # See `queues.minimums`.
+    priority: int = 0
+
+    @property
+    def turn(self) -> int:
+        """Smaller goes first: by priority, and among equals by age."""
+        return next(iter(self.requests)).age - (self.priority << 64)
 
     @property
     def head(self) -> Request:
@@ -224,6 +239,8 @@ class Pool:
     running: dict[int, Worker] = field(default_factory=dict)
     unasked: dict[Lane, dict[int, Lease]] = field(default_factory=dict)  # Not yet asked to make way.
     reservations: int = 0  # Inner groups that still hold a part.
+    # By priority, the holders that can be preempted, oldest first, each with its grace period.
+    preemptible: dict[int, dict[Worker | Group, float]] = field(default_factory=dict)
 
     @property
     def cpus(self) -> int:

@@ -59,7 +59,7 @@ def identify(state: State, asker: Asker, query: queries.Identify) -> Row | None:
     if actor := find_actor(state, query.id):
         found = _actor_status(state, actor, reasons)
     elif group := state.groups.get(query.id) or state.removed_groups.get(query.id):
-        reason = reasons.of(group) if group.queue else None
+        reason = reasons.of(group) if group.queue or (group.vacating and not group.inside.removed) else None
         found = {"kind": "placement group", "name": group.name, "state": group.state.name, "reason": reason}
     elif record := state.objects.get(query.id):
         found = {"kind": "object", "producer": record.producer.id if record.producer else 0}
@@ -73,7 +73,8 @@ def one_worker(state: State, asker: Asker, query: queries.DescribeWorker) -> Row
     if found is None:
         return None
     node = found.node.spec
-    return {"node": node.id, "hostname": node.hostname, "pid": found.pid, "blocked": found.blocked}
+    where = {"node": node.id, "hostname": node.hostname, "pid": found.pid}
+    return {**where, "blocked": found.blocked, "preempted": found.preempted}
 
 
 def call_history(state: State, asker: Asker, query: queries.CallHistory) -> Row:

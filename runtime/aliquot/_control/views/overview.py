@@ -37,7 +37,7 @@ def nodes(state: State) -> list[Row]:
 
 
 def waiting(state: State, reasons: Reasons) -> list[Row]:
-    queues = sorted((q for pool in state.pools() for q in pool.queues.values()), key=lambda q: q.head.age)
+    queues = sorted((q for pool in state.pools() for q in pool.queues.values()), key=lambda q: q.turn)
     waiters: list[Iterable[Request]] = [queue.requests for queue in queues]
     waiters += (blocked.deferred for blocked in state.deferring)
     rows = list(islice((row for each in waiters for row in _rows(state, each, reasons)), MOST_WAITING))

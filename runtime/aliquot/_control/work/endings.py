@@ -52,6 +52,8 @@ def forget_worker(
         cause = worker.cause or failure("WorkerCrashedError", crash)
         if not worker.pid or not worker.retriable:
             started = max(started, 1)  # Or a worker that cannot start would be tried for ever.
+    if worker.leaves_for_free:
+        started = 0  # Its callers send all its calls again, as if none had begun.
     notice = messages.WorkerGone(
         worker.id,
         lease.id if lease else 0,

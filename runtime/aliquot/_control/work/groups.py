@@ -1,6 +1,6 @@
 """Placement groups: reserved whole, removed with everything in them, given back once empty."""
 
-from aliquot._control.state import queues
+from aliquot._control.state import priorities, queues
 from aliquot._control.state.records import Actor, Asker, Client, Group, GroupState, Lane, Pool
 from aliquot._control.state.state import HISTORY, LATER, State
 from aliquot._control.work import actors, leases, workers
@@ -106,11 +106,13 @@ def give_back(state: State, group: Group) -> None:
     state.ledger.unreserve(group.inside.number)
     group.inside.number = None
     group.pool.reservations -= 1
+    priorities.remove_holder(group, group)
 
 
 def announce(state: State, group: Group) -> None:
     queues.dequeue(state, group)
     group.state = GroupState.CREATED
+    priorities.add_holder(group, group)
     if group.inside.queues:
         group.inside.waitlist.wake_all()
         state.unsettled[group.inside] = None

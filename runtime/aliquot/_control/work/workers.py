@@ -2,6 +2,7 @@
 
 from zlib import crc32
 
+from aliquot._control.state import priorities
 from aliquot._control.state.records import Actor, Client, Job, Node, Pool, Request, Worker
 from aliquot._control.state.state import State
 from aliquot._core import WHOLE, encode_message
@@ -68,6 +69,7 @@ def charge(state: State, worker: Worker, request: Request, grants: list[int]) ->
     worker.pool, worker.grants = request.pool, grants
     worker.parent, worker.label = request.client, request.name
     request.pool.holders[worker.id] = worker
+    priorities.add_holder(request, worker)
     worker.node.uses += 1
     _list_in(state, worker, request.pool.running if worker.actor is None else None)
 
