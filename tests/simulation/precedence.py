@@ -21,7 +21,7 @@ class Precedence:
         self.evictions = Counter()  # Of each actor.
         self._victims = {}  # The workers that were preempted: the controller's record, and the process.
         self._waiting = set()  # The requests that waited after the last settle.
-        self._began = {}  # When each call with a timeout last began.
+        self._began = {}  # When and where each call with a timeout last began.
         self._moves = Counter()  # How often each group was preempted.
 
     @property
@@ -44,13 +44,13 @@ class Precedence:
 
     # Timeouts.
 
-    def began(self, call):
-        self._began[call] = self.world.now
+    def began(self, invocation, worker):
+        self._began[invocation.id] = self.world.now, worker
 
-    def ended(self, call, payload):
+    def ended(self, invocation, payload):
         is_late = type(payload) is tuple and payload[0] == FAILURE and payload[1][0] == "TaskTimeoutError"
         if is_late and "consumer" not in payload[1][2]:
-            ran_for = self.world.now - self._began.get(call, self.world.now)
+            ran_for = self.world.now - self._began.get(invocation.id, (self.world.now,))[0]
             require(ran_for > TIMEOUT_SECONDS - 1e-6, f"a call timed out after running for {ran_for} s")
 
     # Priorities and preemption.
@@ -73,9 +73,9 @@ class Precedence:
     def at_rest(self):
         for caller in self.world.callers():
             for id, invocation in caller.unfinished.items():
-                is_running = invocation.worker and invocation.worker.alive
-                is_running = is_running and invocation.worker.invocation is invocation
-                require(not (is_running and id in self._began), "a call runs on past its timeout")
+                _, worker = self._began.get(id, (0, None))
+                is_running = worker and worker.alive and worker.invocation is invocation
+                require(not is_running, "a call runs on past its timeout")
         for pool in self.state.pools():
             require(not (pool.group and pool.group.vacating), "a preempted group keeps its bundles")
             for queue in pool.queues.values():
@@ -83,9 +83,15 @@ class Precedence:
                     self._check_nothing_is_left_to_take(pool, queue)
 
     def _check_order(self, served, waiting):
-        needs = served.spec.needs if isinstance(served, Lane) else self.world.checker.actors[served.spec.id][0]
+        needs = (
+            served.spec.needs if isinstance(served, Lane) else self.world.checker.actors[served.spec.id][0]
+        )
         for other in waiting:
-            if other.pool is served.pool and not isinstance(other, Group) and _priority(other) > needs.priority:
+            if (
+                other.pool is served.pool
+                and not isinstance(other, Group)
+                and _priority(other) > needs.priority
+            ):
                 is_alike = _unranked(other.queue.needs) == _unranked(needs)
                 require(not is_alike, f"{served.name} went ahead of {other.name}, which has higher priority")
 

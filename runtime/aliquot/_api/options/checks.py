@@ -55,7 +55,9 @@ def amounts_of(options: Mapping[str, Any]) -> dict[str, int]:
 def precedence_of(options: Mapping[str, Any]) -> dict[str, Any]:
     """Check the options that say who goes first, and return them as fields of `Needs` or `GroupSpec`."""
     given = {
-        name: check(name, options[name]) for name, check in _PRECEDENCE.items() if options.get(name) is not None
+        name: check(name, options[name])
+        for name, check in _PRECEDENCE.items()
+        if options.get(name) is not None
     }
     if "grace_period" in given and "preemptible" not in given:
         raise ValueError("grace_period is the time that preempted work has left. Give preemptible=True too.")
@@ -310,6 +312,9 @@ _COUNTERPARTS = {
     ("actors", "num_returns"): "Put @method(num_returns=...) on the method.",
     ("actors", "retry_exceptions"): "Put @method(retry_exceptions=...) on the method.",
     ("actors", "timeout"): "Put @method(timeout=...) on the method.",
-    ("actor methods", "priority"): "Calls to one actor run in order. For urgent ones, use a concurrency_group.",
+    (
+        "actor methods",
+        "priority",
+    ): "Calls to one actor run in order. For urgent ones, use a concurrency_group.",
     ("actor methods", "max_retries"): "Use max_task_retries.",
 }

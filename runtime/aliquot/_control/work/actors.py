@@ -141,6 +141,7 @@ def after_exit(state: State, actor: Actor, worker: Worker, how: str) -> Payload:
         end(state, actor, cause)
         return cause
     actor.state = ActorState.RESTARTING
+    state.changed(actor)
     # It keeps its age, so it is ahead of whatever waited for the share that it is giving back.
     queues.enqueue(state, actor, _needs_for_restart(state, actor, worker), keep_age=True)
     return failure_of(actor, "ActorUnavailableError", f"{failure_text(cause)}\nThe actor is restarting.")

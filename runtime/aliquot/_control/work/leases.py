@@ -132,7 +132,9 @@ def forget(state: State, lease: Lease) -> None:
 
 def ask_to_make_way(state: State, pool: Pool, priority: int, exempt: Request | None) -> None:
     """Have the leases up to this priority end at the next break between their tasks. Each is asked once."""
-    for lane in [each for each in pool.unasked if each is not exempt and each.spec.needs.priority <= priority]:
+    for lane in [
+        each for each in pool.unasked if each is not exempt and each.spec.needs.priority <= priority
+    ]:
         for lease in pool.unasked.pop(lane).values():
             state.tell(lease.worker, messages.EndLease(lease.id, False))
 

@@ -40,6 +40,7 @@ def vacate(state: State, group: Group, grace_period: float) -> None:
     if group.vacating or group.inside.number is None:
         return
     group.vacating, group.state = True, GroupState.RESCHEDULING
+    state.changed(group)
     queues.dequeue(state, group)
     for worker in list(group.inside.holders.values()):
         evict(state, worker, grace_period)
@@ -56,6 +57,7 @@ def requeue_if_empty(state: State, group: Group) -> None:
     groups.give_back(state, group)
     group.vacating = group.warned = False
     group.preemptions += 1
+    state.changed(group)
     group.pool.waitlist.wake_all()
     queues.enqueue(state, group, None, keep_age=True)
 
@@ -113,7 +115,10 @@ class Claims:
         for holder, (priority, _) in self._unclaimed.items():
             if priority >= queue.priority:
                 return
-            if holder not in spared:
+            is_reused = (
+                priority == _LEAVING and isinstance(holder, Worker) and holder.lease and not holder.ending
+            )
+            if not (is_reused or holder in spared):
                 yield holder
 
     def _victims_for(self, queue: Queue, request: Request) -> list[Holder]:
@@ -147,7 +152,9 @@ class Claims:
             for part in self._parts_of(victim):
                 freed.update(part)
         wanted = {name: units for name, units in queue.shape.amounts.items() if name in freed}
-        lacking = [name for name in wanted if self._ledger.supply(self._number, name, False)[0] < wanted[name]]
+        lacking = [
+            name for name in wanted if self._ledger.supply(self._number, name, False)[0] < wanted[name]
+        ]
         return max(1, min((freed[name] // wanted[name] for name in lacking or wanted), default=1))
 
     def _parts_of(self, holder: Holder) -> Iterable[dict[str, int]]:
@@ -183,8 +190,6 @@ def _grants_of(holders: Iterable[Holder]) -> list[int]:
     for holder in holders:
         if isinstance(holder, Worker):
             grants += holder.grants
-        elif holder.inside.number is not None:
-            grants.append(-holder.inside.number)
     return grants
 
 
