@@ -37,6 +37,7 @@ nav:
       - actors.md
       - objects.md
       - resources.md
+      - priorities.md
       - environments.md
       - failures.md
       - utilities.md
