@@ -23,6 +23,7 @@ def read_status(observer: Observer) -> Row:
         node["answered"] = node["node_id"] in loads or node["node_id"] not in nodes
         node["object_store"] = load and {key: load["store"][key] for key in ("capacity", "used", "spilled")}
         for position, gpu in enumerate(node["gpus"]):
+            _add_budgets(gpu, position, load)
             _add_load(gpu, load and load["gpus"][position], load["owners"] if load else {})
     _name_tasks(observer, [node for node in status["nodes"] if node["answered"]])
     return {"version": VERSION, **as_lists(status)}
@@ -35,24 +36,33 @@ def as_lists(value: Any) -> Any:
     return [as_lists(item) for item in value] if isinstance(value, tuple | list) else value
 
 
+def _add_budgets(gpu: Row, position: int, node_load: Row | None) -> None:
+    size, numa, island = node_load["layout"][position] if node_load else (0, -1, -1)
+    gpu |= {
+        "size": size or None,
+        "numa": numa if numa >= 0 else None,
+        "island": island if island >= 0 else None,
+    }
+    granted = node_load["budgets"] if node_load else {}
+    for share in gpu["shares"]:
+        # An actor that spans bundles can hold one GPU in several shares. Each shows its whole budget.
+        budgets, share["capped"] = granted.get(int(share["worker_id"] or "0", 16), ({}, False))
+        share["budget"] = budgets.get(position, int(share["share"] * size) or None)
+
+
 def _add_load(gpu: Row, load: Row | None, owners: dict[int, int]) -> None:
     gpu |= {key: load and load[key] for key in ("memory_used", "memory_total", "utilization")}
-    allowed: dict[str, float] = {}  # An actor that spans bundles can hold one GPU in several shares.
-    for share in gpu["shares"]:
-        allowed[share["worker_id"]] = allowed.get(share["worker_id"], 0) + share["share"]
+    holders = {share["worker_id"] for share in gpu["shares"]}
     used: Counter[str] = Counter()
     gpu["others"] = []
     for pid, memory in (load["processes"] if load else {}).items():
-        if pid in owners and (worker := f"{owners[pid]:016x}") in allowed:
+        if pid in owners and (worker := f"{owners[pid]:016x}") in holders:
             used[worker] += memory
         else:
             gpu["others"].append({"pid": pid, "memory_used": memory, "ours": pid in owners})
     for share in gpu["shares"]:
-        memory = used.get(share["worker_id"])
-        share["memory_used"] = memory
-        share["over_share"] = (
-            memory is not None and memory > allowed[share["worker_id"]] * gpu["memory_total"]
-        )
+        share["memory_used"] = used.get(share["worker_id"])
+        share["over_share"] = bool(share["budget"]) and used[share["worker_id"]] > share["budget"]
 
 
 def _name_tasks(observer: Observer, nodes: list[Row]) -> None:

@@ -84,7 +84,11 @@ def _node(node: Row, cells: str) -> Iterator[RenderableType]:
     )
     yield title if node["answered"] else title + Text("  ! its agent does not answer", "red")
     for gpu in node["gpus"]:
-        yield _text(f"  GPU {gpu['id']}  ") + _bar(gpu, cells) + _text(f"  {_load(gpu)}")
+        name = _text(f"  GPU {gpu['id']}  ")
+        if failure := gpu.get("failure"):
+            yield name + _text(f"! failed, and gets no work: {failure}", "bold red")
+        else:
+            yield name + _bar(gpu, cells) + _text(f"  {_load(gpu)}")
         if gpu["shares"] or gpu["others"]:
             yield Padding.indent(_holders(gpu), 4)
 
@@ -107,6 +111,8 @@ def _load(gpu: Row) -> str:
     facts = [f"{gpu['free']:g} free" if gpu["shares"] else "free", gpu["model"]]
     if gpu["memory_total"] is not None:
         facts.append(f"{size(gpu['memory_used'])}/{size(gpu['memory_total'])}")
+    elif gpu["size"]:
+        facts.append(size(gpu["size"]))
     if gpu["utilization"] is not None:
         facts.append(f"{gpu['utilization']}% busy")
     return "  ".join(filter(None, facts))
@@ -119,14 +125,14 @@ def _holders(gpu: Row) -> Table:
             _text(_NOTES.get(share["kind"], share["kind"] + " {}").format(share["name"])),
             _text(f"pid {share['pid']}" if share["pid"] else "", "dim"),
             _text(f"group {share['group']}, bundle {share['bundle']}" if share["group"] else ""),
-            _memory(share["memory_used"], "over its share" if share["over_share"] else ""),
+            _marked(_use_of_budget(share), "over its share" if share["over_share"] else ""),
         )
         for share in gpu["shares"]
     ]
     for other in gpu["others"]:
         mark = "holds no share of it" if other["ours"] else "not started by aliquot"
         pid = _text(f"pid {other['pid']}", "dim")
-        rows.append((Text("-"), Text("process"), pid, Text(), _memory(other["memory_used"], mark)))
+        rows.append((Text("-"), Text("process"), pid, Text(), _marked(size(other["memory_used"]), mark)))
     table = Table.grid(padding=(0, 2))
     used = [column for column in zip(*rows, strict=True) if any(column)]
     for _ in used:
@@ -136,8 +142,16 @@ def _holders(gpu: Row) -> Table:
     return table
 
 
-def _memory(used: int | None, mark: str) -> Text:
-    return Text("" if used is None else size(used)) + Text(mark and f" ! {mark}", "bold red")
+def _use_of_budget(share: Row) -> str:
+    used = "" if share["memory_used"] is None else size(share["memory_used"])
+    if share["budget"] is None:
+        return used
+    budget = size(share["budget"]) + ", capped" * share["capped"]
+    return f"{used} of {budget}" if used else budget
+
+
+def _marked(text: str, mark: str) -> Text:
+    return Text(text) + Text(mark and f" ! {mark}", "bold red")
 
 
 def _waiting(row: Row) -> Text:

@@ -14,6 +14,7 @@ from datetime import timedelta
 from typing import Any
 
 import aliquot
+from aliquot._api import ranks as _ranks
 
 __all__ = [
     "Backend",
@@ -69,7 +70,10 @@ def gloo_available() -> bool:
 def init_collective_group(
     world_size: int, rank: int, backend: str = "nccl", group_name: str = "default", gloo_timeout: int = 30_000
 ) -> None:
-    """Join a group, and return when every rank has. `gloo_timeout` limits each operation, in milliseconds."""
+    """Join a group, and return when every rank has. `gloo_timeout` limits each operation, in milliseconds.
+
+    Under NCCL, every rank raises ValueError if two of them would use the same GPU.
+    """
     backend = _check_backend(backend)
     _check_rank(rank, world_size)
     if group_name in _groups:
@@ -77,7 +81,8 @@ def init_collective_group(
             f"This process is already in the group {group_name!r}. Destroy it, or pick another name."
         )
     distributed = _distributed()
-    store = _shared_store(group_name, rank, world_size)
+    device = _ranks.own_device() if backend == Backend.NCCL else None
+    store = _shared_store(group_name, rank, world_size, device)
     if backend == Backend.NCCL:
         _groups[group_name] = distributed.ProcessGroupNCCL(store, rank, world_size)
     else:
@@ -256,7 +261,7 @@ def _written(tensor: Any) -> Any:
     return tensor
 
 
-def _shared_store(group_name: str, rank: int, world_size: int) -> Any:
+def _shared_store(group_name: str, rank: int, world_size: int, device: _ranks.Device | None) -> Any:
     """Rank 0 serves torch's store, and the others learn its address from an actor named after the group."""
     tcp_store, timeout = _distributed().TCPStore, timedelta(seconds=_JOIN_TIMEOUT_S)
     store = address = None
@@ -267,29 +272,33 @@ def _shared_store(group_name: str, rank: int, world_size: int) -> Any:
         store = tcp_store(*address, is_master=True, timeout=timeout, master_listen_fd=listener.detach())
     options = {"name": f"aliquot.collective:{group_name}", "get_if_exists": True, "num_cpus": 0}
     rendezvous: Any = aliquot.remote(_Rendezvous).options(**options, max_concurrency=1_000_000).remote()
-    address = aliquot.get(rendezvous.join.remote(rank, world_size, address))
-    return store if rank == 0 else tcp_store(*address, timeout=timeout)
+    addresses, devices = zip(
+        *aliquot.get(rendezvous.join.remote(rank, world_size, (address, device))), strict=True
+    )
+    _ranks.refuse_shared_devices(devices, f"the collective group {group_name!r}")
+    return store if rank == 0 else tcp_store(*addresses[0], timeout=timeout)
 
 
 class _Rendezvous:
-    """Waits for every rank, tells each rank 0's address, and is then ready for a new group of that name."""
+    """Waits for every rank, tells each what all have said, and is then ready for a new group of that name."""
 
     def __init__(self) -> None:
         self._arrived: dict[int, tuple[Any, asyncio.Future[Any]]] = {}
         self._world_size = 0
 
-    async def join(self, rank: int, world_size: int, address: Any) -> Any:
+    async def join(self, rank: int, world_size: int, word: Any) -> Any:
         if self._arrived and world_size != self._world_size:
             self._fail(ValueError(f"Ranks disagree on world_size: {self._world_size} and {world_size}."))
         if rank in self._arrived:
             self._fail(ValueError(f"Two processes joined as rank {rank}. Give each its own."))
         self._world_size = world_size
         answer = asyncio.get_running_loop().create_future()
-        self._arrived[rank] = (address, answer)
+        self._arrived[rank] = (word, answer)
         if len(self._arrived) == world_size:
             arrived, self._arrived = self._arrived, {}
+            words = [arrived[each][0] for each in range(world_size)]
             for _, waiting in arrived.values():
-                waiting.set_result(arrived[0][0])
+                waiting.set_result(words)
         await asyncio.wait([answer], timeout=_JOIN_TIMEOUT_S)
         if not answer.done():
             missing = sorted(set(range(world_size)) - set(self._arrived))

@@ -5,11 +5,12 @@ from __future__ import annotations
 import os
 import socket
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from aliquot._node.forking.launch import Launch, needs_fresh_interpreter
 from aliquot._runtime_env.driver_code import DriverCode, program_folders
+from aliquot._runtime_env.preloads import read_at_import
 from aliquot._runtime_env.variables import DEVICE_VARIABLES, WORKING_DIR_VARIABLE, expand
 
 if TYPE_CHECKING:
@@ -30,6 +31,9 @@ _OF_THE_MACHINE_PREFIXES = (
     "ALIQUOT_TLS_",
 )
 _READ_BY_LAUNCHERS = ("PATH", "UV_", "VIRTUAL_ENV", "NSYS_")
+# A preloaded library follows these in each worker.
+_READ_AFTER_THE_FORK = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", *DEVICE_VARIABLES)
+_WISHED_PRELOADS = "ALIQUOT_PRELOAD"
 
 
 class Interpreter(NamedTuple):
@@ -62,11 +66,14 @@ def first_launch(job: JobSpec, env: Mapping[str, Any]) -> Launch:
 def launch_for(job: JobSpec, env: Mapping[str, Any], python: Interpreter) -> Launch:
     """Workers with equal launches share a fork server, so this holds only what must precede the fork."""
     environ, profiler = _activated(inherited_from(job), python), _profiler(env)
-    for name, value in asked_variables(job, env, python).items():
+    asked = asked_variables(job, env, python)
+    for name, value in asked.items():
         is_wrapped = python.foreign or profiler
         if needs_fresh_interpreter(name) or (is_wrapped and name.startswith(_READ_BY_LAUNCHERS)):
             environ[name] = value
-    return Launch(
+    if job.preload:
+        environ |= _read_by(job.preload, asked)
+    launch = Launch(
         python=(*python.wrapper, *profiler, *python.command),
         env=tuple(environ.items()),
         sys_path=program_folders(job.sys_path) if python.foreign else job.sys_path,
@@ -76,6 +83,19 @@ def launch_for(job: JobSpec, env: Mapping[str, Any], python: Interpreter) -> Lau
         python_version=job.python_version,
         cwd=python.cwd,
     )
+    wished = asked.get(_WISHED_PRELOADS, environ.get(_WISHED_PRELOADS, "")).replace(",", " ").split()
+    return with_preloads(launch, wished, asked) if wished else launch
+
+
+def with_preloads(launch: Launch, modules: Sequence[str], asked: Mapping[str, str]) -> Launch:
+    """A launch that also preloads these modules if it can. `asked` are the worker's `env_vars`."""
+    env = {**dict(launch.env), **_read_by(modules, asked)}
+    return launch._replace(env=tuple(env.items()), preload=(*launch.preload, *modules), fallback=launch)
+
+
+def _read_by(modules: Sequence[str], variables: Mapping[str, str]) -> dict[str, str]:
+    early = (name for name in sorted(variables) if name not in _READ_AFTER_THE_FORK)
+    return {name: variables[name] for name in early if read_at_import(name, modules)}
 
 
 def asked_variables(job: JobSpec, env: Mapping[str, Any], python: Interpreter) -> dict[str, str]:

@@ -33,6 +33,9 @@ class Launch(NamedTuple):
     python_version: str = ""  # The driver's, as in "3.12". Any other is refused.
     cwd: str = ""
     entry: str = ""  # The function that its processes run, if they are not workers.
+    fallback: Launch | None = (
+        None  # What serves in its place if a preload fails, which the user did not name.
+    )
 
 
 def needs_fresh_interpreter(name: str) -> bool:

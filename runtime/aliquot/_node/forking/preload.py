@@ -41,7 +41,7 @@ class Preloaded:
     def __init__(self) -> None:
         self._pools = list(_thread_pools())
         if torch := sys.modules.get("torch"):
-            self._pools.append(("OMP_NUM_THREADS", torch.set_num_threads))
+            self._pools.append(("MKL_NUM_THREADS", torch.set_num_threads))
             _forget_device_count(torch.cuda)
 
     def reseed(self) -> None:

@@ -72,11 +72,13 @@ def _await_request(requests: socket.socket) -> tuple[bytes, list[int]]:
         os._exit(0)
     requests.close()
     request, stdout, stderr = fds[:3]
-    env, cwd, payload = marshal.loads(_read_whole(request))
+    env, cwd, cores, payload = marshal.loads(_read_whole(request))
     os.dup2(stdout, 1)
     os.dup2(stderr, 2)
     channel.close_all(fds[:3])
     _enter(env, cwd)
+    if cores:
+        os.sched_setaffinity(0, cores)
     return payload, fds[3:]
 
 

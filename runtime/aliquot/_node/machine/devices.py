@@ -4,39 +4,44 @@ from __future__ import annotations
 
 import itertools
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 from aliquot._node.machine import gpu_drivers
-from aliquot._node.machine.gpu_drivers import Card, DriverError, ask
+from aliquot._node.machine.gpu_drivers import Card, DriverError
 
 CUDA = "CUDA_VISIBLE_DEVICES"
 HIP = "HIP_VISIBLE_DEVICES"
 ROCR = "ROCR_VISIBLE_DEVICES"
 
+_IGNORED_XIDS = "ALIQUOT_GPU_IGNORED_XIDS"
 _NO_DEVICES = re.compile(r"-\d+|NoDevFiles|none|void|", re.IGNORECASE)
 _UNKNOWN = Card(None, None, None)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Device:
     id: str
-    uuid: str | None
-    model: str | None  # The short name in the accelerator_type:<model> resource.
-    memory: int | None
+    card: Card  # A logical device's has no UUID.
+    offered: int = 0  # The size that the user gave it, if any.
+
+    @property
+    def size(self) -> int:
+        """The bytes that its shares divide, or 0 if that is unknown."""
+        return self.offered or self.card.memory or 0
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Inventory:
     devices: tuple[Device, ...]
     from_list: bool  # The ids are a visible-devices list's (or MIG names), not our own 0, 1, 2...
     env: dict[str, str]  # What every worker needs.
     warnings: tuple[str, ...]
     variable: str = CUDA  # The variable that the ids are meant for.
+    ignored_xids: frozenset[int] = frozenset()  # Errors that the user does not want a card dropped for.
 
 
-def detect_devices(num_gpus: int | None, environ: Mapping[str, str]) -> Inventory:
+def detect_devices(num_gpus: int | None, environ: Mapping[str, str], autoscaled: bool = False) -> Inventory:
     """Return `num_gpus` devices, or for None all that a process with `environ` can use."""
     if num_gpus is not None and not (0 <= num_gpus < float("inf") and num_gpus == int(num_gpus)):
         raise ValueError(
@@ -49,13 +54,12 @@ def detect_devices(num_gpus: int | None, environ: Mapping[str, str]) -> Inventor
         nvidia = gpu_drivers.nvidia_cards()
     except DriverError as error:
         if not gpu_drivers.amd_cards():
-            return _without_driver(error, wanted)
+            advice = "Check it with nvidia-smi; after an upgrade of the driver or the kernel, reboot"
+            return _without_driver(f"NVIDIA's driver does not answer ({error}). {advice}", wanted)
         nvidia = None
     if nvidia is None and gpu_drivers.is_hidden_on_wsl():
-        warnings.append(
-            "NVML finds no driver, though WSL offers one. Remove NVIDIA's Linux driver packages, "
-            "or put /usr/lib/wsl/lib first in LD_LIBRARY_PATH."
-        )
+        advice = "Remove NVIDIA's Linux driver packages, or put /usr/lib/wsl/lib first in LD_LIBRARY_PATH"
+        return _without_driver(f"NVML finds no driver, though WSL offers one. {advice}", wanted)
     amd = None if nvidia else gpu_drivers.amd_cards()
     variable = CUDA if nvidia else _id_variable(environ, has_amd=bool(amd))
     cards = nvidia or amd or []
@@ -63,26 +67,51 @@ def detect_devices(num_gpus: int | None, environ: Mapping[str, str]) -> Inventor
     if listed is None:
         devices, from_list = _number(cards, wanted, warnings)
         env = {"CUDA_DEVICE_ORDER": "PCI_BUS_ID"} if nvidia else {}
+        if autoscaled:
+            _refuse_stand_ins(len(devices), cards)
     else:
         # Unless told otherwise CUDA numbers the fastest first, which only equal cards keep in PCI order.
         ordered = not nvidia or environ.get("CUDA_DEVICE_ORDER") == "PCI_BUS_ID" or _all_alike(cards)
         devices, from_list, env = _look_up(*listed, cards, wanted, ordered, warnings), bool(listed[0]), {}
-    if len(models := dict.fromkeys(device.model for device in devices if device.model)) > 1:
-        warnings.append(
-            f"This node has GPUs of several models ({', '.join(models)}), and work may get any of them. "
-            f"To use one model only, list its GPUs in {variable}."
-        )
-    return Inventory(tuple(devices), from_list, env, tuple(warnings), variable)
+    warnings += _cautions(devices)
+    return Inventory(tuple(devices), from_list, env, tuple(warnings), variable, _ignored_xids(environ))
 
 
-def _without_driver(error: DriverError, wanted: int | None) -> Inventory:
+def _ignored_xids(environ: Mapping[str, str]) -> frozenset[int]:
+    text = environ.get(_IGNORED_XIDS, "")
+    if not all(map(str.isdecimal, numbers := text.replace(",", " ").split())):
+        raise ValueError(f"{_IGNORED_XIDS}={text!r} cannot be used. List numbers, as in 74,119.")
+    return frozenset(map(int, numbers))
+
+
+def _without_driver(problem: str, wanted: int | None) -> Inventory:
     """The real GPUs are unusable, and logical ones in their place would take work that then fails."""
-    problem = f"NVIDIA's driver does not answer ({error})"
-    advice = "Check it with nvidia-smi; after a driver upgrade, reboot"
     if wanted:
-        raise ValueError(f"num_gpus={wanted}, but {problem}. {advice}. To run without GPUs, give num_gpus=0.")
-    warnings = (f"{problem}, so this node offers no GPU. {advice}.",) if wanted is None else ()
-    return Inventory((), False, {}, warnings)
+        raise ValueError(f"num_gpus={wanted}, but {problem}. To run without GPUs, give num_gpus=0.")
+    return Inventory((), False, {}, (f"This node offers no GPU: {problem}.",) if wanted is None else ())
+
+
+def _refuse_stand_ins(count: int, cards: list[Card]) -> None:
+    """Nobody reads an autoscaled node's warnings, and its missing GPU is a fault, not a wish."""
+    usable = len(_usable(cards))
+    if count > usable and (cards or gpu_drivers.has_nvidia_hardware()):
+        raise ValueError(
+            f"This node was started for {count} GPU(s), but its driver shows {usable}. "
+            f"Check the machine with nvidia-smi, and the GPU count of its node type."
+        )
+
+
+def _cautions(devices: list[Device]) -> Iterator[str]:
+    if len(models := dict.fromkeys(device.card.model for device in devices if device.card.model)) > 1:
+        yield (
+            f"This node has GPUs of several models ({', '.join(models)}). Work may get any of them, "
+            f"unless it names an accelerator_type."
+        )
+    if exclusive := [device.id for device in devices if device.card.exclusive]:
+        yield (
+            f"GPU {', '.join(exclusive)}: the compute mode is Exclusive Process, so without MPS a second "
+            f"share of one cannot start CUDA. Ask for whole GPUs, or run `nvidia-smi -c DEFAULT`."
+        )
 
 
 def with_sizes(inventory: Inventory, sizes: Sequence[int]) -> Inventory:
@@ -95,14 +124,21 @@ def with_sizes(inventory: Inventory, sizes: Sequence[int]) -> Inventory:
             f"gpu_memory gives {len(sizes)} size(s), but this node has {len(devices)} GPU(s). "
             f"Give one size for all or one for each, and num_gpus if the GPUs are logical."
         )
-    pairs = list(zip(devices, itertools.cycle(sizes)))
-    for device, size in pairs:
-        if device.memory and size > device.memory:
+    sized = []
+    for device, size in zip(devices, itertools.cycle(sizes)):
+        if device.card.memory and size > device.card.memory:
             raise ValueError(
-                f"gpu_memory gives GPU {device.id} {size:,} bytes, but it has only {device.memory:,}. "
+                f"gpu_memory gives GPU {device.id} {size:,} bytes, but it has only {device.card.memory:,}. "
                 f"Leave gpu_memory out to offer all of it."
             )
-    return replace(inventory, devices=tuple(replace(device, memory=size) for device, size in pairs))
+        sized.append(replace(device, offered=size))
+    return replace(inventory, devices=tuple(sized))
+
+
+def by_uuid(inventory: Inventory) -> Inventory:
+    """For use once a card has failed, since CUDA may or may not count it."""
+    named = (replace(device, id=device.card.uuid or device.id) for device in inventory.devices)
+    return replace(inventory, devices=tuple(named))
 
 
 def device_environment(inventory: Inventory, positions: Sequence[int]) -> dict[str, str | None]:
@@ -182,7 +218,7 @@ def _number(cards: list[Card], wanted: int | None, warnings: list[str]) -> tuple
     warnings += faults
     # No index reaches a MIG instance, and CUDA may or may not count a card that it cannot use.
     named = bool(faults) or any(card.instances for card in cards)
-    units = [unit for card in cards if not card.fault for unit in card.instances or (card,)]
+    units = _usable(cards)
     count = len(units) if wanted is None else min(wanted, len(units)) if faults else wanted
     if 0 < len(units) < count:
         warnings.append(
@@ -191,9 +227,11 @@ def _number(cards: list[Card], wanted: int | None, warnings: list[str]) -> tuple
         )
     units = (units + [_UNKNOWN] * count)[:count]
     ids = [unit.uuid if named and unit.uuid else str(index) for index, unit in enumerate(units)]
-    return [
-        Device(id, unit.uuid, unit.model, unit.memory) for id, unit in zip(ids, units, strict=True)
-    ], named
+    return list(map(Device, ids, units)), named
+
+
+def _usable(cards: list[Card]) -> list[Card]:
+    return [unit for card in cards if not card.fault for unit in card.instances or (card,)]
 
 
 def _left_out(id: str, card: Card) -> str:
@@ -220,11 +258,11 @@ def _look_up(
         if card.fault:
             warnings.append(_left_out(id, card))
             continue
-        if card.uuid and any(device.uuid == card.uuid for device in devices):
+        if card.uuid and any(device.card.uuid == card.uuid for device in devices):
             raise _repeated(setting, card.uuid)
         if card.uuid and id.isdigit() and any(other.fault for other in cards):
             id = card.uuid
-        devices.append(Device(id, card.uuid, card.model, card.memory))
+        devices.append(Device(id, card))
     return devices
 
 
@@ -233,7 +271,7 @@ def _find(id: str, cards: list[Card], ordered: bool) -> Card | None:
         return None if int(id) >= len(cards) else cards[int(id)] if ordered else _UNKNOWN
     if id.startswith("MIG-GPU-"):  # The older form: MIG-<the card's UUID>/<instance>/<compute instance>.
         parent = _find(id.removeprefix("MIG-").partition("/")[0], cards, ordered)
-        return parent and Card(None, parent.model, None)
+        return parent and replace(parent, uuid=None, memory=None, instances=())
     units = [unit for card in cards for unit in (card, *card.instances)]
     matches = [unit for unit in units if unit.uuid and unit.uuid.lower().startswith(id.lower())]
     return matches[0] if len(matches) == 1 else None
@@ -241,38 +279,3 @@ def _find(id: str, cards: list[Card], ordered: bool) -> Card | None:
 
 def _all_alike(cards: list[Card]) -> bool:
     return len({(card.model, card.memory) for card in cards if card.uuid}) <= 1
-
-
-class DeviceMonitor:
-    """Reads each device's present load from NVML."""
-
-    def __init__(self, inventory: Inventory) -> None:
-        self._uuids = [device.uuid if inventory.variable == CUDA else None for device in inventory.devices]
-        self._nvml: Any = None
-
-    def sample(self) -> list[dict[str, Any] | None]:
-        """Return one entry per device, None where NVML does not answer.
-
-        Memory is in bytes. Utilization is in percent, or None on a device that has no such figure (MIG).
-        """
-        if self._nvml is None and any(self._uuids):
-            try:
-                self._nvml = gpu_drivers.open_nvml()
-            except DriverError:
-                return [None] * len(self._uuids)
-        return [self._sample(uuid) if uuid and self._nvml else None for uuid in self._uuids]
-
-    def _sample(self, uuid: str) -> dict[str, Any] | None:
-        nvml = self._nvml
-        handle = ask(nvml, nvml.nvmlDeviceGetHandleByUUID, uuid)
-        memory = None if handle is None else gpu_drivers.memory_of(nvml, handle)
-        if memory is None:
-            return None
-        rates = ask(nvml, nvml.nvmlDeviceGetUtilizationRates, handle)
-        processes = ask(nvml, nvml.nvmlDeviceGetComputeRunningProcesses, handle) or ()
-        return {
-            "memory_used": memory[0],
-            "memory_total": memory[1],
-            "utilization": rates.gpu if rates else None,
-            "processes": {process.pid: process.usedGpuMemory or 0 for process in processes},
-        }

@@ -7,8 +7,10 @@ from typing import Any, NamedTuple
 
 from aliquot._core import WHOLE, to_units
 from aliquot._node.machine import limits
-from aliquot._node.machine.devices import Inventory, detect_devices, with_sizes
+from aliquot._node.machine.devices import Device, Inventory, detect_devices, with_sizes
 from aliquot._wire.specs import DeviceSpec, NodeSpec
+
+_INSTANCE_LABEL = "aliquot/instance"  # The autoscaler gives it to each node that it starts.
 
 
 class NodeOptions(NamedTuple):
@@ -30,7 +32,9 @@ class Offer(NamedTuple):
 
 
 def survey(options: NodeOptions, host: str, address: str, head: bool) -> Offer:
-    inventory = with_sizes(detect_devices(options.num_gpus, os.environ), options.gpu_memory)
+    found = detect_devices(options.num_gpus, os.environ, autoscaled=_INSTANCE_LABEL in options.labels)
+    inventory = with_sizes(found, options.gpu_memory)
+    devices = tuple(map(_spec_of, inventory.devices))
     limit = limits.memory_limit(os.environ)
     store = limits.store_size(options.object_store_memory, limit)
     cpus = limits.cpu_count(os.environ) if options.num_cpus is None else options.num_cpus
@@ -44,8 +48,9 @@ def survey(options: NodeOptions, host: str, address: str, head: bool) -> Offer:
     }
     id = os.urandom(28).hex()
     labels = {"ray.io/node-id": id}
-    if model := next((device.model for device in inventory.devices if device.model), None):
-        amounts[f"accelerator_type:{model}"], labels["ray.io/accelerator-type"] = WHOLE, model
+    if models := [name for device in devices for name in (device.model, device.alias) if name]:
+        amounts |= {f"accelerator_type:{name}": WHOLE for name in models}
+        labels["ray.io/accelerator-type"] = models[0]
     amounts |= {name: to_units(amount, f"resources[{name!r}]") for name, amount in options.resources.items()}
     spec = NodeSpec(
         id,
@@ -54,8 +59,13 @@ def survey(options: NodeOptions, host: str, address: str, head: bool) -> Offer:
         socket.gethostname(),
         {name: units for name, units in amounts.items() if units},
         {**labels, **options.labels},
-        tuple(DeviceSpec(gpu.id, gpu.uuid, gpu.model, gpu.memory or 0) for gpu in inventory.devices),
+        devices,
         head,
         name=options.name,
     )
     return Offer(spec, inventory, store)
+
+
+def _spec_of(device: Device) -> DeviceSpec:
+    card = device.card
+    return DeviceSpec(device.id, card.uuid, card.model, device.size, card.island, card.numa, card.alias)

@@ -34,7 +34,9 @@ class Pool:
         outputs: Outputs,
         orphans: Orphans,
         report: Callable[[int, Exit], None],
+        fall_back: Callable[[Launch, list[Worker]], None],
     ) -> None:
+        self.kept_warm = False
         self.retiring = False
         self.lifetimes: set[asyncio.Future[None]] = set()  # Of its servers, dead ones with keepers too.
         self._entry = entry
@@ -42,6 +44,7 @@ class Pool:
         self._outputs = outputs
         self._orphans = orphans
         self._report = report
+        self._fall_back = fall_back
         self._loop = asyncio.get_running_loop()
         self._server: ServerLink | None = None
         self._waiting: OrderedDict[int, Worker] = OrderedDict()
@@ -51,7 +54,6 @@ class Pool:
         self._running = 0
         self._wants_spare = False
         self._losses = 0
-        self._kept_warm = False
         self._trim_timer: asyncio.TimerHandle | None = None
         self._idle_timer: asyncio.TimerHandle | None = None
 
@@ -60,7 +62,7 @@ class Pool:
         return not (self.lifetimes or self._waiting)
 
     def warm(self) -> None:
-        self.retiring, self._kept_warm, self._wants_spare = False, True, True
+        self.retiring, self.kept_warm, self._wants_spare = False, True, True
         if not self._server:
             self._start_server()
         self._advance()
@@ -80,7 +82,7 @@ class Pool:
             self._loop.call_soon(self._report_unstarted, worker.id, exit)
 
     def retire(self) -> None:
-        self.retiring, self._kept_warm = True, False
+        self.retiring, self.kept_warm = True, False
         self._advance()
 
     def spare_ready(self, keeper: KeeperLink) -> None:
@@ -137,7 +139,7 @@ class Pool:
                 self._forking.add(keeper)
 
     def _time_idleness(self) -> None:
-        is_idle = self._server is not None and not (self._waiting or self._running or self._kept_warm)
+        is_idle = self._server is not None and not (self._waiting or self._running or self.kept_warm)
         if is_idle and self._idle_timer is None:
             seconds = _IDLE_SECONDS_WITH_PRELOADS if self._launch.preload else IDLE_SECONDS
             self._idle_timer = self._loop.call_later(seconds, self._shut_down)
@@ -183,7 +185,10 @@ class Pool:
         if (server := self._server) and server.ended:
             self._server = None
             self._dismiss_idle()
-            if server.failure:
+            if server.failure and self._launch.fallback:
+                waiting, self._waiting = self._waiting, OrderedDict()
+                self._fall_back(self._launch, list(waiting.values()))
+            elif server.failure:
                 self._fail_all(server.failure)
             else:
                 self._count_losses(_MOST_FORKING)

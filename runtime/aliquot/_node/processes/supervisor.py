@@ -46,6 +46,7 @@ class Supervisor:
         self._outputs = Outputs(self._loop)
         self._orphans = Orphans()
         self._pools: dict[Launch, Pool] = {}
+        self._unfit: set[Launch] = set()  # Their fallbacks serve in their place.
         self._workers: dict[int, tuple[Worker, Pool]] = {}
         self._errand_ids = itertools.count(-1, -1)  # Below every worker's.
         self._errands: dict[int, asyncio.Future[Exit]] = {}
@@ -64,9 +65,12 @@ class Supervisor:
             self._pool(launch).adopt(booting)
 
     def retire(self, launch: Launch) -> None:
-        """End a fork server as soon as it has no workers. A later spawn starts another."""
-        if pool := self._pools.get(launch):
-            pool.retire()
+        """End a fork server and its variants as soon as they have no workers. A spawn starts another."""
+        plain = _plainest(launch)
+        self._unfit = {known for known in self._unfit if _plainest(known) != plain}
+        for known, pool in list(self._pools.items()):
+            if known == launch or (not pool.kept_warm and _plainest(known) == plain):
+                pool.retire()
 
     def spawn(
         self,
@@ -76,9 +80,12 @@ class Supervisor:
         cwd: str | None,
         payload: bytes,
         fds: Sequence[int],
+        cores: tuple[int, ...] = (),
     ) -> None:
         """Start a worker, which takes over `fds`. Any failure arrives as the `start_error` of its exit."""
-        self._submit(Worker(worker_id, b"", tuple(fds), self._on_output), launch, env, cwd, payload)
+        self._submit(
+            Worker(worker_id, b"", tuple(fds), self._on_output), launch, (dict(env), cwd, cores, payload)
+        )
 
     async def run(
         self,
@@ -92,7 +99,7 @@ class Supervisor:
         id = next(self._errand_ids)
         exited = self._errands[id] = self._loop.create_future()
         errand = Worker(id, b"", (), lambda id, pid, stream, lines: on_lines(lines))
-        self._submit(errand, launch, env, cwd, payload)
+        self._submit(errand, launch, (dict(env), cwd, (), payload))
         self.retire(launch)
         try:
             return await asyncio.shield(exited)
@@ -123,6 +130,10 @@ class Supervisor:
             return sorted(linux.descendants(keeper.pid), key=lambda found: found != pid)
         return [pid]
 
+    def keepers(self) -> dict[int, int]:
+        """The worker under each keeper, by the keeper's pid. All of a worker's tree descends from it."""
+        return {worker.keeper.pid: id for id, (worker, _) in self._workers.items() if worker.keeper}
+
     def pause_output(self) -> None:
         """Stop reading, so that a worker blocks once its pipe is full. Exits still deliver what is left."""
         self._outputs.pause()
@@ -149,26 +160,35 @@ class Supervisor:
         self._outputs.close()
         self._orphans.close()
 
-    def _submit(
-        self, worker: Worker, launch: Launch, env: Mapping[str, str | None], cwd: str | None, payload: bytes
-    ) -> None:
+    def _submit(self, worker: Worker, launch: Launch, request: tuple[object, ...]) -> None:
         try:
             if self._closing:
                 raise ValueError("the node is shutting down")
-            worker.request = channel.encode((dict(env), cwd, payload))
+            worker.request = channel.encode(request)
         except ValueError as error:
             worker.release_request()
             self._loop.call_soon(self._announce, worker.id, Exit(0, None, None, "", f"{error}."))
             return
+        self._enqueue(worker, launch)
+
+    def _enqueue(self, worker: Worker, launch: Launch) -> None:
         pool = self._pool(launch)
         self._workers[worker.id] = worker, pool
         pool.submit(worker)
 
+    def _fall_back(self, launch: Launch, waiting: list[Worker]) -> None:
+        self._unfit.add(launch)
+        for worker in waiting:
+            self._enqueue(worker, launch)
+
     def _pool(self, launch: Launch) -> Pool:
+        while launch.fallback and launch in self._unfit:
+            launch = launch.fallback
         pool = self._pools.get(launch)
         if pool is None:
             self._pools = {known: pool for known, pool in self._pools.items() if not pool.unused}
-            pool = self._pools[launch] = Pool(self._entry, launch, self._outputs, self._orphans, self._report)
+            pool = Pool(self._entry, launch, self._outputs, self._orphans, self._report, self._fall_back)
+            self._pools[launch] = pool
         return pool
 
     def _report(self, worker_id: int, exit: Exit) -> None:
@@ -182,3 +202,7 @@ class Supervisor:
             self._on_exit(worker_id, exit)
         elif not (exited := self._errands.pop(worker_id)).cancelled():
             exited.set_result(exit)
+
+
+def _plainest(launch: Launch) -> Launch:
+    return _plainest(launch.fallback) if launch.fallback else launch

@@ -1,0 +1,1 @@
+"""What a worker does as its program imports a framework. It imports none by itself."""
