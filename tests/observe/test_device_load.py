@@ -1,6 +1,5 @@
 """The agent's NVML is a stand-in here, which reads its cards from a file at each look."""
 
-import json
 import os
 import subprocess
 
@@ -9,24 +8,15 @@ from click.testing import CliRunner
 import aliquot
 from aliquot.cli import main
 from aliquot.util import state
-from tests import fake_nvml
-from tests.fake_nvml import GIB, gpu
+from tests.fake_nvml import GIB, FakeNvml, gpu, gpus
 from tests.observe.work import runtime_elsewhere, started
-
-_LIVE_CARDS = """
-fake_nvml.FakeNvml.cards = property(lambda self: json.loads(pathlib.Path({!r}).read_text()))
-"""
 
 
 def test_memory_is_set_beside_each_share_and_excess_and_strangers_are_marked(tmp_path):
-    cards = tmp_path / "cards.json"
-    cards.write_text(json.dumps(fake_nvml.gpus(2)))
-    env = fake_nvml.child_environment(tmp_path, [])
-    with open(tmp_path / "sitecustomize.py", "a") as startup:
-        startup.write("import pathlib" + _LIVE_CARDS.format(str(cards)))
+    nvml = FakeNvml(tmp_path, gpus(2))
 
     with (
-        runtime_elsewhere(env | {"CUDA_VISIBLE_DEVICES": "0,1"}, num_cpus=2) as address,
+        runtime_elsewhere(nvml.environment | {"CUDA_VISIBLE_DEVICES": "0,1"}, num_cpus=2) as address,
         aliquot.init(address),
     ):
         (_modest, modest), (greedy_actor, greedy) = (
@@ -38,9 +28,7 @@ def test_memory_is_set_beside_each_share_and_excess_and_strangers_are_marked(tmp
         )
         first = [[modest, 40 * GIB], [greedy, 15 * GIB], [child, 15 * GIB]]
         second = [[os.getpid(), 3 * GIB], [modest, GIB]]
-        cards.write_text(
-            json.dumps([gpu(0, used=70 * GIB, utilization=87, processes=first), gpu(1, processes=second)])
-        )
+        nvml.show([gpu(0, used=70 * GIB, utilization=87, processes=first), gpu(1, processes=second)])
 
         shared, other = state.status()["nodes"][0]["gpus"]
         text = " ".join(CliRunner(env={"COLUMNS": "200"}).invoke(main, ["status"]).output.split())
@@ -54,6 +42,6 @@ def test_memory_is_set_beside_each_share_and_excess_and_strangers_are_marked(tmp
         (modest, True),
     ]
     assert "70 GiB/80 GiB 87% busy" in text
-    assert f"actor greedy pid {greedy} 30 GiB ! over its share" in text
+    assert f"actor greedy pid {greedy} 30 GiB of 20 GiB ! over its share" in text
     assert f"pid {os.getpid()} 3 GiB ! not started by aliquot" in text
     assert f"pid {modest} 1 GiB ! holds no share of it" in text

@@ -127,6 +127,14 @@ class RuntimeContext:
         """`runtime_env`, as JSON."""
         return json.dumps(self.runtime_env, default=repr)
 
+    def get_gpu_memory_budget(self) -> int | None:
+        """The bytes of GPU memory that this worker and its child processes may use, on each GPU that it holds.
+
+        That is its `gpu_memory`, or else its share of the GPU's size; on GPUs that differ, the least.
+        None if it holds no GPU, or only logical ones that were given no size.
+        """
+        return current.client().identity.gpu_budget or None
+
     def get_gpu_positions(self) -> list[int]:
         """Where this worker's own GPUs stand among those that it sees: what `torch.cuda.set_device` takes."""
         visible = current.client().identity.visible_gpus

@@ -129,9 +129,10 @@ class Started(NamedTuple):
     pid: int
 
 
-class TorchImported(NamedTuple):
-    """To its agent: the actor could as well have been born with PyTorch, if these were set before."""
+class Imported(NamedTuple):
+    """To its agent: the actor could as well have been born with this module, had these been set before."""
 
+    module: str
     variables: dict[str, str]
 
 
@@ -410,6 +411,7 @@ class GpuOverrun(NamedTuple):
     used: int
     budget: int
     fatal: bool  # If not, its job is only warned.
+    spared: str = ""  # Why it is not fatal, if its policy says that it should be.
 
 
 class BlobCopied(NamedTuple):

@@ -16,10 +16,13 @@ from aliquot._wire import messages
 from aliquot._wire.payloads import failure
 from aliquot._wire.specs import Identity
 from aliquot._worker.actor_host import ActorHost
+from aliquot._worker.frameworks import hooks, preloading
 from aliquot._worker.task_host import TaskHost
 from aliquot._worker.worker import Worker
 
 EXIT_HOOK_SECONDS = 10
+
+preloading.watch()
 
 
 def main(payload: bytes, fds: list[int]) -> None:
@@ -55,6 +58,7 @@ def _prepare(worker: Worker, runtime_env: dict[str, Any]) -> bool:
             from aliquot._api import logging_config  # Most jobs have none.
 
             logging_config.follow_driver()
+        hooks.install(worker.client.identity, runtime_env)
         _runtime_env.run_hooks(runtime_env)
     except Exception:
         text = f"The worker's runtime_env could not be set up:\n{traceback.format_exc()}"

@@ -41,6 +41,11 @@ _GAUGES = {
     "gpu_utilization_ratio": ("How busy a GPU is, by NVML.", _GPU),
     "gpu_holders_over_share": ("Holders that use more of a GPU's memory than their share.", _GPU),
     "gpu_processes_without_share": ("Processes on a GPU that hold no share of it.", _GPU),
+    "gpu_healthy": ("0 once a GPU has failed, and gets no work.", _GPU),
+    "gpu_holder_memory_bytes": (
+        "What the holders of one name use of a GPU's memory, and their budget.",
+        (*_GPU, "holder", "kind"),
+    ),
     "object_store_bytes": ("The object store's capacity, and what is used or spilled.", (*_NODE, "kind")),
     "waiting": ("Tasks, actors and placement groups that wait for resources.", ("kind",)),
     "actors": ("Actors that are not dead.", ("state",)),
@@ -159,6 +164,14 @@ def _gpu_samples(gpu: Mapping[str, Any], where: tuple[str, ...]) -> Iterator[_Re
     reserved = sum(share["share"] for share in gpu["shares"] if share["kind"] == "reserved")
     for name, part in {"held": 1 - gpu["free"] - reserved, "reserved": reserved, "free": gpu["free"]}.items():
         yield "gpu_share", (*where, name), abs(round(part, 4))
+    yield "gpu_healthy", where, int(not gpu.get("failure"))
+    holders = {share["worker_id"]: share for share in gpu["shares"] if share["worker_id"]}.values()
+    for holder in dict.fromkeys(share["name"] for share in holders):  # A series for each pid would never end.
+        for kind, key in (("used", "memory_used"), ("budget", "budget")):
+            if sizes := [
+                share[key] for share in holders if share["name"] == holder and share[key] is not None
+            ]:
+                yield "gpu_holder_memory_bytes", (*where, holder, kind), sum(sizes)
     if gpu["memory_total"] is not None:
         yield "gpu_memory_used_bytes", where, gpu["memory_used"]
         yield "gpu_memory_capacity_bytes", where, gpu["memory_total"]

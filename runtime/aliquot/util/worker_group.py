@@ -11,6 +11,7 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import aliquot
+from aliquot._api.ranks import refusal_variables
 from aliquot.exceptions import GetTimeoutError, RayError, RayTaskError
 from aliquot.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
@@ -254,6 +255,9 @@ def _in_rank_order(placed: Sequence[BundleDevices], bundles: Sequence[int] | Non
 
 def _rank_variables(placed: Sequence[BundleDevices], address: str, port: int) -> list[dict[str, str]]:
     ranks: list[dict[str, str]] = []
+    refusal = refusal_variables(
+        [(p.node_id, str(p.gpu_ids[0])) if len(p.gpu_ids) == 1 else None for p in placed]
+    )
     for node_rank, on_node in enumerate(Counter(place.node_id for place in placed).values()):
         for local_rank in range(on_node):
             variables = {
@@ -265,7 +269,7 @@ def _rank_variables(placed: Sequence[BundleDevices], address: str, port: int) ->
                 "MASTER_ADDR": address,
                 "MASTER_PORT": port,
             }
-            ranks.append({name: str(value) for name, value in variables.items()})
+            ranks.append({name: str(value) for name, value in variables.items()} | refusal)
     return ranks
 
 

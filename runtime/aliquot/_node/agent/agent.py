@@ -57,9 +57,7 @@ class Agent:
             offer, self.store_service, self.report, self.add_client, self.complete, self.spawn
         )
         self._printing = Printing(self.workers.hold_output)
-        inspector = Inspector(
-            self.inventory, self.workers.running, self.workers.supervisor, self.store.stats, self.report
-        )
+        inspector = Inspector(self.workers.gpus, self.workers.running, self.store.stats, self.report)
         self._loop = asyncio.get_running_loop()
         self._tasks: set[asyncio.Task[None]] = set()
         self._listener, self.address = local.listen(role)
@@ -76,11 +74,13 @@ class Agent:
             messages.Connect: self._on_connect,
             messages.OutputBacklog: self._printing.on_backlog,
             messages.Prefetch: self._on_prefetch,
+            messages.Imported: self.workers.preloads.on_imported,
             **self.store_service.from_clients,
         }
 
     async def run(self) -> None:
         """Serve until `finished` is set. No worker is left when this returns."""
+        self.workers.gpus.start_watching()
         self._resume_accepting()
         try:
             await self.finished.wait()

@@ -8,9 +8,8 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from aliquot._node.agent.gpus import Gpus
 from aliquot._node.agent.workers import LocalWorker
-from aliquot._node.machine.devices import DeviceMonitor, Inventory
-from aliquot._node.processes.supervisor import Supervisor
 from aliquot._wire import messages, queries
 from aliquot._wire.calls import CallRecord
 
@@ -18,16 +17,13 @@ from aliquot._wire.calls import CallRecord
 class Inspector:
     def __init__(
         self,
-        inventory: Inventory,
+        gpus: Gpus,
         workers: Mapping[int, LocalWorker],
-        supervisor: Supervisor,
         store_stats: Callable[[], object],
         report: Callable[[messages.Finding], None],
     ) -> None:
-        self._inventory, self._workers, self._supervisor = inventory, workers, supervisor
+        self._gpus, self._workers = gpus, workers
         self._store_stats, self._report = store_stats, report
-        self._monitor = DeviceMonitor(inventory)
-        self._sampling: asyncio.Future[list[dict[str, Any] | None]] | None = None
 
     async def answer(self, inquiry: messages.Inquiry) -> None:
         value: object = None
@@ -58,30 +54,12 @@ class Inspector:
         return heapq.nlargest(most, newest, key=_recency)
 
     async def _load(self) -> dict[str, Any]:
-        gpus = await self._sample()
-        owners = self._owners({pid for gpu in gpus if gpu for pid in gpu["processes"]})
-        return {"store": self._store_stats(), "gpus": gpus, "owners": owners}
+        return {**await self._gpus.load(), "store": self._store_stats()}
 
     async def _history(self, worker: int) -> Sequence[Any]:
         await asyncio.sleep(0)  # A full board takes a millisecond to read, and there may be thousands.
         found = self._workers.get(worker)
         return found.board.history() if found else ()
-
-    async def _sample(self) -> list[dict[str, Any] | None]:
-        """NVML can stall, so it gets a thread; one at a time, however many are watching."""
-        if not any(device.uuid for device in self._inventory.devices):
-            return self._monitor.sample()
-        if self._sampling is None or self._sampling.done():
-            self._sampling = asyncio.ensure_future(asyncio.to_thread(self._monitor.sample))
-        return await self._sampling
-
-    def _owners(self, pids: set[int]) -> dict[int, int]:
-        """The worker to whose process tree each pid belongs, if any."""
-        owners = {pid: id for id in self._workers if (pid := self._supervisor.pid(id)) and pid in pids}
-        for id in self._workers:
-            if len(owners) < len(pids):
-                owners |= dict.fromkeys(pids.intersection(self._supervisor.tree_pids(id)), id)
-        return owners
 
 
 def _recency(entry: tuple[int, Any]) -> float:

@@ -16,8 +16,10 @@ from functools import partial
 from typing import Any
 
 from aliquot._core import BOARD_SIZE, Board, encode_message, memfd_create
+from aliquot._node.agent.gpus import Gpus
 from aliquot._node.agent.jobs import Jobs, LocalJob, Waiter
 from aliquot._node.agent.peer import Peer
+from aliquot._node.agent.preloads import Preloads
 from aliquot._node.code.setups import Setup, Setups
 from aliquot._node.forking.channel import close_all
 from aliquot._node.forking.environment import WORKER_ENTRY
@@ -55,11 +57,13 @@ class Workers:
         complete: Callable[[Identity], Identity],
         spawn: Callable[[Coroutine[Any, Any, None]], None],
     ) -> None:
-        self._inventory, self._store, self._report = offer.inventory, store, report
+        self._store, self._report = store, report
         self._add_client, self._complete = add_client, complete
         self.supervisor = Supervisor(WORKER_ENTRY, self._on_output, self._on_exit)
         self.setups = Setups(offer.spec, self.supervisor, self._venvs_in_use)
         self.jobs = Jobs(offer.spec, self.supervisor, self.setups, spawn)
+        self.gpus = Gpus(offer.inventory, self.supervisor.keepers, report)
+        self.preloads = Preloads()
         self.running: dict[int, LocalWorker] = {}
         self._newest = 0  # Workers start in the order of their ids.
         self._news = asyncio.Event()
@@ -115,6 +119,7 @@ class Workers:
 
     async def close(self) -> None:
         self._memory.stop()
+        self.gpus.close()
         await self.jobs.stop_preparing()
         await self.supervisor.close()
         self.setups.close()
@@ -139,16 +144,26 @@ class Workers:
         if worker is None:  # It was killed while it waited.
             return
         job, asked = worker.job, setup.variables
+        settings = {**job.spec.environ, **asked}
+        try:
+            allowance = self.gpus.admit(message, settings)
+        except ValueError as error:
+            self._fail_setup(id, str(error))
+            return
         theirs, worker.unspawned, worker.setup = worker.unspawned, [], setup
-        keeps_list = _keeps_device_list({**job.spec.environ, **asked}, asked, message.visible_gpus)
-        visible = tuple(range(len(self._inventory.devices))) if keeps_list else message.visible_gpus
+        keeps_list = _keeps_device_list(settings, asked, message.visible_gpus)
+        visible = tuple(range(len(self.gpus.inventory.devices))) if keeps_list else message.visible_gpus
         identity = self._complete(
             Identity(id, id, job.public_id, job.spec.namespace, message.runtime_env, visible_gpus=visible)
         )
         env = {**self._variables(job, message, keeps_list), "RAY_ADDRESS": identity.address, **asked}
+        if allowance.budgets:
+            identity = identity._replace(gpu_budget=min(allowance.budgets.values()), gpu_caps=allowance.caps)
+            env |= allowance.variables
         cwd = job.spec.cwd if os.path.isdir(job.spec.cwd) else None
         payload = encode_message((identity, message.is_actor, setup.env))
-        self.supervisor.spawn(id, setup.launch, env, cwd, payload, theirs)
+        launch = self.preloads.launch_for(message, setup, env)
+        self.supervisor.spawn(id, launch, env, cwd, payload, theirs, allowance.cores)
         self._memory.start()
 
     def _venvs_in_use(self) -> set[object]:
@@ -174,7 +189,7 @@ class Workers:
     def _variables(
         self, job: LocalJob, message: messages.StartWorker, keeps_list: bool
     ) -> dict[str, str | None]:
-        inventory = self._inventory
+        inventory = self.gpus.inventory
         env: dict[str, str | None]
         if keeps_list:  # The machine's own, even if the driver is the child of a worker that saw less.
             env = {name: os.environ.get(name) for name in DEVICE_VARIABLES} | inventory.env
@@ -198,6 +213,8 @@ class Workers:
         if not self.running:
             self._memory.stop()
         self._store.forget_client(id)
+        self.gpus.forget(id)
+        self.preloads.forget(id)
         board = worker.board
         self._report(
             messages.WorkerExited(
