@@ -1,25 +1,32 @@
-"""A stand-in for `pynvml`, for machines without GPUs.
+"""GPUs for machines that have none. The real `pynvml` calls a library that is built from fake_nvml.c.
 
-In this process: `monkeypatch.setitem(sys.modules, "pynvml", FakeNvml(gpus(2)))`.
-In a child process: add `child_environment(tmp_path, gpus(2))` to its environment.
+`nvml = FakeNvml(tmp_path, gpus(2))`, and then `nvml.install(monkeypatch)` for this process and its children,
+or `nvml.environment` for one child. `nvml.show(cards)` changes what they all see.
 """
 
-import json
+import ctypes
+import functools
 import os
 import shutil
-from types import SimpleNamespace
+import subprocess
+import tempfile
+from pathlib import Path
+
+import pytest
 
 GIB = 1 << 30
 
 
 def gpu(index, name="NVIDIA H100 80GB HBM3", memory=80 * GIB, **state):
-    """Describe a card. `state` may give used, utilization, processes ([pid, bytes] pairs), mig or lost."""
-    return {
-        "uuid": f"GPU-{index:x}0c0ffee-0000-1111-2222-333344445555",
-        "name": name,
-        "memory": memory,
-        **state,
-    }
+    """Describe a card. `state` may give:
+
+    used, utilization, mode, bad_rows, island, numa, and cores, a list;
+    error, which NVML then gives for every call on it;
+    processes and mps_clients, as [pid, bytes] pairs;
+    mig, a list of instances.
+    """
+    uuid = f"GPU-{index:x}0c0ffee-0000-1111-2222-333344445555"
+    return {"uuid": uuid, "name": name, "memory": memory, **state}
 
 
 def gpus(count, **details):
@@ -27,101 +34,70 @@ def gpus(count, **details):
 
 
 def mig(index, memory=10 * GIB):
-    return {
-        "uuid": f"MIG-{index:x}0decade-0000-1111-2222-333344445555",
-        "memory": memory,
-        "utilization": None,
-    }
+    uuid = f"MIG-{index:x}0decade-0000-1111-2222-333344445555"
+    return {"uuid": uuid, "name": "MIG 1g.10gb", "memory": memory, "utilization": None}
 
 
-def child_environment(directory, cards):
-    """Return the variables under which a new interpreter finds these cards."""
-    shutil.copy(__file__, directory / "fake_nvml.py")
-    (directory / "sitecustomize.py").write_text(
-        "import json, sys, fake_nvml\n"
-        f"sys.modules['pynvml'] = fake_nvml.FakeNvml(json.loads({json.dumps(cards)!r}))\n"
-    )
-    return {"PYTHONPATH": os.pathsep.join(filter(None, [str(directory), os.environ.get("PYTHONPATH")]))}
-
-
-class NVMLError(Exception):
-    def __init__(self, value):
-        super().__init__(f"NVML error {value}")
-        self.value = value
+@functools.cache
+def _build():
+    if not shutil.which("cc"):
+        pytest.skip("needs a C compiler")
+    folder = tempfile.TemporaryDirectory()  # The cache keeps it until this process ends.
+    source = Path(__file__).with_suffix(".c")
+    subprocess.run(["cc", "-shared", "-fPIC", "-o", f"{folder.name}/libnvidia-ml.so.1", source], check=True)
+    return folder
 
 
 class FakeNvml:
-    NVMLError = NVMLError
-    NVML_ERROR_UNINITIALIZED = 1
-    NVML_ERROR_NOT_SUPPORTED = 3
-    NVML_ERROR_NOT_FOUND = 6
-    NVML_ERROR_DRIVER_NOT_LOADED = 9
-    NVML_ERROR_LIBRARY_NOT_FOUND = 12
-    NVML_ERROR_GPU_IS_LOST = 15
-    NVML_ERROR_LIB_RM_VERSION_MISMATCH = 18
-    NVML_DEVICE_MIG_ENABLE = 1
+    def __init__(self, folder, cards=()):
+        self._file, self._events = folder / "nvml-state", []
+        search = os.pathsep.join(filter(None, [_build().name, os.environ.get("LD_LIBRARY_PATH")]))
+        self.environment = {"LD_LIBRARY_PATH": search, "FAKE_NVML_STATE": str(self._file)}
+        self.show(cards)
 
-    def __init__(self, cards, init_error=None):
-        self.cards = cards
-        self.init_error = init_error
-        self.users = 0
+    def install(self, monkeypatch):
+        import pynvml
 
-    def nvmlInit(self):
-        if self.init_error:
-            raise NVMLError(self.init_error)
-        self.users += 1
+        for name, value in self.environment.items():
+            monkeypatch.setenv(name, value)
+        # This process has already read LD_LIBRARY_PATH.
+        monkeypatch.setattr(pynvml, "nvmlLib", ctypes.CDLL(f"{_build().name}/libnvidia-ml.so.1"))
+        monkeypatch.setattr(pynvml, "_nvmlGetFunctionPointer_cache", {})
+        return self
 
-    def nvmlShutdown(self):
-        self.users -= 1
+    def show(self, cards, init_error=0, stalled=False):
+        """While it is `stalled`, every call blocks. Returns `cards`."""
+        self._cards, units = cards, []
+        for card in cards:
+            units += [(card, -1), *((instance, len(units)) for instance in card.get("mig", ()))]
+        processes = [
+            (at, is_mps, pid, _figure(used))
+            for at, (unit, _) in enumerate(units)
+            for is_mps, key in enumerate(("processes", "mps_clients"))
+            for pid, used in unit.get(key, ())
+        ]
+        uuids = [unit["uuid"] for unit, _ in units]
+        events = [(uuids.index(uuid), *rest) for uuid, *rest in self._events]
+        counts = init_error, int(stalled), len(units), len(processes), len(events)
+        rows = [counts, *(_row(*unit) for unit in units), *processes, *events]
+        draft = self._file.with_suffix(".new")
+        draft.write_text("".join(" ".join(map(str, row)) + "\n" for row in rows))
+        draft.replace(self._file)
+        return cards
 
-    def nvmlDeviceGetCount(self):
-        return len(self.cards)
-
-    def nvmlDeviceGetHandleByIndex(self, index):
-        return self._handle(self.cards[index])
-
-    def nvmlDeviceGetHandleByUUID(self, uuid):
-        units = [unit for card in self.cards for unit in (card, *card.get("mig", ()))]
-        return self._handle(next((unit for unit in units if unit["uuid"] == uuid), None))
-
-    def nvmlDeviceGetUUID(self, handle):
-        return handle["uuid"]
-
-    def nvmlDeviceGetName(self, handle):
-        return self._supported(handle.get("name"))
-
-    def nvmlDeviceGetMemoryInfo(self, handle):
-        return SimpleNamespace(total=self._supported(handle["memory"]), used=handle.get("used", 0))
-
-    def nvmlDeviceGetUtilizationRates(self, handle):
-        return SimpleNamespace(gpu=self._supported(handle.get("utilization", 0)))
-
-    def nvmlDeviceGetComputeRunningProcesses(self, handle):
-        return [SimpleNamespace(pid=pid, usedGpuMemory=used) for pid, used in handle.get("processes", ())]
-
-    def nvmlDeviceGetMigMode(self, handle):
-        self._supported(handle.get("mig"))
-        return [self.NVML_DEVICE_MIG_ENABLE] * 2
-
-    def nvmlDeviceGetMaxMigDeviceCount(self, handle):
-        return 7
-
-    def nvmlDeviceGetMigDeviceHandleByIndex(self, handle, index):
-        return self._handle(handle["mig"][index] if index < len(handle["mig"]) else None)
-
-    def _handle(self, unit):
-        if not self.users:
-            raise NVMLError(self.NVML_ERROR_UNINITIALIZED)
-        if unit is None:
-            raise NVMLError(self.NVML_ERROR_NOT_FOUND)
-        if unit.get("lost"):
-            raise NVMLError(self.NVML_ERROR_GPU_IS_LOST)
-        return unit
-
-    def _supported(self, value):
-        if value is None:
-            raise NVMLError(self.NVML_ERROR_NOT_SUPPORTED)
-        return value
+    def raise_xid(self, card, xid, instance=-1):
+        self._events.append((card["uuid"], xid, instance))
+        self.show(self._cards)
 
 
-# Moves to tests/node/machine/ next; please give tests/fake_nvml* to gpu in OWNERS instead of applying this hunk, and I will rewrite it in place.
+def _row(unit, parent):
+    cores = sum(1 << core for core in unit["cores"]) if "cores" in unit else -1
+    return (
+        *(unit["uuid"], _figure(unit["memory"]), unit.get("used", 0), cores, parent, unit.get("error", 0)),
+        *(int("mig" in unit), _figure(unit.get("utilization", 0)), unit.get("mode", 0), unit.get("bad_rows", 0)),
+        *(unit.get("island", -1), unit.get("numa", -1), unit["name"]),
+    )
+
+
+def _figure(value):
+    return -1 if value is None else value
