@@ -94,7 +94,12 @@ def _row(unit, parent):
     cores = sum(1 << core for core in unit["cores"]) if "cores" in unit else -1
     return (
         *(unit["uuid"], _figure(unit["memory"]), unit.get("used", 0), cores, parent, unit.get("error", 0)),
-        *(int("mig" in unit), _figure(unit.get("utilization", 0)), unit.get("mode", 0), unit.get("bad_rows", 0)),
+        *(
+            int("mig" in unit),
+            _figure(unit.get("utilization", 0)),
+            unit.get("mode", 0),
+            unit.get("bad_rows", 0),
+        ),
         *(unit.get("island", -1), unit.get("numa", -1), unit["name"]),
     )
 

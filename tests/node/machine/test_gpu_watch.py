@@ -47,7 +47,11 @@ def test_a_gpu_without_memory_of_its_own_keeps_its_other_figures(nvml):
 
 @pytest.mark.parametrize(
     ("error", "readings"),
-    [(pynvml.NVML_ERROR_GPU_IS_LOST, 1), (pynvml.NVML_ERROR_RESET_REQUIRED, 1), (pynvml.NVML_ERROR_UNKNOWN, 4)],
+    [
+        (pynvml.NVML_ERROR_GPU_IS_LOST, 1),
+        (pynvml.NVML_ERROR_RESET_REQUIRED, 1),
+        (pynvml.NVML_ERROR_UNKNOWN, 4),
+    ],
 )
 def test_a_lost_card_is_reported_once_and_alone(nvml, error, readings):
     gauge = gauge_of(nvml.show(gpus(3)))

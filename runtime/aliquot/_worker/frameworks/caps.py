@@ -1,4 +1,4 @@
-"""Caps the GPU memory of PyTorch and TensorFlow, which take a call. JAX and CuPy read the agent's variables."""
+"""Caps the GPU memory of PyTorch and TensorFlow, which take a call. JAX and CuPy read variables."""
 
 from __future__ import annotations
 
