@@ -128,7 +128,7 @@ class RuntimeContext:
         return json.dumps(self.runtime_env, default=repr)
 
     def get_gpu_memory_budget(self) -> int | None:
-        """The bytes of GPU memory that this worker and its child processes may use, on each GPU that it holds.
+        """The bytes that this worker and its child processes may use on each GPU that it holds.
 
         That is its `gpu_memory`, or else its share of the GPU's size; on GPUs that differ, the least.
         None if it holds no GPU, or only logical ones that were given no size.
