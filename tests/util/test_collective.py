@@ -1,16 +1,18 @@
 from importlib.util import find_spec
+from unittest import mock
 
 import numpy as np
 import pytest
 
 import aliquot
 from aliquot.util import collective
+from aliquot.util.worker_group import WorkerGroup
 from tests.support import SMALL_STORE
 
 pytestmark = pytest.mark.skipif(not find_spec("torch"), reason="needs torch")
 
 
-@aliquot.remote(num_cpus=0, runtime_env={"env_vars": {"GLOO_SOCKET_IFNAME": "lo"}})
+@aliquot.remote(num_cpus=0, num_gpus=0.25, runtime_env={"env_vars": {"GLOO_SOCKET_IFNAME": "lo"}})
 class Rank:
     def run(self, function, rank):
         return function(rank)
@@ -18,7 +20,7 @@ class Rank:
 
 @pytest.fixture(scope="module")
 def ranks():
-    aliquot.init(num_cpus=2, object_store_memory=SMALL_STORE)
+    aliquot.init(num_cpus=2, num_gpus=1, preload=["torch"], object_store_memory=SMALL_STORE)
     actors = [Rank.remote(), Rank.remote()]
     collective.create_collective_group(actors, 2, [0, 1], backend="gloo")
     yield actors
@@ -77,3 +79,34 @@ def test_two_processes_with_one_rank_fail_instead_of_waiting(ranks):
 def test_a_result_is_never_written_into_a_shared_object(ranks):
     with pytest.raises(ValueError, match="read-only"):
         on_each(ranks, lambda rank: collective.allreduce(aliquot.get(aliquot.put(np.zeros(100_000)))))
+
+
+def test_under_nccl_every_rank_is_told_that_two_share_a_gpu(ranks):
+    def join(rank):
+        with (
+            mock.patch.object(collective, "nccl_available", lambda: True),
+            pytest.raises(ValueError, match=r"The ranks 0 and 1 of .* 'halves' share GPU 0 .* 'gloo'"),
+        ):
+            collective.init_collective_group(2, rank, "nccl", "halves")
+        return collective.is_group_initialized("halves")
+
+    assert on_each(ranks, join) == [False, False]
+
+
+def test_a_worker_group_on_one_gpu_is_refused_nccl_but_not_gloo(ranks):
+    class Joiner:
+        def join(self, backend):
+            import torch.distributed
+
+            try:
+                torch.distributed.init_process_group(backend)
+            except ValueError as error:
+                return str(error)
+            return torch.distributed.get_world_size()
+
+    group = aliquot.util.placement_group([{"GPU": 0.25}] * 2, "STRICT_PACK")
+    env = {"env_vars": {"GLOO_SOCKET_IFNAME": "lo"}}
+    with WorkerGroup(Joiner, group, num_cpus=0, num_gpus=0.25, runtime_env=env) as workers:
+        for refusal in workers.call("join", "cpu:gloo,cuda:nccl"):
+            assert refusal.startswith("The ranks 0 and 1 of this worker group share GPU 0")
+        assert workers.call("join", "gloo") == [2, 2]

@@ -41,7 +41,7 @@ class Load(NamedTuple):
 
 class Reading(NamedTuple):
     failures: dict[int, str]  # New ones, by position.
-    loads: list[Load | None]  # None where NVML does not answer. Empty if nobody asked.
+    loads: list[Load | None]  # None where NVML does not answer. Empty if none was read.
 
 
 class Gauge:
@@ -58,7 +58,7 @@ class Gauge:
 
     def read(self, with_loads: bool) -> Reading:
         if self._nvml is None and not self._open():
-            return Reading({}, [None] * len(self._uuids) * with_loads)
+            return Reading({}, [])
         failures = dict(self._fatal_events())
         loads: list[Load | None] = [None] * len(self._uuids)
         for position, uuid in enumerate(self._uuids):
