@@ -160,6 +160,12 @@ cdef class ObjectRef:
     def _on_completed(self, callback):
         self._client.awaiting.on_completed(self, callback)
 
+    def _on_ready(self, callback):
+        return self._client.awaiting.on_ready(self, callback)
+
+    def _ready(self):
+        return self._client.awaiting.arrival(self)
+
     # From Python 3.11 on, `asyncio.wait` takes only what has these methods of a future.
 
     def add_done_callback(self, callback, *, context=None):

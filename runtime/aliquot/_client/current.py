@@ -6,6 +6,7 @@ import atexit
 import os
 import sys
 import threading
+from collections.abc import Callable
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -31,6 +32,7 @@ context: Context | None = None
 worker: Any = None  # In a worker process, its `Worker`.
 running_call: ContextVar[Any] = ContextVar("running_call", default=None)
 starting = threading.RLock()  # Held while `context` is being made or unmade.
+after_begin: list[Callable[[], object]] = []  # Called each time that this process becomes a driver.
 
 _session: Session | None = None  # In a driver.
 inherited: list[tuple[Client, Session | None]] = []  # From the processes that this one was forked from.
@@ -83,6 +85,8 @@ def begin(settings: Settings | None = None) -> None:
         atexit.register(_finish_actor_calls)
         if util := sys.modules.get("multiprocessing.util"):  # Its children skip `atexit`.
             util.Finalize(None, _finish_actor_calls, exitpriority=0)
+    for hook in after_begin:
+        hook()
 
 
 def end() -> None:

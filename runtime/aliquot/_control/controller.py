@@ -53,6 +53,7 @@ COMMANDS: dict[type, Callable[[State, Asker, Any], object]] = {
     queries.RequestResources: jobs.request_resources,
     queries.ReportPlan: jobs.report_plan,
     queries.Drain: membership.drain,
+    queries.ObjectFreed: objects.await_freed,
     queries.ActorDeath: actors.await_death,
     queries.NamedActor: actors.hold_by_name,
     queries.GroupReady: groups.await_ready,

@@ -42,6 +42,7 @@ class CallSpec(NamedTuple):
     recorded: bool = True
     collects_items: bool = False  # num_returns="dynamic"
     timeout: float = 0.0  # In seconds; 0 for none.
+    labels: tuple[tuple[str, str], ...] = ()
 
 
 class CallRecord(NamedTuple):

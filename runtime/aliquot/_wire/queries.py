@@ -63,6 +63,12 @@ class BlobLocations(NamedTuple):
     blobs: tuple[int, ...]
 
 
+class ObjectFreed(NamedTuple):
+    """The answer comes once nothing holds the object."""
+
+    object: int
+
+
 # The key-value store, which lasts as long as the head. The default namespace is empty.
 
 
@@ -295,6 +301,7 @@ Query = (
     | ReportPlan
     | Drain
     | BlobLocations
+    | ObjectFreed
     | PutKey
     | GetKey
     | HasKey

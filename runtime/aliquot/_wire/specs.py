@@ -115,6 +115,7 @@ class ActorSpec(NamedTuple):
     concurrency_groups: dict[str, int]
     captures_children: bool
     interface: tuple[Any, ...]  # What a handle needs; `get_actor` builds one from it.
+    labels: tuple[tuple[str, str], ...] = ()
 
 
 class GroupSpec(NamedTuple):

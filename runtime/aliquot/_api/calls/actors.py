@@ -241,6 +241,7 @@ def _create(code: _Class, options: Mapping[str, Any], args: tuple[Any, ...], kwa
         concurrency_groups=options.get("concurrency_groups", {}),
         captures_children=request.captures_children,
         interface=interface,
+        labels=tuple(options.get("_labels", {}).items()),
     )
     _register(ref, spec, interface)
     return ActorHandle(ref, interface)

@@ -222,6 +222,13 @@ def _task_strategy(name: str, value: Any) -> Any:
     return _actor_strategy(name, value)
 
 
+def _labels(name: str, value: Any) -> tuple[tuple[str, str], ...]:
+    pairs = _mapping(name, value).items()
+    return tuple(
+        sorted((_text("A label's name", key), _text(f"{name}[{key!r}]", each)) for key, each in pairs)
+    )
+
+
 def _fallbacks(name: str, value: Any) -> list[dict[str, Any]]:
     example = "a list such as [{'label_selector': {'zone': 'b'}}]"
     if not isinstance(value, list | tuple):
@@ -243,7 +250,7 @@ _NO_TENSOR_TRANSPORT = "Send GPU tensors with util.collective, or return CPU ten
 _EVERY_KIND: dict[str, Check] = {
     "name": _text,
     "enable_task_events": _flag,
-    "_labels": _unsupported("Tell calls apart with name=.", {}),
+    "_labels": lambda name, value: dict(_labels(name, value)),
 }
 _PRECEDENCE: dict[str, Check] = {"priority": _priority, "preemptible": _flag, "grace_period": _seconds}
 _PLACED: dict[str, Check] = {

@@ -90,6 +90,7 @@ def call_spec(name: str, options: Mapping[str, Any], is_generator: bool, client:
         concurrency_group=options.get("concurrency_group", ""),
         recorded=options.get("enable_task_events", True),
         timeout=options.get("timeout", 0.0),
+        labels=tuple(options.get("_labels", {}).items()),
     )
 
 

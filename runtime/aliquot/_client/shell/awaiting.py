@@ -103,7 +103,7 @@ class Awaiting:
         self._poller, self._requests, self._references = poller, requests, references
         self._waiting, self._values = waiting, values
         self._readers: weakref.WeakKeyDictionary[Any, LoopReader] = weakref.WeakKeyDictionary()
-        self._watches: dict[tuple[Ref, Callable[[Ref], object]], asyncio.Task[None]] = {}
+        self._watches: dict[tuple[Ref, Callable[[Ref], object]], asyncio.Task[Ref]] = {}
         self._callbacks = SideThread("aliquot-futures")  # Loading and the program's callbacks may block.
 
     def read_on(self, loop: asyncio.AbstractEventLoop) -> LoopReader:
@@ -170,15 +170,33 @@ class Awaiting:
         """The callback gets the value, or the error."""
         self.future(ref).add_done_callback(lambda done: callback(done.exception() or done.result()))
 
+    def on_ready(self, ref: Ref, callback: Callable[[None], object]) -> Callable[[], None]:
+        """As `on_completed`, but nothing is loaded. Returns a function that withdraws the callback."""
+
+        def listener(_: Ref) -> None:
+            self._callbacks.submit(partial(callback, None))
+
+        def withdraw() -> None:
+            with self._poller.lock:
+                ref._unlisten(listener)
+
+        if not self._listen(ref, listener):
+            callback(None)
+        return withdraw
+
+    async def arrival(self, ref: Ref) -> Ref:
+        await self.until_done(ref)
+        return ref
+
     def add_done_callback(self, ref: Ref, callback: Callable[[Ref], object], context: Context | None) -> None:
-        def on_done(watch: asyncio.Task[None]) -> None:
+        def on_done(watch: asyncio.Task[Ref]) -> None:
             if self._watches.get((ref, callback)) is watch:
                 del self._watches[ref, callback]
                 if not watch.cancelled():
                     callback(ref)
 
         if (ref, callback) not in self._watches:
-            watch = self._watches[ref, callback] = asyncio.create_task(self._arrival(ref))
+            watch = self._watches[ref, callback] = asyncio.create_task(self.arrival(ref))
             watch.add_done_callback(on_done, context=context)
 
     def remove_done_callback(self, ref: Ref, callback: Callable[[Ref], object]) -> int:
@@ -214,9 +232,6 @@ class Awaiting:
             if not ref._done:
                 ref._listen(listener)
             return not ref._done
-
-    async def _arrival(self, ref: Ref) -> None:
-        await self.until_done(ref)
 
     def _before_result(
         self, watched: weakref.ref[Ref], future: Future[Any], timeout: float | None

@@ -29,6 +29,10 @@ class ActorLane(CallLane):
         self._link: WorkerLink | None = None
         self._place: messages.ActorAt | None = None  # Where the actor runs, unless that worker is gone.
 
+    @property
+    def is_placed(self) -> bool:
+        return self._place is not None
+
     def accept(self, call: Call) -> None:
         pending = len(self.queue) - self.cancelled_in_queue + len(self.set_aside)
         if 0 <= self.max_pending_calls <= pending + (len(self._link.in_flight) if self._link else 0):

@@ -266,6 +266,7 @@ class SharedObject:
     pins: int = 0
     fetchers: list[Client] = field(default_factory=list)
     dependents: list[Actor] = field(default_factory=list)
+    when_freed: tuple[Asker, ...] = ()
     size: int = 0  # Blobs only, like `locations`.
     locations: list[Node] = field(default_factory=list)
 

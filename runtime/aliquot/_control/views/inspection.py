@@ -163,6 +163,7 @@ def _actor_row(state: State, actor: Actor) -> Row:
     gpus = history.facts_of(state.ledger, worker).gpus if worker else ()
     return describe_actor(actor) | {
         "ray_namespace": actor.spec.namespace,
+        "labels": dict(actor.spec.labels),
         "required_resources": as_floats(dict(actor.spec.needs.amounts)),
         "gpus": as_floats(dict(gpus)),
         "placement_group_id": f"{group.spec.id:016x}" if group else None,

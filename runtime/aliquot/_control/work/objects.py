@@ -3,9 +3,9 @@
 from collections.abc import Iterable
 
 from aliquot._control.state.records import Asker, Client, Node, SharedObject
-from aliquot._control.state.state import State
+from aliquot._control.state.state import LATER, State
 from aliquot._core import FrameError
-from aliquot._wire import messages
+from aliquot._wire import messages, queries
 from aliquot._wire.payloads import Payload, failure, inline_size, references_in
 
 # Past this, agents put small values in their stores, which have a limit, until half of it is free again.
@@ -85,6 +85,14 @@ def on_locate(state: State, node: Node, message: messages.Locate) -> None:
     record = state.objects.get(message.blob)
     addresses = tuple(holder.spec.address for holder in record.locations) if record else ()
     state.tell_agent(node, messages.Located(message.blob, addresses, record.size if record else 0))
+
+
+def await_freed(state: State, asker: Asker, query: queries.ObjectFreed) -> object:
+    record = state.objects.get(query.object)
+    if record is None:
+        return None
+    record.when_freed += (asker,)
+    return LATER
 
 
 def check_unused(state: State, id: int) -> None:
@@ -181,6 +189,8 @@ def _free_unused(state: State, candidates: list[int]) -> None:
             continue
         del state.objects[id]
         state.changed_object(id)
+        for asker in record.when_freed:
+            state.answer(asker, None)
         _count_inline(state, -inline_size(record.payload))
         if record.producer is not None:
             record.producer.promised.discard(id)
