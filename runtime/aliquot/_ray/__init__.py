@@ -11,6 +11,7 @@ from collections.abc import Mapping
 
 PACKAGE_FOLDER = os.path.join(os.path.dirname(os.path.abspath(__file__)), "on_path")
 COMMAND_FOLDER = os.path.join(PACKAGE_FOLDER, ".bin")
+TUNE_VARIABLE = "ALIQUOT_TUNE"  # "ray" or "aliquot": which Tune `ray.tune` is.
 _FOLDER_END = os.path.join("aliquot", "_ray", "on_path")
 
 

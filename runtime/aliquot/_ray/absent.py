@@ -3,14 +3,35 @@
 from collections.abc import Callable
 from typing import Any, NoReturn
 
+from aliquot._ray import installed
+
 _IMPORTABLE = ("ray.data", "ray.serve")
 
 
 def explain(name: str) -> str:
-    return (
-        f"{name} is absent: `ray` is aliquot here, which has Ray Core's API and not this name. "
-        f"If the program needs it, start it with `python` instead of `aliquot run`."
-    )
+    library = installed.library_of(name)
+    if library is None:
+        advice = "If the program needs it, start it with `python` instead of `aliquot run`."
+        if installed.is_untested():
+            advice = (
+                f"Ray {installed.version()}, which is untested, may be what asks for it. {installed.INSTALL}"
+            )
+        return (
+            f"{name} is absent: `ray` is aliquot here, which has Ray Core's API and not this name. {advice}"
+        )
+    lacking = installed.lacking(library)
+    if library == "tune":
+        install = f" That needs {lacking}. {installed.INSTALL}" if lacking else ""
+        return (
+            f"{name} is absent: `ray` is aliquot here, and `ray.tune` is aliquot's own Tune. For Ray's, "
+            f"start the program with `aliquot run --tune ray`.{install}"
+        )
+    if lacking:
+        return (
+            f"{name} is absent: `ray` is aliquot here, and runs ray.{library} from an installed Ray, "
+            f"but this environment lacks {lacking}. {installed.INSTALL}"
+        )
+    return f"{name} is absent: the installed Ray {installed.version()} does not have it."
 
 
 def is_absent_library(module: str) -> bool:

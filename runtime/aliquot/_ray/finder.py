@@ -1,17 +1,20 @@
-"""Find the modules under `ray`: aliquot's own first, then Ray's private names, then its absent libraries."""
+"""Find the modules under `ray`: the installed Ray's libraries, aliquot's own, and those of the tables."""
 
 import sys
 from collections.abc import Callable
 from contextlib import suppress
 from importlib import import_module
-from importlib.machinery import ModuleSpec
+from importlib.machinery import ModuleSpec, SourceFileLoader
 from importlib.util import find_spec
 from types import ModuleType
 from typing import Any
 
 import aliquot
 from aliquot._api.context import RuntimeContext
-from aliquot._ray import absent, names
+from aliquot._ray import absent, installed, names
+from aliquot._ray.hooks.table import BORROWED, COMPLETED
+
+_BORROWED = tuple(f"{module}." for module in BORROWED)
 
 
 def install(ray: dict[str, Any]) -> None:
@@ -44,6 +47,9 @@ def _attribute_hook(module: str, own: Callable[[str], Any] | None = None) -> Cal
         is_probe = name.startswith("_" if absent.is_absent_library(module) else "__")  # Such as `__file__`.
         if not is_probe and _spec(f"{module}.{name}"):
             return import_module(f"{module}.{name}")
+        if not is_probe and module in COMPLETED and installed.folder():
+            with suppress(AttributeError):
+                return getattr(installed.privately(module), name)
         raise AttributeError(absent.explain(f"{module}.{name}"))
 
     return __getattr__
@@ -66,6 +72,8 @@ def _twin(name: str) -> str | None:
 
 def _spec(name: str) -> ModuleSpec | None:
     loader: Any
+    if _is_from_ray(name):
+        return _rays_spec(name)
     if twin := _twin(name):
         loader = _TwinLoader(twin)
     elif absent.is_absent_library(name):
@@ -75,6 +83,34 @@ def _spec(name: str) -> ModuleSpec | None:
     else:
         return None
     return ModuleSpec(name, loader, is_package=True)
+
+
+def _is_from_ray(name: str) -> bool:
+    library = installed.library_of(name)
+    if library is None:
+        return f"{name}.".startswith(_BORROWED) and installed.folder() is not None
+    if package := sys.modules.get(f"ray.{library}"):
+        return isinstance(package.__loader__, _LibraryLoader)
+    if library == "tune":
+        from aliquot._ray import tune_choice  # Like `libraries` below, most programs never load it.
+
+        return tune_choice.is_rays()
+    return not installed.lacking(library)
+
+
+def _rays_spec(name: str) -> ModuleSpec | None:
+    spec = installed.spec_of(name)
+    if spec is not None and spec.origin and name.removeprefix("ray.") in installed.LIBRARIES:
+        spec.loader = _LibraryLoader(name, spec.origin)
+    return spec
+
+
+class _LibraryLoader(SourceFileLoader):
+    def exec_module(self, module: ModuleType) -> None:
+        from aliquot._ray import libraries
+
+        libraries.prepare(self.name.removeprefix("ray."))
+        super().exec_module(module)
 
 
 class _Finder:
@@ -113,12 +149,24 @@ class _TwinLoader:
     def exec_module(self, blank: ModuleType) -> None:
         name = blank.__name__
         module = sys.modules[name] = import_module(self.twin)
-        if self.twin != "aliquot" + name.removeprefix("ray"):
+        if name == "ray.tune":
+            from aliquot._ray import tune_choice
+
+            tune_choice.hold_for_job(is_rays=False)
+        if name in names.MOVED and name not in names.MODULES:
             return
-        vars(module)["__getattr__"] = _attribute_hook(name, vars(module).get("__getattr__"))
+        _extend(module, name)
         # Importing a submodule binds it in its package, which would replace a function of the same name,
         # such as `util.placement_group`. One that is already registered is not imported.
         for child, value in list(vars(module).items()):
             if not isinstance(value, ModuleType) and f"{self.twin}.{child}" in sys.modules:
-                sys.modules[f"{name}.{child}"] = sys.modules[f"{self.twin}.{child}"]
+                hidden = sys.modules[f"{name}.{child}"] = sys.modules[f"{self.twin}.{child}"]
+                _extend(hidden, f"{name}.{child}")
         sys.modules.update({moved: module for moved, twin in names.MOVED.items() if twin == self.twin})
+
+
+def _extend(module: ModuleType, name: str) -> None:
+    """Give one of our modules what the tables have under its name in Ray."""
+    vars(module)["__getattr__"] = _attribute_hook(name, vars(module).get("__getattr__"))
+    if name in names.PACKAGES:
+        vars(module).setdefault("__path__", [])

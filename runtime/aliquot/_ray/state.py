@@ -6,6 +6,7 @@ from typing import Any
 import aliquot
 from aliquot import util
 from aliquot._client.queries import ask
+from aliquot._ray.hooks import cluster
 from aliquot._wire import queries
 from aliquot._wording import as_floats
 
@@ -81,6 +82,9 @@ def memory_summary(*args: Any, **layout: Any) -> str:
 state = SimpleNamespace(
     actor_table=actors,
     available_resources_per_node=available_resources_per_node,
+    get_cluster_config=cluster.get_cluster_config,
+    get_draining_nodes=cluster.get_draining_nodes,
+    get_max_resources_from_cluster_config=cluster.get_max_resources_from_cluster_config,
     placement_group_table=placement_group_table,
     total_resources_per_node=total_resources_per_node,
 )

@@ -2,9 +2,12 @@
 
 import logging
 from types import SimpleNamespace
+from typing import Any
 
 from aliquot._client import current
 from aliquot._client.queries import ask
+from aliquot._ids import ActorID
+from aliquot._ray.hooks import objects, session
 from aliquot._wire import queries
 from aliquot.exceptions import RaySystemError
 
@@ -30,12 +33,36 @@ class GlobalWorker:
     def node_ip_address(self) -> str:
         return current.client().identity.host
 
+    @property
+    def node(self) -> session.Node | None:
+        return session.this_node()
+
+    @property
+    def core_worker(self) -> Any:
+        return objects
+
+    @property
+    def actor_id(self) -> ActorID:
+        actor = current.worker and current.worker.actor
+        return ActorID(actor.id) if actor else ActorID.nil()
+
+    @property
+    def should_capture_child_tasks_in_placement_group(self) -> bool:
+        return bool(current.require().captured_group)
+
+    def get_serialization_context(self) -> objects.SerializationContext:
+        return objects.SerializationContext()
+
     def check_connected(self) -> None:
         if not self.connected:
             raise RaySystemError("This process has no runtime. Call init() first.")
 
 
 global_worker = GlobalWorker()
+
+
+def mode() -> int | None:
+    return global_worker.mode
 
 
 def get_dashboard_url() -> str | None:

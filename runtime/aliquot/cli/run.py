@@ -10,7 +10,7 @@ from typing import NoReturn
 
 import click
 
-from aliquot._ray import for_commands, with_alias
+from aliquot._ray import TUNE_VARIABLE, for_commands, with_alias
 
 _HANDLED = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
 
@@ -19,22 +19,30 @@ class _RawCommand(click.Command):
     """The arguments belong to the program, and click would swallow a leading `--`."""
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        return super().parse_args(ctx, ["--", *args] if args[:1] == ["--"] else args)
+        own = 2 if args[:1] == ["--tune"] else int(bool(args) and args[0].startswith("--tune="))
+        return super().parse_args(ctx, [*args[:own], "--", *args[own:]] if args[own:][:1] == ["--"] else args)
 
 
 @click.command(
     cls=_RawCommand, context_settings={"ignore_unknown_options": True, "allow_interspersed_args": False}
 )
+@click.option(
+    "--tune",
+    type=click.Choice(["aliquot", "ray"]),
+    help="Whose Tune `ray.tune` is. By default aliquot's, unless the program also imports Train or RLlib.",
+)
 @click.argument(
     "arguments", nargs=-1, type=click.UNPROCESSED, metavar="(SCRIPT | -m MODULE | -- COMMAND) [ARGS]..."
 )
-def run(arguments: tuple[str, ...]) -> None:
+def run(tune: str | None, arguments: tuple[str, ...]) -> None:
     """Run a program or a launch script written for Ray, unchanged.
 
     `aliquot run SCRIPT` is `python SCRIPT`, and `aliquot run -- COMMAND` runs any command, such as
     `bash train.sh`. In both, and in all their child processes, `import ray` and the `ray` command are
     aliquot's. In a Slurm job, a Python program's runtime spans the job's nodes.
     """
+    if tune is not None:
+        os.environ[TUNE_VARIABLE] = tune
     if arguments[:1] == ("--",):
         arguments = arguments[1:]
         if arguments and not _is_for_python(arguments[0]):

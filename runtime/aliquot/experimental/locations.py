@@ -12,7 +12,7 @@ from aliquot._wire import queries
 from aliquot._wire.payloads import blob_in, inline_size
 from aliquot.exceptions import GetTimeoutError
 
-__all__ = ["get_object_locations"]
+__all__ = ["get_local_object_locations", "get_object_locations"]
 
 
 def get_object_locations(
@@ -49,4 +49,19 @@ def get_object_locations(
     }
     for (ref, (_, _, size)), node_ids in zip(blobs.items(), nodes, strict=True):
         found[ref] = {"node_ids": list(node_ids), "object_size": size}
+    return found
+
+
+def get_local_object_locations(obj_refs: Sequence[ObjectRef[Any]]) -> dict[ObjectRef[Any], dict[str, Any]]:
+    """Say what this process already knows of where each object is, without asking any other.
+
+    Returns:
+        As `get_object_locations`, but `node_ids` names only the node that made the value, and the size is
+        None until this process has heard of the value. `did_spill` is None, since only that node knows.
+    """
+    found = {}
+    for ref in obj_refs:
+        blob, size = blob_in(ref._payload), inline_size(ref._payload) if ref._done else None
+        node_ids, size = ([blob[1]], blob[2]) if blob else ([], size)
+        found[ref] = {"node_ids": node_ids, "object_size": size, "did_spill": None}
     return found

@@ -12,7 +12,7 @@ from collections import deque
 from aliquot._client.state.references import Contained, Ref, References
 from aliquot._core import Call, Lock
 from aliquot._wire import calls
-from aliquot._wire.payloads import PLAIN, Payload
+from aliquot._wire.payloads import PLAIN, Payload, failure
 
 
 class Stream:
@@ -25,6 +25,7 @@ class Stream:
         self.items: deque[Ref] = deque()
         self.ended = False  # No more items will be added.
         self._received = self._consumed = 0
+        self._foretold: list[Ref] = []  # References that were given out for the items to come.
         self._signal: Ref | None = None
         self._source: Ref | None = None  # The next cell, if the items come from a chain.
         self._chain_ends: list[Ref] = []  # The unresolved cell of each chain that was handed on.
@@ -40,11 +41,10 @@ class Stream:
             self._report_consumed()
             return
         self._received += 1
-        if self._consumed == calls.EVERYTHING and not self._chain_ends:
+        if self._consumed == calls.EVERYTHING and not (self._chain_ends or self._foretold):
             self._report_consumed()
             return
-        item = self._references.new()
-        item._task = self.completed._id
+        item = self._foretold.pop(0) if self._foretold else self._new_item()
         self._references.settle(item, payload, contained)
         self._append(item)
 
@@ -63,6 +63,15 @@ class Stream:
         self._consumed += 1
         self._report_consumed()
         return self.items.popleft()
+
+    def peek(self, count: int) -> list[Ref]:
+        """References to the next items, which need not exist yet. One past the end holds an error."""
+        while len(self.items) + len(self._foretold) < count:
+            self._foretold.append(self._new_item())
+        coming = [*self.items, *self._foretold][:count]
+        if self.ended:
+            self._end()
+        return coming
 
     def put_back(self, item: Ref) -> None:
         self._consumed -= 1
@@ -118,6 +127,11 @@ class Stream:
             self._append(cell)
         self._end()
 
+    def _new_item(self) -> Ref:
+        item = self._references.new()
+        item._task = self.completed._id
+        return item
+
     def _append(self, item: Ref) -> None:
         for position, cell in enumerate(self._chain_ends):
             following = self._chain_ends[position] = self._references.new()
@@ -130,6 +144,8 @@ class Stream:
         self.ended = True
         while self._chain_ends:
             self._chain_ends.pop()._resolve(None)
+        while self._foretold:
+            self._foretold.pop()._resolve(failure("ObjectRefStreamEndOfStreamError", "The stream has ended."))
         self._wake()
 
     def _fill(self, cell: Ref, item: Ref, following: Ref) -> None:

@@ -1,0 +1,95 @@
+"""Which Tune `ray.tune` is: aliquot's own, or the installed Ray's, which Train and RLlib are built on.
+
+It is settled when a process first imports `ray.tune`. The first choice in a job holds for all its processes,
+since a function that names `ray.tune` travels between them.
+"""
+
+import dis
+import os
+import sys
+from collections.abc import Iterator
+from types import CodeType
+
+from aliquot._client import current
+from aliquot._ray import TUNE_VARIABLE, installed
+from aliquot._wire import queries
+
+OURS, RAYS = "aliquot", "ray"
+NEED_RAYS = ("ray.air", "ray.rllib", "ray.train")
+_NAMESPACE = b"aliquot.tune-choice"
+
+
+def is_rays() -> bool:
+    """Whether `ray.tune` is Ray's in this process, or would be if it were imported now."""
+    if loaded := sys.modules.get("ray.tune"):
+        return loaded.__name__ == "ray.tune"
+    asked = os.environ.get(TUNE_VARIABLE)
+    if asked and asked not in (OURS, RAYS):
+        raise ValueError(f"{TUNE_VARIABLE} is {asked!r}. Set it to {OURS!r} or {RAYS!r}, or unset it.")
+    if lacking := installed.lacking("tune"):
+        if asked == RAYS:
+            raise ImportError(
+                f"Ray's Tune was asked for, but {lacking} is not installed. {installed.INSTALL}"
+            )
+        return False
+    if choice := asked or _jobs_choice():
+        return choice == RAYS
+    return "ray.train" in sys.modules or "ray.rllib" in sys.modules or _program_needs_rays()
+
+
+def hold_for_job(is_rays: bool) -> None:
+    """Have the job's other processes follow this one."""
+    if installed.folder() is None:
+        return
+
+    def publish() -> None:
+        choice = RAYS if is_rays else OURS
+        current.client().ask(queries.PutKey(_NAMESPACE, _job(), choice.encode(), False, ephemeral=True))
+
+    current.after_begin.append(publish)
+    if current.context is not None:
+        publish()
+
+
+def refuse_if_ours(library: str) -> None:
+    loaded = sys.modules.get("ray.tune")
+    if loaded.__name__ != "ray.tune" if loaded else os.environ.get(TUNE_VARIABLE) == OURS:
+        raise ImportError(
+            f"{library} is built on Ray's Tune, but in this program `ray.tune` is already aliquot's own, and "
+            f"the two do not mix. Start the program with `aliquot run --tune ray`, or import {library} first."
+        )
+
+
+def _job() -> bytes:
+    return str(current.client().identity.job).encode()
+
+
+def _jobs_choice() -> str | None:
+    found = current.context and current.client().ask(queries.GetKey(_NAMESPACE, _job()))
+    return found.decode() if found else None
+
+
+def _program_needs_rays() -> bool:
+    """Programs write `from ray import tune` above `from ray.rllib import ...`, so this reads ahead."""
+    frame = sys._getframe()
+    while frame := frame.f_back:  # type: ignore[assignment]
+        if any(f"{name}.".startswith(_PREFIXES) for name in _imports_in(frame.f_code)):
+            return True
+    return False
+
+
+_PREFIXES = tuple(f"{library}." for library in NEED_RAYS)
+
+
+def _imports_in(code: CodeType) -> Iterator[str]:
+    """What the code imports from Ray, also inside its functions. `from a import b` gives "a.b"."""
+    if any(name.partition(".")[0] == "ray" for name in code.co_names):
+        module = ""
+        for instruction in dis.get_instructions(code):
+            if instruction.opname == "IMPORT_NAME":
+                yield (module := instruction.argval)
+            elif instruction.opname == "IMPORT_FROM":
+                yield f"{module}.{instruction.argval}"
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _imports_in(constant)
