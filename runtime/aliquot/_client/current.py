@@ -6,7 +6,7 @@ import atexit
 import os
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -33,6 +33,7 @@ worker: Any = None  # In a worker process, its `Worker`.
 running_call: ContextVar[Any] = ContextVar("running_call", default=None)
 starting = threading.RLock()  # Held while `context` is being made or unmade.
 after_begin: list[Callable[[], object]] = []  # Called each time that this process becomes a driver.
+adapt_stream: Callable[[Iterable[object]], Iterable[object]] = iter  # A worker streams what this returns.
 
 _session: Session | None = None  # In a driver.
 inherited: list[tuple[Client, Session | None]] = []  # From the processes that this one was forked from.

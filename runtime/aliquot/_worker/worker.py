@@ -265,7 +265,7 @@ class Worker:
     def _stream(self, call: Received, items: Iterable[object]) -> None:
         waiter = Waiter()
         call.resume = waiter.wake
-        for position, item in enumerate(items):
+        for position, item in enumerate(current.adapt_stream(items)):
             self.send_item(call, position, item)
             del item
             waiter.missing = 1
