@@ -7,6 +7,8 @@ cdef enum:
     RESULT_FRAME = 1
     DEFINE_FRAME = 2
     FORGET_FRAME = 3
+    ITEM_FRAME = 8
+    RESULTS_FRAME = 9
 
     TEMPLATES_PER_LINK = 1024
     SCALAR_ARGUMENTS_LIMIT = 32
@@ -15,6 +17,7 @@ cdef enum:
     PIPELINE_MICROSECONDS = 2000
 
 CALL, RESULT, DEFINE, FORGET = CALL_FRAME, RESULT_FRAME, DEFINE_FRAME, FORGET_FRAME
+ITEM, RESULTS = ITEM_FRAME, RESULTS_FRAME
 ID_BLOCK_BITS = BLOCK_BITS
 
 
@@ -52,6 +55,14 @@ cdef class Ids:
             self.wait_for_block()
         if self.end - self.next < count:
             raise OverflowError(f"This process needs {count:,} ids at once, and has {self.end - self.next:,}.")
+
+
+def put_if_tiny(client, Ids ids not None, Py_ssize_t most_bytes, value):
+    if not is_scalar(value) or (isinstance(value, (str, bytes)) and len(value) > most_bytes):
+        return None
+    cdef ObjectRef ref = new_reference(client, ids.take())
+    ref._resolve(value)
+    return ref
 
 
 @cython.final
@@ -98,14 +109,22 @@ cdef class Link:
     cdef public int64_t lease, turns
     cdef bint offered  # It is in its lane's `open_links`.
     cdef set defined
+    cdef object local_blobs
+    cdef bint is_remote
 
     def __init__(self):
         self.channel = Channel()
         self.in_flight = {}
         self.defined = set()
 
+    def lead_to(self, str node, local_blobs):
+        self.local_blobs = local_blobs
+        self.is_remote = local_blobs is not None and node != local_blobs.node
+
     cdef send(self, Call call):
         cdef Template template = call.template
+        if self.is_remote and (stored := stored_payloads(call)):
+            self.local_blobs.before_sending(stored, self.channel)
         if template.number not in self.defined:
             self.define(template)
         cdef bytes body = encode_message(
@@ -142,9 +161,28 @@ cdef class Link:
                     call.lane.lock.keep(call)
                     (<ObjectRef>call.returns)._resolve(payload)
                     continue
-            self.on_other_frame(frame)
+            self.on_other_frame(self.take_over_blobs(frame))
         if self.lane is not None:
             self.lane.refill(self)
+
+    cdef tuple take_over_blobs(self, tuple frame):
+        if frame[0] == RESULT_FRAME:
+            return (RESULT_FRAME, frame[1], self.take_over(frame[2]), *frame[3:])
+        if frame[0] == ITEM_FRAME and type(frame[3]) is tuple:
+            return (*frame[:3], self.take_over(frame[3]), *frame[4:])
+        if frame[0] == RESULTS_FRAME:
+            return (RESULTS_FRAME, frame[1], [self.take_over(payload) for payload in frame[2]], *frame[3:])
+        return frame
+
+    cdef take_over(self, payload):
+        return self.local_blobs.take_over(payload) if is_of_kind(payload, HANDED_OVER_KIND) else payload
+
+
+cdef list stored_payloads(Call call):
+    cdef list stored = [payload for _, payload in call.inputs or () if is_of_kind(payload, STORED_KIND)]
+    if is_of_kind(call.packed, STORED_KIND):
+        stored.append(call.packed)
+    return stored
 
 
 cdef class Lane:
@@ -259,22 +297,16 @@ cdef class Invoker:
 
     def invoke(self, tuple args, dict kwargs):
         cdef Lane lane = self.lane
-        if not lane.direct or argument_shape(args, kwargs) not in self.proven or has_reference(args, kwargs):
+        if not lane.direct or argument_shape(args, kwargs) not in self.proven:
             return self.submit_any(self, args, kwargs)
-        cdef ObjectRef ref = new_reference(self.client, self.ids.take())
-        cdef Call call = Call.__new__(Call)
-        call.id, call.template, call.lane = ref._id, self.template, lane
-        call.returns, call.pins, call.retries = ref, self.pins, self.template.retries
-        if are_scalars(args, kwargs):
-            call.arguments = args
-        else:
-            call.packed, carried = self.pack((args, kwargs))
-            if carried:
-                call.pins = (self.pins, carried)
-        if self.running is not None:
-            call.parent = self.running()
+        if kwargs and has_reference(kwargs.values()):
+            return self.submit_any(self, args, kwargs)
+        if has_reference(args):
+            return self.invoke_on_references(args, kwargs)
+        cdef Call call = self.new_call(args, kwargs)
+        cdef ObjectRef ref = call.returns
         lane.lock.acquire()
-        if not lane.submits_in_silence():
+        if call.pins is not self.pins or not lane.submits_in_silence():  # Its blob may have to be announced.
             lane.lock.release()
             lane.lock.enter()
         try:
@@ -286,6 +318,44 @@ cdef class Invoker:
         finally:
             lane.lock.release()
         return self.submit_any(self, args, kwargs)
+
+    cdef invoke_on_references(self, tuple args, dict kwargs):
+        cdef list inputs = [], others = list(args)
+        for place, argument in enumerate(args):
+            if type(argument) is ObjectRef:
+                if (<ObjectRef>argument)._client is not self.client:
+                    return self.submit_any(self, args, kwargs)
+                inputs.append((place, argument))
+                others[place] = None
+        cdef Call call = self.new_call(tuple(others), kwargs)
+        cdef ObjectRef ref = call.returns
+        cdef Lock lock = self.lane.lock
+        call.inputs, call.pins = inputs, (call.pins, inputs)
+        lock.enter()
+        try:
+            ref._call = call
+            self.client.inputs.submit(call)
+        except Exception:  # It was refused.
+            call.returns = None  # The collector cannot see this cycle, which would keep the arguments.
+            raise
+        finally:
+            lock.release()
+        return ref
+
+    cdef Call new_call(self, tuple args, dict kwargs):
+        cdef ObjectRef ref = new_reference(self.client, self.ids.take())
+        cdef Call call = Call.__new__(Call)
+        call.id, call.template, call.lane = ref._id, self.template, self.lane
+        call.returns, call.pins, call.retries = ref, self.pins, self.template.retries
+        if are_scalars(args, kwargs):
+            call.arguments = args
+        else:
+            call.packed, carried = self.pack((args, kwargs))
+            if carried:
+                call.pins = (self.pins, carried)
+        if self.running is not None:
+            call.parent = self.running()
+        return call
 
 
 cpdef argument_shape(tuple args, dict kwargs):
@@ -301,11 +371,8 @@ cpdef bint are_scalars(tuple args, dict kwargs) noexcept:
     return True
 
 
-cdef bint has_reference(tuple args, dict kwargs) except -1:
-    for argument in args:
-        if type(argument) is ObjectRef:
-            return True
-    for argument in kwargs.values():
+cdef bint has_reference(arguments) except -1:
+    for argument in arguments:
         if type(argument) is ObjectRef:
             return True
     return False

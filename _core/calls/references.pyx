@@ -9,10 +9,13 @@ from types import GenericAlias
 
 cdef enum:
     SCALAR_LIMIT = 16 * 1024
+    # The kinds of payload that compiled code tells apart; _wire/payloads.py lists them all.
+    STORED_KIND = 1
+    HANDED_OVER_KIND = 3
     FIRST_FAILURE_KIND = 8
     ID_BYTES = 8
 
-FIRST_FAILURE = FIRST_FAILURE_KIND
+STORED, HANDED_OVER, FIRST_FAILURE = STORED_KIND, HANDED_OVER_KIND, FIRST_FAILURE_KIND
 
 # A thread that sleeps behind the reader can miss a signal, and any thread `_thread.interrupt_main`.
 cdef double SIGNAL_CHECK_SECONDS = 0.25
@@ -31,6 +34,10 @@ cpdef bint is_scalar(value) noexcept:
     if kind is bytes:
         return len(<bytes>value) <= SCALAR_LIMIT
     return value is None or kind is float or kind is bool
+
+
+cdef inline bint is_of_kind(payload, int kind) except -1:
+    return type(payload) is tuple and (<tuple>payload)[0] == kind
 
 
 @cython.no_gc

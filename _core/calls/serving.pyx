@@ -58,6 +58,7 @@ cdef class Inbox:
     cdef readonly int64_t client
     cdef readonly dict targets, unanswered
     cdef public int64_t lease
+    cdef public bint is_local
     cdef object accept
 
     def __init__(self, int64_t client, accept):

@@ -23,6 +23,7 @@ constexpr size_t COPY_BLOCK = 1 << 20;
 constexpr size_t FITS_THE_CACHE = 8 << 20;    // Less than this is better left there, for its reader.
 constexpr size_t BYTES_PER_COPIER = 8 << 20;  // Less would not repay starting a thread.
 constexpr size_t MOST_COPIERS = 4;
+constexpr size_t WORTH_A_FENCE = 16 << 10;
 
 #if defined(__x86_64__)
 // An ordinary store first reads the line that it replaces; these do not. glibc's memcpy uses them only
@@ -38,7 +39,7 @@ __attribute__((target("avx"))) inline void stream_lines(char* target, const char
 
 inline void copy_past_cache(char* target, const char* source, size_t size) {
 #if defined(__x86_64__)
-    if (__builtin_cpu_supports("avx")) {
+    if (size >= WORTH_A_FENCE && __builtin_cpu_supports("avx")) {
         size_t head = std::min(size, -reinterpret_cast<uintptr_t>(target) % CACHE_LINE);
         size_t lines = (size - head) / CACHE_LINE * CACHE_LINE;
         std::memcpy(target, source, head);
@@ -54,28 +55,48 @@ inline size_t usable_cores() {
     return sched_getaffinity(0, sizeof cores, &cores) ? MOST_COPIERS : CPU_COUNT(&cores);
 }
 
-// One core cannot use all of the memory's bandwidth. A few take blocks in turn, so that one which has
-// other work to do holds nobody up.
-inline void copy_bulk(char* target, const char* source, size_t size) noexcept {
-    if (size < FITS_THE_CACHE) {
-        std::memcpy(target, source, size);
-        return;
+// Many ranges, which count as one copy: a model's weights are large together, and small one by one.
+class BulkCopy {
+  public:
+    size_t total = 0;
+
+    void add(char* target, const char* source, size_t size) {
+        for (size_t at = 0; at < size; at += COPY_BLOCK)
+            blocks_.push_back({target + at, source + at, std::min(COPY_BLOCK, size - at)});
+        total += size;
     }
-    std::atomic<size_t> next{0};
-    auto copy_blocks = [&] {
-        for (size_t at; (at = next.fetch_add(COPY_BLOCK)) < size;)
-            copy_past_cache(target + at, source + at, std::min(COPY_BLOCK, size - at));
+
+    // One core cannot use all of the memory's bandwidth. A few take blocks in turn, so that one which has
+    // other work to do holds nobody up.
+    void run() const noexcept {
+        if (total < FITS_THE_CACHE) {
+            for (const Block& block : blocks_) std::memcpy(block.target, block.source, block.size);
+            return;
+        }
+        std::atomic<size_t> next{0};
+        auto copy_blocks = [&] {
+            for (size_t at; (at = next++) < blocks_.size();)
+                copy_past_cache(blocks_[at].target, blocks_[at].source, blocks_[at].size);
+        };
+        size_t copiers = std::min({total / BYTES_PER_COPIER, MOST_COPIERS, usable_cores()});
+        std::vector<std::thread> helpers;
+        try {
+            helpers.reserve(copiers);
+            while (helpers.size() + 1 < copiers) helpers.push_back(thread_without_signals(copy_blocks));
+        } catch (const std::exception&) {  // No thread is to be had, so this one does more.
+        }
+        copy_blocks();
+        for (std::thread& helper : helpers) helper.join();
+    }
+
+  private:
+    struct Block {
+        char* target;
+        const char* source;
+        size_t size;
     };
-    size_t copiers = std::min({size / BYTES_PER_COPIER, MOST_COPIERS, usable_cores()});
-    std::vector<std::thread> helpers;
-    try {
-        helpers.reserve(copiers);
-        while (helpers.size() + 1 < copiers) helpers.push_back(thread_without_signals(copy_blocks));
-    } catch (const std::exception&) {  // No thread is to be had, so this one does more.
-    }
-    copy_blocks();
-    for (std::thread& helper : helpers) helper.join();
-}
+    std::vector<Block> blocks_;
+};
 
 // Writes one byte of each page back as it is: atomically, since another thread may be writing there.
 inline void touch_pages(char* start, size_t size) noexcept {

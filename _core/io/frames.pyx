@@ -120,6 +120,7 @@ cdef class Channel:
     cdef FrameDecoder decoder
     cdef int64_t written_at
     cdef object arrived_descriptors
+    cdef list corked  # For each cork, the frames that wait behind it.
     cdef readonly bint ended
     cdef readonly str fault
     cdef object on_messages, on_end
@@ -157,6 +158,18 @@ cdef class Channel:
         self.free_outbox()
         return sent
 
+    def cork(self):
+        self.corked = [*(self.corked or ()), []]
+
+    def uncork(self):
+        cdef list later = self.corked[1:] or None
+        bodies, self.corked = self.corked[0], None
+        try:
+            for body in bodies:
+                self.write(body, body is bodies[-1])
+        finally:
+            self.corked = later
+
     def take_unsent(self):
         """For a channel with no socket, whose owner carries the bytes."""
         cdef bytes unsent = self.outbox.bytes
@@ -176,6 +189,9 @@ cdef class Channel:
 
     cdef int write(self, bytes body, bint now) except -1:
         if self.ended:
+            return 0
+        if self.corked is not None:
+            self.corked[-1].append(body)
             return 0
         self.hold_outbox()
         if not self.outbox.append(PyBytes_AS_STRING(body), PyBytes_GET_SIZE(body)):

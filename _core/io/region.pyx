@@ -7,7 +7,7 @@ from cpython.mem cimport PyMem_Free, PyMem_Malloc
 from libc.stdint cimport uintptr_t
 from libc.string cimport memcpy
 from posix.mman cimport (
-    MAP_FAILED, MAP_NORESERVE, MAP_PRIVATE, MAP_SHARED, PROT_READ, PROT_WRITE, madvise, mmap, munmap,
+    MAP_FAILED, MAP_FIXED, MAP_NORESERVE, MAP_PRIVATE, MAP_SHARED, PROT_READ, PROT_WRITE, madvise, mmap, munmap,
 )
 from posix.types cimport off_t
 
@@ -23,7 +23,25 @@ cdef extern from "<fcntl.h>" nogil:
 cdef extern from "io/copying.hpp" namespace "aliquot" nogil:
     const size_t CACHE_LINE
     void touch_pages(char* start, size_t size)
-    void copy_bulk(char* target, const char* source, size_t size)
+
+    cppclass BulkCopy:
+        size_t total
+        void add(char* target, const char* source, size_t size) except +
+        void run()
+
+cdef extern from "<pthread.h>" nogil:
+    int pthread_atfork(void (*before)() noexcept, void (*in_parent)() noexcept, void (*in_child)() noexcept)
+
+# By this an object knows that it was inherited. Python's own hooks run later than some finalizers.
+cdef unsigned long forks_so_far = 0
+
+
+cdef void count_fork() noexcept nogil:
+    global forks_so_far
+    forks_so_far += 1
+
+
+pthread_atfork(NULL, NULL, count_fork)
 
 
 @cython.final
@@ -33,6 +51,7 @@ cdef class Region:
     cdef readonly Py_ssize_t size
     cdef bint mapped
     cdef void* allocation
+    cdef Windows windows
     cdef object on_release
     cdef object owner
     cdef object __weakref__
@@ -57,11 +76,10 @@ cdef class Region:
     def allocate(Py_ssize_t size):
         return allocate_region(size)
 
-    @staticmethod
-    def copy_of(bytes data not None):
-        cdef Region region = allocate_region(len(data))
-        memcpy(region.start, <char*>data, region.size)
-        return region
+    def stop_sharing(self, int fd, off_t offset):
+        cdef int flags = MAP_FIXED | MAP_NORESERVE | MAP_PRIVATE
+        if mmap(self.start, self.size, PROT_READ | PROT_WRITE, flags, fd, offset) == MAP_FAILED:
+            PyErr_SetFromErrno(OSError)
 
     def make_private(self):
         with nogil:
@@ -71,19 +89,6 @@ cdef class Region:
         self.check_range(offset, size)
         with nogil:  # Only a hint: before Linux 5.14 it fails, and the pages fault in one by one.
             madvise(self.start + offset, size, MADV_POPULATE_READ)
-
-    def write(self, Py_ssize_t offset, data):
-        cdef Py_buffer source
-        PyObject_GetBuffer(data, &source, PyBUF_SIMPLE)
-        try:
-            self.check_range(offset, source.len)
-            if source.len < 1 << 18:  # Taking the GIL back could cost far more than this copy.
-                memcpy(self.start + offset, source.buf, source.len)
-            else:
-                with nogil:
-                    copy_bulk(self.start + offset, <const char*>source.buf, source.len)
-        finally:
-            PyBuffer_Release(&source)
 
     cdef int check_range(self, Py_ssize_t offset, Py_ssize_t size) except -1:
         if offset < 0 or size < 0 or size > self.size - offset:
@@ -96,6 +101,8 @@ cdef class Region:
     def __dealloc__(self):
         if self.mapped:
             munmap(self.start, self.size)
+        elif self.windows is not None:
+            self.windows.shut(self.start, self.size)
         PyMem_Free(self.allocation)
         if self.on_release is not None:
             self.on_release()
@@ -109,6 +116,20 @@ cdef Region allocate_region(Py_ssize_t size):
     region.start = <char*>region.allocation + (CACHE_LINE - <uintptr_t>region.allocation % CACHE_LINE)
     region.size = size
     return region
+
+
+cdef Region copy_to_region(const char* source, Py_ssize_t size):
+    cdef Region region = allocate_region(size)
+    memcpy(region.start, source, size)
+    return region
+
+
+cdef void run_copy(BulkCopy* copy) noexcept:
+    if copy.total < 1 << 18:  # Taking the GIL back could cost far more than this copy.
+        copy.run()
+    else:
+        with nogil:
+            copy.run()
 
 
 def punch_hole(int fd, off_t offset, off_t size):

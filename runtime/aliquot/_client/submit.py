@@ -31,7 +31,7 @@ def invoker(
         signature,
         client.requests.ids,
         client,
-        client.values.pack,
+        client.values.pack_local,
         partial(_submit, client),
         host.running if host is not None else None,
     )
@@ -66,7 +66,7 @@ def _submit(client: Client, invoker: Invoker, args: tuple[Any, ...], kwargs: dic
     if are_scalars(args, kwargs):
         call.arguments = args
     else:
-        call.packed, carried = client.values.pack((args, kwargs))
+        call.packed, carried = client.values.pack_local((args, kwargs))
     call.pins = (invoker.pins, carried, inputs) if carried or inputs else invoker.pins
     call.parent = host.running() if host is not None else None
     with client.lock:

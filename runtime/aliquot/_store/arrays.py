@@ -5,51 +5,12 @@ They are found by class name, so a library is touched only once the program has 
 
 from __future__ import annotations
 
-import functools
 import sys
 from collections.abc import Callable
-from pickle import PickleBuffer
 from typing import Any
 
-from aliquot._core import Region
+from aliquot._core import Buffers
 from aliquot._store import tensors
-from aliquot._store.buffers import Buffers
-from aliquot._store.layout import INLINE_LIMIT, Chunk
-
-_dtype_names: dict[int, str] = {}  # By id, of NumPy's built-in dtypes, which live for ever.
-
-
-def _reduce_array(array: Any, buffers: Buffers) -> Any:
-    dtype, size = array.dtype, array.nbytes
-    name = _dtype_names.get(id(dtype))
-    if name is None:
-        if dtype.hasobject or not dtype.itemsize:
-            return NotImplemented
-        if dtype.isbuiltin == 1:
-            name = _dtype_names[id(dtype)] = dtype.str
-    order = "F" if array.ndim > 1 and array.flags.fnc else "C"
-    if buffers.admit(size):
-        return _load_copy, (array.shape, name or dtype, array.tobytes(order), order)
-    flat = array.ravel(order)
-    if size <= INLINE_LIMIT and not flat.flags.writeable:  # pickle would pass that on to the reader.
-        flat = flat.copy()
-    # As plain bytes, because dates and the like have no buffer format.
-    return _load_view, (array.shape, name or dtype, PickleBuffer(flat.view("u1")), order)
-
-
-def _load_copy(shape: tuple[int, ...], dtype: Any, data: bytes, order: str) -> Any:
-    return _ndarray()(shape, dtype, Region.copy_of(data), 0, None, order)
-
-
-def _load_view(shape: tuple[int, ...], dtype: Any, data: Chunk, order: str) -> Any:
-    return _ndarray()(shape, dtype, data, 0, None, order)
-
-
-@functools.cache
-def _ndarray() -> Any:
-    import numpy
-
-    return numpy.ndarray
 
 
 def _reduce_table(table: Any, buffers: Buffers) -> Any:
@@ -76,9 +37,9 @@ def _load_table(data: Any) -> Any:
 
 # Class name -> (its module, its reducer).
 REDUCERS: dict[str, tuple[str, Callable[[Any, Buffers], Any]]] = {
-    "ndarray": ("numpy", _reduce_array),
+    "ndarray": ("numpy", lambda array, buffers: buffers.reduce_array(array)),
     "Tensor": ("torch", tensors.reduce_tensor),
     "Table": ("pyarrow.lib", _reduce_table),
 }
 
-LOADERS: tuple[object, ...] = (_load_copy, _load_view, _load_table, tensors.load_storage, tensors.load_tensor)
+LOADERS: tuple[object, ...] = (_load_table, tensors.load_storage, tensors.load_tensor)

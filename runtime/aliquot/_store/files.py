@@ -10,6 +10,8 @@ from collections.abc import Callable
 from aliquot._core import Region
 from aliquot._store.layout import Chunk
 
+_STRICT_ACCOUNTING = "2"
+
 
 def map_range(
     fd: int, offset: int, size: int, *, shared: bool, on_release: Callable[[], None] | None = None
@@ -24,6 +26,15 @@ def map_range(
             f"An object of {size:,} bytes does not fit in this process's address space, which `ulimit -v` "
             f"limits to {limit:,} bytes. Raise that limit, or keep fewer arrays at once."
         ) from None
+
+
+def can_map_privately() -> bool:
+    """Whether a private mapping costs nothing until it is written to, however large it is."""
+    try:
+        with open("/proc/sys/vm/overcommit_memory") as setting:
+            return setting.read().strip() != _STRICT_ACCOUNTING and _soft_limit(resource.RLIMIT_DATA) is None
+    except OSError:
+        return False
 
 
 def address_space_limit() -> int | None:

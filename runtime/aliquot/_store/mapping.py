@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import sys
 import traceback
@@ -9,10 +10,9 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
-from aliquot._core import Region
+from aliquot._core import Pickled, Region, Windows, unpack
 from aliquot._store import files
-from aliquot._store.claims import Claim, Descriptor, Range, trim_if_abandoned
-from aliquot._store.layout import Pickled, unpack
+from aliquot._store.claims import Claim, Descriptor, Range, is_claimed, trim_if_abandoned
 
 # Linux allows a process 65,530 mappings by default, and malloc needs its share. Later reads are copies.
 _MAX_MAPPINGS = 30_000
@@ -32,10 +32,12 @@ class StoreFile:
     """
 
     def __init__(self, fd: int, mapped_size: int = 0) -> None:
-        """Takes `fd` over. With a `mapped_size` it writes through a mapping, which is faster for memory."""
+        """Takes `fd` over. With a `mapped_size` it keeps the file mapped, which is faster for memory."""
         self._file: Descriptor | None = Descriptor(fd)
         self._mapped_size = 0 if files.address_space_limit() else mapped_size
         self._shared: Region | None = None
+        self._windows: Windows | None = None
+        self._windows_are_due = bool(self._mapped_size)
         self._touched: set[int] = set()  # Populating these again would add a third to the cost of a write.
         self._in_use: dict[weakref.ref[Region], Range] = {}
         self._forks: list[Claim] = []  # One for each fork under way. Any of them covers all that is in use.
@@ -48,8 +50,8 @@ class StoreFile:
         writing = Region.allocate(0)  # Stands for the range, which is in use until this returns.
         file = self._begin_use(writing, offset, pickled.size)
         if not self._mapped_size:
-            for start, chunk in pickled.parts:
-                files.write_at(file.fd, offset + start, chunk)
+            for part in pickled.parts:
+                files.write_at(file.fd, offset + part.offset, memoryview(part))
             return
         region, end = self._shared, offset + pickled.size
         if region is None or region.size < end:  # A fragmented arena grows past its capacity, sparsely.
@@ -59,8 +61,12 @@ class StoreFile:
         if not self._touched.issuperset(granules):
             region.populate(offset, pickled.size)
             self._touched.update(granules)
-        for start, chunk in pickled.parts:
-            region.write(offset + start, chunk)
+        pickled.write_into(region, offset)
+
+    def is_claimed(self, offset: int, size: int) -> bool:
+        if (file := self._file) is None:
+            raise DetachedError
+        return is_claimed(file.fd, offset, size)
 
     def read(self, offset: int, size: int, on_release: Callable[[], None]) -> Any:
         """Load an object, and call `on_release` when nothing points into the file any more.
@@ -77,30 +83,41 @@ class StoreFile:
         """Keep what is in use without the agent's help, and refuse any more reads and writes."""
         if self._detached:
             return
-        self._detached, self._shared = True, None
+        self._detached = True
+        self._unmap()
         self._renew_claim()
         self._follow_views()
 
-    def _view(self, offset: int, size: int, on_release: Callable[[], None]) -> memoryview:
-        """Each read has its own private mapping, so what is written through one shows in no other."""
+    def _unmap(self) -> None:
+        if self._windows is not None:
+            self._windows.close()
+        self._shared, self._windows, self._windows_are_due = None, None, False
+
+    def _view(self, offset: int, size: int, on_release: Callable[[], None]) -> Region:
+        """No two reads share an address, so what is written through one shows in no other."""
         if (file := self._file) is None:
             raise DetachedError
-        if len(self._in_use) < _MAX_MAPPINGS:
+        if self._windows_are_due:
+            self._windows_are_due = False
+            with contextlib.suppress(OSError, MemoryError):
+                if files.can_map_privately():  # A fragmented arena grows past its capacity.
+                    self._windows = Windows(Region.map(file.fd, 0, 2 * self._mapped_size, shared=False))
+        region = windows.open(offset, size, on_release) if (windows := self._windows) else None
+        if region is None and len(self._in_use) < _MAX_MAPPINGS:
             region = files.map_range(file.fd, offset, size, shared=False, on_release=on_release)
+        if region is not None:
             self._begin_use(region, offset, size)
-            return memoryview(region)
-        copy = memoryview(Region.allocate(size))
-        files.read_at(file.fd, offset, copy)
+            return region
+        copy = Region.allocate(size)
+        files.read_at(file.fd, offset, memoryview(copy))
         on_release()
         if self._detached:
             raise DetachedError
         return copy
 
     def _begin_use(self, region: Region, offset: int, size: int) -> Descriptor:
-        self._in_use[weakref.ref(region, self._in_use.pop)] = (
-            offset,
-            size,
-        )  # First, so that no claim misses it.
+        # First, so that no claim misses it.
+        self._in_use[weakref.ref(region, self._in_use.pop)] = offset, size
         if (file := self._file) is None or self._detached:
             raise DetachedError
         for claim in self._forks.copy():
@@ -145,7 +162,8 @@ class StoreFile:
     def _after_fork_in_child(self) -> None:
         """The child keeps its claim whole, and no descriptor, which a daemon might close behind our back."""
         self._anchors += [claim.anchor for claim in self._forks]
-        self._forks, self._file, self._shared = [], None, None
+        self._forks, self._file = [], None
+        self._unmap()
         if not self._detached:
             self._detached = True
             self._renew_claim()

@@ -5,22 +5,21 @@ from __future__ import annotations
 import pickle
 import sys
 import types
+import weakref
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import cloudpickle
 
-from aliquot._core import Region
+from aliquot._core import INLINE_LIMIT, Buffers, Pickled
+from aliquot._core import unpack as loads
 from aliquot._runtime_env.driver_code import late_folders, reduce_with_folder
 from aliquot._store import arrays, unpicklable
-from aliquot._store.buffers import Buffers
-from aliquot._store.layout import BARE_PICKLE, INLINE_LIMIT, Chunk, Pickled, unpack
 from aliquot._store.serializers import deregister_serializer, register_serializer, registered
 from aliquot.exceptions import RayError
 
 __all__ = ["INLINE_LIMIT", "Pickled", "deregister_serializer", "dumps", "loads", "register_serializer"]
-
-_REUSE_LIMIT = 2048  # A longer stream may have grown the pickler's memo, which is slow to clear.
 
 _idle: list[_Pickler] = []  # Popping one makes it the caller's alone, in any thread and at any depth.
 _dump = pickle.Pickler.dump
@@ -29,14 +28,12 @@ _cloudpickle_reduce = cloudpickle.Pickler.reducer_override
 
 class _Pickler(cloudpickle.Pickler):
     def __init__(self) -> None:
-        self.stream: list[Chunk] = []  # pickle hands over a large `bytes` as it is, uncopied.
-        self.buffers = Buffers()
-        self.latest: object = None
-        sink = types.SimpleNamespace(write=self.stream.append)
-        super().__init__(sink, protocol=5, buffer_callback=self.buffers.offer)
+        # With no cycle, a pickler that has failed lets go of its value at once.
+        self.buffers = Buffers(registered, partial(_Pickler._reduce_other, weakref.proxy(self)))
+        self.reducer_override = self.buffers.reduce
+        super().__init__(self.buffers, protocol=5, buffer_callback=self.buffers.offer)
 
-    def reducer_override(self, value: Any) -> Any:
-        self.latest = value
+    def _reduce_other(self, value: Any) -> Any:
         cls = type(value)
         if id(value) in _IMPORTABLE:
             return NotImplemented
@@ -109,37 +106,15 @@ def dumps(value: object) -> bytes | Pickled:
     except Exception as error:
         if unpicklable.is_from_signal_handler(error):
             raise
-        raise TypeError(unpicklable.describe(value, pickler.latest, error)) from error
-    stream = pickler.stream
-    if len(stream) > 1 or pickler.buffers.out_of_band:
-        return _assemble(stream, pickler.buffers.finish())
-    data = stream.pop()
-    assert type(data) is bytes
-    if len(data) > INLINE_LIMIT:
-        return Pickled([data], [])
-    if len(data) - pickler.buffers.in_band <= _REUSE_LIMIT:
-        pickler.clear_memo()
-        if pickler.latest is not None or pickler.buffers.in_band:
-            pickler.latest = None
-            pickler.globals_ref.clear()
-            pickler.buffers.clear()
-        _idle.append(pickler)
+        raise TypeError(unpicklable.describe(value, pickler.buffers.latest, error)) from error
+    data = pickler.buffers.finish()
+    pickler.memo = {}  # Clearing it would take as long as the longest value that it ever had.
+    pickler.globals_ref.clear()
+    _idle.append(pickler)
     return data
-
-
-def _assemble(stream: list[Chunk], buffers: list[tuple[memoryview, bool]]) -> bytes | Pickled:
-    chunks = [chunk.raw() if isinstance(chunk, pickle.PickleBuffer) else chunk for chunk in stream]
-    if not buffers and sum(map(len, chunks)) <= INLINE_LIMIT:
-        return b"".join(chunks)
-    pickled = Pickled(chunks, buffers)
-    return pickled.tobytes() if pickled.size <= INLINE_LIMIT else pickled
 
 
 def dumps_to_bytes(value: object) -> bytes:
     """Pickle `value` as bytes that `loads` accepts, whatever its size."""
     data = dumps(value)
     return data if isinstance(data, bytes) else data.tobytes()
-
-
-def loads(data: bytes) -> Any:
-    return pickle.loads(data) if data[0] == BARE_PICKLE else unpack(memoryview(Region.copy_of(data)))

@@ -6,8 +6,7 @@ import functools
 import sys
 from typing import Any, NamedTuple
 
-from aliquot._core import Region
-from aliquot._store.buffers import Buffers
+from aliquot._core import Buffers, Region
 from aliquot._store.layout import ALIGNMENT, Chunk
 
 _STORAGE_WORDS = 11  # No c10::StorageImpl is shorter, and the fields that we look for lie within these.

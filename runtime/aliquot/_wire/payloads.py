@@ -5,11 +5,14 @@ from collections.abc import Collection
 from typing import Annotated, Any, TypeAlias
 
 from aliquot._core import FIRST_FAILURE, MAX_FRAME, encode_message
+from aliquot._core import HANDED_OVER as HANDED_OVER
+from aliquot._core import STORED as STORED
 
 Payload: TypeAlias = Annotated[Any, "payload"]
 
 PICKLED = 0  # Data is the pickle.
-STORED = 1  # Data is what `blob_in` returns. The blob's id is also the last of the references.
+# STORED: data is what `blob_in` returns. The blob's id is also the last of the references.
+# HANDED_OVER: the same in a reply whose blob is local. The caller's link turns it into STORED.
 PLAIN = 2  # Data is the value: the controller's answers.
 RAISED = FIRST_FAILURE  # Data is the payload of what user code raised.
 FAILURE = FIRST_FAILURE + 1  # Data is (name of the exception class, message, its attributes).

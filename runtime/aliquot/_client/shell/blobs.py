@@ -1,4 +1,7 @@
-"""Large values in the node's arena. A blob has an id and a reference of its own."""
+"""Large values in the node's arena. A blob has an id of its own.
+
+They are written in free slots and pinned in the table where that can be done, and otherwise through the agent.
+"""
 
 from __future__ import annotations
 
@@ -10,13 +13,13 @@ from functools import partial
 from typing import Any, NoReturn
 
 from aliquot._client.shell.connection import Connection
+from aliquot._client.shell.local_blobs import LocalBlobs
 from aliquot._client.shell.waiting import Waiting
 from aliquot._client.state.references import References
 from aliquot._client.state.requests import Requests
-from aliquot._core import Finalizer, ObjectRef
+from aliquot._core import Finalizer, LocalBlob, ObjectRef, Pickled
 from aliquot._store.layout import ON_DISK
 from aliquot._store.mapping import DetachedError, StoreFile
-from aliquot._store.serialization import Pickled
 from aliquot._wire import local, messages
 from aliquot._wire.payloads import Payload, blob_in
 from aliquot._wire.specs import Identity
@@ -39,8 +42,42 @@ class Blobs:
         self.may_be_remote = local.role_of(identity.address) is not None
         self._arena = StoreFile(arena_fd, identity.arena_size)
         self._spilled: StoreFile | None = None
+        self.local = references.local_blobs = LocalBlobs(connection, requests, references, identity, arena_fd)
+        self._slots = self.local.slots
 
-    def store(self, pickled: Pickled) -> ObjectRef[Any]:
+    def store(self, pickled: Pickled) -> LocalBlob | ObjectRef[Any]:
+        """The blob lasts for as long as what this returns."""
+        if (blob := self._slots.take(self._requests.ids.take(), pickled.size)) is None:
+            return self._store_through_agent(pickled)
+        try:
+            if self._arena.is_claimed(blob.offset, blob.size):  # By a forked child of its last reader.
+                blob.release()
+                return self._store_through_agent(pickled)
+            self._arena.write(blob.offset, pickled)
+            if not blob.end_writing():
+                raise DetachedError
+        except BaseException as error:
+            blob.release()  # A traceback may keep it for long.
+            if isinstance(error, DetachedError):
+                self._raise_detached()
+            raise
+        return blob
+
+    def load(self, blob: int) -> Any:
+        if (pin := self._slots.pin(blob)) is None:
+            return self.read(self.pin(blob))
+        try:
+            return self._arena.read(pin.offset, pin.size, pin.release)
+        except DetachedError:
+            self._raise_detached()
+        finally:
+            del pin  # A traceback may keep this frame for long.
+
+    def is_at_hand(self, blob: int) -> bool:
+        """Whether `load` would have to wait for nothing, as things stand."""
+        return self._slots.pin(blob) is not None
+
+    def _store_through_agent(self, pickled: Pickled) -> ObjectRef[Any]:
         requests, size = self._requests, pickled.size
         blob = self._references.new()
         id = blob._id
@@ -108,15 +145,15 @@ class Blobs:
 
     def detach(self) -> None:
         """Call before the connection closes, since the agent then forgets this process's pins."""
+        self._slots.detach()
         self._arena.detach()
         if self._spilled is not None:
             self._spilled.detach()
 
     def _collect_garbage(self) -> None:
         gc.collect()
-        self._connection.defer(
-            partial(self._connection.send, messages.GarbageCollected())
-        )  # After the drops.
+        done = partial(self._connection.send, messages.GarbageCollected())
+        self._connection.defer(done)  # After the drops.
 
     def _locate(self, place: int) -> tuple[StoreFile, int]:
         if place < ON_DISK:

@@ -9,15 +9,16 @@ from typing import Any
 
 from aliquot._client.shell.blobs import Blobs
 from aliquot._client.shell.waiting import Waiting
+from aliquot._client.state.ports import Ports
 from aliquot._client.state.references import Ref, References, mark_seen
 from aliquot._client.state.requests import Requests, answer_in
-from aliquot._core import Finalizer, is_scalar
+from aliquot._core import Finalizer, LocalBlob, is_scalar, put_if_tiny
 from aliquot._store import errors
 from aliquot._store.serialization import Pickled, dumps, loads
-from aliquot._wire.payloads import ALWAYS_INLINE, PICKLED, RAISED, STORED, Payload, inline_bytes, inline_size
+from aliquot._wire import messages
+from aliquot._wire.payloads import ALWAYS_INLINE, HANDED_OVER, PICKLED, RAISED, STORED, Payload, inline_bytes, inline_size, references_in
 
 MOST_KEPT_INLINE = 32 << 20  # Bytes of small values that a process has put. The rest go to the store.
-_NUMBERS = frozenset({int, float, bool, type(None)})  # They have no size to count.
 
 
 class _Packing(threading.local):
@@ -54,19 +55,21 @@ class Values:
     restore_reference: Callable[..., Ref]  # What a pickled reference calls. `current` sets these two.
     origin: tuple[str, str, int]
 
-    def __init__(self, requests: Requests, references: References, waiting: Waiting, blobs: Blobs) -> None:
-        self._requests, self._references, self._waiting = requests, references, waiting
+    def __init__(
+        self, ports: Ports, requests: Requests, references: References, waiting: Waiting, blobs: Blobs
+    ) -> None:
+        self._ports, self._requests, self._references, self._waiting = ports, requests, references, waiting
+        self._put_if_tiny = partial(put_if_tiny, requests.owner, requests.ids, ALWAYS_INLINE)
         self.blobs = blobs
         self._kept_for_life: dict[int, Ref] = {}
         self._allowance = _Allowance(MOST_KEPT_INLINE)
 
     def put(self, value: object) -> Ref:
-        ref = self._references.new()
-        if type(value) in _NUMBERS and is_scalar(value):
-            ref._resolve(value)
+        if (ref := self._put_if_tiny(value)) is not None:
             return ref
+        ref = self._references.new()
         contained: Any
-        payload, contained = (value, ()) if is_scalar(value) else self.pack(value)
+        payload, contained = self.pack_local(value)
         if (size := inline_size(payload)) > ALWAYS_INLINE:
             if charge := self._allowance.take(size):
                 contained = contained, charge
@@ -78,6 +81,16 @@ class Values:
 
     def pack(self, value: object) -> tuple[Payload, Sequence[Ref]]:
         """The payload, and the references that must live for as long as it may be read."""
+        payload, contained = self.pack_local(value)
+        if contained and type(blob := contained[-1]) is LocalBlob:
+            with self._ports.lock:
+                self.blobs.local.announce(payload)
+            self._waiting.barrier()
+            return payload, [*contained[:-1], blob.reference]
+        return payload, contained
+
+    def pack_local(self, value: object) -> tuple[Payload, Sequence[Any]]:
+        """As `pack`, for a payload that goes in a call or to `hand_over`. Its blob may be a local one."""
         if is_scalar(value):
             return value, ()
         found: dict[int, Ref] = {}
@@ -93,6 +106,23 @@ class Values:
             return (PICKLED, data, tuple(found)), list(found.values())
         return self._store(data, found.values())
 
+    def hand_over(self, payload: Payload, receiver: int, is_local: bool) -> Payload:
+        """Hold what is inside a payload in another process's name, and return the payload to send it.
+
+        A barrier must come before that is sent. `is_local` says whether the receiver is on this node.
+        """
+        held = references_in(payload)
+        if is_local and held and payload[0] == STORED:
+            blob = self.blobs.local.find(held[-1])
+            if blob is not None and blob.hand_over(receiver):
+                payload, held = (HANDED_OVER, payload[1], held), held[:-1]
+        if held:
+            with self._ports.lock:
+                self.blobs.local.announce(payload)
+                self._ports.post(messages.Hold(held, receiver))
+                self._requests.promises += 1
+        return payload
+
     def load(self, ref: Ref) -> Any:
         mark_seen(ref)
         return self.unpack(ref._payload)
@@ -107,7 +137,7 @@ class Values:
                 self._requests.raise_if_failed()
             return loads(data)
         if kind == STORED:
-            return self.blobs.read(self.blobs.pin(data[0]))
+            return self.blobs.load(data[0])
         if kind == RAISED:
             raise errors.restore(self.unpack(data))
         return answer_in(payload)
@@ -126,6 +156,8 @@ class Values:
     def close(self) -> None:
         self._kept_for_life.clear()
 
-    def _store(self, pickled: Pickled, inside: Iterable[Ref]) -> tuple[Payload, Sequence[Ref]]:
-        refs = [*inside, self.blobs.store(pickled)]  # Its round trip is a barrier too.
+    def _store(self, pickled: Pickled, inside: Iterable[Ref]) -> tuple[Payload, Sequence[Any]]:
+        refs = [*inside, self.blobs.store(pickled)]
+        if len(refs) > 1:
+            self._waiting.barrier()
         return (STORED, (refs[-1]._id, self.blobs.node, pickled.size), tuple([ref._id for ref in refs])), refs

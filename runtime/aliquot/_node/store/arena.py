@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 
-from aliquot._core import memfd_create, punch_hole
+from aliquot._core import SLOT_TABLE_SIZE, SlotTable, memfd_create, punch_hole
 from aliquot._node.store.extents import UNBOUNDED, Extents, whole_pages
 from aliquot._store import files
 from aliquot._store.claims import Range, is_claimed
@@ -15,16 +15,20 @@ class Arena:
 
     The file is sparse and grows when no gap is wide enough, so fragmentation never refuses an object.
     Freed pages stay warm for the next one, because writing to fresh pages is several times slower.
+    The table of slots begins at the offset `capacity`, unless `ulimit -f` leaves no room for it.
     """
 
     def __init__(self, capacity: int) -> None:
         self.capacity = whole_pages(capacity)
         self.used = 0
         self.fd = memfd_create("aliquot-objects")
-        self._length = self.capacity
         self._longest = files.file_size_limit() or UNBOUNDED
-        os.ftruncate(self.fd, self._length)
         self._free = Extents(UNBOUNDED)
+        table = whole_pages(SLOT_TABLE_SIZE)
+        self._length = self.capacity + (table if self.capacity + table <= self._longest else 0)
+        if self._length > self.capacity:
+            self._free.discard(self.capacity, table)
+        os.ftruncate(self.fd, self._length)
         self._warm = Extents()  # Free, with memory still behind it.
         self.lingering: list[Range] = []  # Given back, but still claimed by some process, and so `used`.
 
@@ -82,6 +86,12 @@ class Arena:
 
     def view(self, offset: int, size: int) -> memoryview:
         return memoryview(files.map_range(self.fd, offset, whole_pages(size), shared=True))[:size]
+
+    def map_table(self) -> SlotTable | None:
+        try:
+            return SlotTable(self.fd, self.capacity)
+        except MemoryError:  # Then clients ask for every allocation and every pin.
+            return None
 
     def close(self) -> None:
         os.close(self.fd)

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from aliquot._node.store.arena import Arena
 from aliquot._node.store.extents import whole_pages
 from aliquot._node.store.garbage import GarbageCollections
+from aliquot._node.store.slots import Slots
 from aliquot._node.store.spill import SpillFile
 from aliquot._store import claims, files
 from aliquot._store.layout import ON_DISK
@@ -51,6 +52,9 @@ class ObjectStore:
         self._loop = asyncio.get_running_loop()
         self._spill = SpillFile(spill_directory)
         self._arena = Arena(capacity)
+        self._slots = Slots(self._arena, self._add_adopted, self._give_back)
+        self._holders: dict[int, Hashable] = {}  # Of adopted blobs that the controller has not heard of.
+        self.on_adopted: Callable[[int, int], None] = lambda blob, holder: None
         self._garbage = garbage or GarbageCollections({})
         self._fetch = fetch
         self.fd = self._arena.fd
@@ -75,6 +79,7 @@ class ObjectStore:
         if blob in self._blobs:
             raise ValueError(f"Blob {blob:x} is already in the store.")
         entry = self._blobs[blob] = self._unsealed[blob] = _Blob(size, client, asyncio.Event())
+        self._slots.make_way(size)
         if not self._making_room.locked() and (offset := self._arena.take(size)) is not None:
             entry.offset, entry.placed_at = offset, self._loop.time()
             placed = self._loop.create_future()
@@ -88,6 +93,8 @@ class ObjectStore:
     def add_small(self, blob: int, data: bytes) -> None:
         """Store a whole blob without waiting. Raises `OSError` if both the arena and the disk are full."""
         entry = _Blob(len(data), None, asyncio.Event())
+        if self._arena.shortfall(entry.size) > 0:
+            self._slots.make_way(entry.size)
         entry.offset = self._arena.take(entry.size)
         if entry.offset is None:  # Blocking on the disk slows the sender, so nothing piles up here.
             entry.position = self._spill.write(data)
@@ -98,17 +105,33 @@ class ObjectStore:
         self._settle(blob)
 
     def discard(self, blob: int, client: Hashable) -> None:
-        """Undo `client`'s allocation, unless it has sealed the blob."""
+        """Undo `client`'s allocation, or free what was adopted from it, unless it has sealed the blob."""
         if (entry := self._unsealed.get(blob)) and entry.writer == client:
             self._drop(blob)
+        elif blob in self._holders and self._holders[blob] == client:
+            self.free(blob)
 
     def seal(self, blob: int) -> None:
         if entry := self._unsealed.pop(blob, None):
             entry.sealed.set()
             self._settle(blob)
+        elif self._holders.pop(blob, None) is None and (adopted := self._slots.adopt(blob)):
+            self._add_from_slot(blob, adopted[0])
+
+    def offer(self, blob: int) -> None:
+        """Let clients pin a blob by themselves, for as long as it stays in the arena."""
+        entry = self._blobs.get(blob)
+        if entry and entry.offset is not None and not entry.copying and blob not in self._unsealed:
+            self._slots.offer(blob, entry.offset, entry.size)
+
+    def add_spare_slots(self, size: int) -> None:
+        if not self._making_room.locked():
+            self._slots.add_spares(size)
 
     def pin_if_in_memory(self, blob: int, client: Hashable) -> tuple[int, int] | None:
         """`pin`, if that takes no waiting."""
+        if blob not in self._blobs and (adopted := self._slots.adopt(blob)):
+            self._add_adopted(blob, *adopted)
         entry = self._blobs.get(blob)
         if entry is None or entry.offset is None or blob in self._unsealed:
             return None
@@ -148,6 +171,7 @@ class ObjectStore:
             self._settle(blob)
 
     def free(self, blob: int) -> None:
+        self._holders.pop(blob, None)
         self._freed.add(blob)
         self._settle(blob)
 
@@ -157,6 +181,11 @@ class ObjectStore:
             self._settle(blob)
         for blob in [blob for blob, entry in self._unsealed.items() if entry.writer == client]:
             self._drop(blob)
+        for blob in [blob for blob, holder in self._holders.items() if holder == client]:
+            self.free(blob)
+        if isinstance(client, int):
+            self._slots.forget_client(client)
+            self._progress.set()
 
     async def preload(self, blob: int) -> None:
         """Bring a blob from elsewhere for a reader to come. It is not pinned, so it may be spilled."""
@@ -169,6 +198,11 @@ class ObjectStore:
 
     def holds(self, blob: int) -> bool:
         return blob in self._blobs
+
+    def sealed_blobs(self) -> dict[int, int]:
+        """The size of each blob that the controller has been told of, and has not freed."""
+        unknown = {*self._unsealed, *self._holders, *self._freed}
+        return {blob: entry.size for blob, entry in self._blobs.items() if blob not in unknown}
 
     def view(self, offset: int, size: int) -> memoryview:
         """The bytes of a blob that the agent itself has allocated or pinned."""
@@ -185,10 +219,10 @@ class ObjectStore:
         """Sizes are bytes."""
         return {
             "capacity": self.capacity,
-            "used": self._arena.used,
+            "used": self._arena.used - self._slots.idle_bytes(),
             "pinned": self._pinned_bytes(),
             "spilled": sum(entry.size for entry in self._blobs.values() if entry.position is not None),
-            "objects": len(self._blobs),
+            "objects": len(self._blobs) + self._slots.count_taken(),
             **self._totals,
         }
 
@@ -197,9 +231,10 @@ class ObjectStore:
         for timer in (self._cooling, self._reclaiming):
             if timer is not None:
                 timer.cancel()
-        read = [self._blobs[blob] for blob in self._pins if blob in self._blobs]
-        claims.abandon(self.fd, [(e.offset, e.size) for e in read if e.offset is not None])
+        self._slots.close()
+        claims.abandon(self.fd, self._pinned_ranges().items())
         if self._spill.exists:
+            read = [self._blobs[blob] for blob in self._pins if blob in self._blobs]
             claims.abandon(self.spill_fd, [(e.position, e.size) for e in read if e.position is not None])
 
     def close(self) -> None:
@@ -216,11 +251,24 @@ class ObjectStore:
         self._spillable.pop(blob, None)
         return pins
 
+    def _add_from_slot(self, blob: int, place: claims.Range) -> None:
+        offset, size = place
+        self._blobs[blob] = _Blob(size, None, asyncio.Event(), offset)
+        self._settle(blob)
+
+    def _add_adopted(self, blob: int, place: claims.Range, holder: int) -> None:
+        self._add_from_slot(blob, place)
+        self._holders[blob] = holder
+        self.on_adopted(blob, holder)
+
+    def _pinned_ranges(self) -> dict[int, int]:
+        entries = (self._blobs.get(blob) for blob in self._pins)
+        pinned = {e.offset: whole_pages(e.size) for e in entries if e is not None and e.offset is not None}
+        return pinned | self._slots.being_read()
+
     def _pinned_bytes(self) -> int:
         """What cannot leave the arena, because some process is reading it."""
-        entries = (self._blobs.get(blob) for blob in self._pins)
-        pinned = sum(whole_pages(e.size) for e in entries if e is not None and e.offset is not None)
-        return pinned + sum(size for _, size in self._arena.lingering)
+        return sum(self._pinned_ranges().values()) + sum(size for _, size in self._arena.lingering)
 
     def _could_fit(self, size: int) -> bool:
         return self._arena.shortfall(size) <= 0 or self._pinned_bytes() + size <= self.capacity
@@ -243,6 +291,9 @@ class ObjectStore:
         self._spillable.pop(blob, None)
         self._unsealed.pop(blob, None)
         entry.sealed.set()
+        if self._slots.recycle(blob):
+            entry.offset = None
+            self._note_progress()
         self._free_room_of(entry)
         self._settle(blob)
 
@@ -327,7 +378,7 @@ class ObjectStore:
         if size <= self.capacity:
             offset = await self._take(size)
             if offset is None and self._garbage.is_due():
-                readers = [client for client, pins in self._pins_of.items() if pins]
+                readers = {*(client for client, pins in self._pins_of.items() if pins), *self._slots.readers()}
                 await self._garbage.collect(writer, readers)
                 if (offset := await self._take(size)) is None:
                     self._garbage.back_off()
@@ -340,7 +391,7 @@ class ObjectStore:
         """Room in the arena, after spilling what it takes. None if too much of it is being read."""
         async with self._making_room:  # In order, so that small objects cannot starve a large one.
             self._arena.reclaim()
-            while (shortfall := self._arena.shortfall(size)) > 0:
+            while (shortfall := self._shortfall_without_slots(size)) > 0:
                 if victims := self._choose_victims(shortfall):
                     self._garbage.collect_now_and_then()
                     await asyncio.shield(self._evict(victims))
@@ -352,10 +403,20 @@ class ObjectStore:
                 await self._await_progress(deadline)
             return self._arena.take(size)
 
+    def _shortfall_without_slots(self, size: int) -> int:
+        if self._arena.shortfall(size) > 0:
+            self._slots.take_charge()
+        return self._arena.shortfall(size)
+
     def _choose_victims(self, shortfall: int) -> dict[int, _Blob]:
         """The next batch to spill, or none if spilling everything would not be enough."""
-        victims, found = {}, 0
+        for blob in self._slots.take_recently_read():
+            if blob in self._spillable:
+                self._spillable.move_to_end(blob)
+        victims, found, being_read = {}, 0, self._slots.being_read()
         for blob, entry in self._spillable.items():
+            if entry.offset in being_read:
+                continue
             if found < _SPILL_BATCH:
                 victims[blob] = entry
             found += whole_pages(entry.size)
@@ -363,6 +424,7 @@ class ObjectStore:
                 break
         else:
             return {}
+        victims = {blob: entry for blob, entry in victims.items() if self._slots.withdraw(blob)}
         for blob, entry in victims.items():
             del self._spillable[blob]
             entry.copying = True

@@ -36,6 +36,7 @@ class StoreService:
         self._node, self._clients, self._uplink = node, clients, uplink
         self._garbage = GarbageCollections(clients)
         self.store = ObjectStore(capacity, spill_directory, fetch, self._garbage)
+        self.store.on_adopted = self._on_adopted
         self._pins: defaultdict[int, dict[int, _Pin]] = defaultdict(dict)  # By client, then by `reply`.
         self._keeps_small_values = False
         self.from_clients: dict[type, Callable[[int, Any], None]] = {
@@ -64,17 +65,20 @@ class StoreService:
         placed = self.store.allocate(message.blob, message.size, client)
         if placed.done():
             self._answer(client, message.reply, plain(placed.result()))
+            self.store.add_spare_slots(message.size)
         else:
             placed.add_done_callback(partial(self._answer_with_place, client, message.reply))
 
     def _on_seal(self, client: int, message: messages.Seal) -> None:
         self.store.seal(message.blob)
+        self.store.offer(message.blob)
         self._uplink(client, message)
 
     def _on_pin(self, client: int, message: messages.Pin) -> None:
         task = None
         if found := self.store.pin_if_in_memory(message.blob, client):
             self._answer(client, message.reply, plain(found))
+            self.store.offer(message.blob)
         else:
             task = asyncio.create_task(self.store.pin(message.blob, client))
             task.add_done_callback(partial(self._answer_with_place, client, message.reply))
@@ -86,6 +90,12 @@ class StoreService:
             blob, task = pin
             if task is None or not (task.cancel() or task.exception()):
                 self.store.unpin(blob, client)
+
+    def _on_adopted(self, blob: int, holder: int) -> None:
+        if peer := self._clients.get(holder):
+            peer.send(messages.Adopted(blob))
+        else:  # It was handed to a caller that had ended.
+            self.store.discard(blob, holder)
 
     def _on_keep_small_values(self, message: messages.KeepSmallValues) -> None:
         self._keeps_small_values = message.keep
