@@ -32,6 +32,12 @@ include "calls/calls.pyx"
 include "calls/board.pyx"
 include "calls/serving.pyx"
 
+# Values into the object store, and out of it.
+include "store/windows.pyx"
+include "store/slots.pyx"
+include "store/layout.pyx"
+include "store/pickling.pyx"
+
 # The autoscaler's search.
 include "planner/node_model.pyx"
 include "planner/pricing.pyx"

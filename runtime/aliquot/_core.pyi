@@ -192,6 +192,12 @@ class Channel:
     def flush(self) -> bool:
         """Write what the socket takes, and say whether that was everything."""
 
+    def cork(self) -> None:
+        """Hold back later messages until this cork is taken out."""
+
+    def uncork(self) -> None:
+        """Take out the oldest cork."""
+
     def take_unsent(self) -> bytes:
         """For a channel with no socket, whose owner carries the bytes."""
 
@@ -365,6 +371,9 @@ class Link:
     lease: int
     turns: int
 
+    def lead_to(self, node: str, local_blobs: object) -> None:
+        """Name the worker's node, and what announces and takes over the blobs in calls and replies."""
+
     def forget(self, function: int) -> None:
         """Have the worker drop this caller's templates, and the function with this id."""
 
@@ -418,6 +427,14 @@ class Invoker:
         running: Callable[[], Received | None] | None,
     ) -> None: ...
     def invoke(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any: ...
+
+ITEM: Final[int]
+RESULTS: Final[int]
+STORED: Final[int]
+HANDED_OVER: Final[int]
+
+def put_if_tiny(client: object, ids: Ids, most_bytes: int, value: object) -> ObjectRef[Any] | None:
+    """A reference that has `value` as its payload, if that is a scalar of at most `most_bytes`."""
 
 def argument_shape(args: tuple[Any, ...], kwargs: dict[str, Any]) -> object: ...
 def are_scalars(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
@@ -492,6 +509,7 @@ class Inbox:
     client: Final[int]
     targets: Final[dict[int, Target]]
     unanswered: Final[dict[int, Received]]
+    is_local: bool  # Whether the caller is on this node.
     lease: int
 
     def __init__(self, client: int, accept: Callable[[list[Received]], None]) -> None: ...
@@ -523,9 +541,8 @@ class Region:
     def allocate(size: int) -> Region:
         """Private memory on a 64-byte boundary, not cleared."""
 
-    @staticmethod
-    def copy_of(data: bytes) -> Region:
-        """A private copy on a 64-byte boundary."""
+    def stop_sharing(self, fd: int, offset: int) -> None:
+        """Map the same range at the same address again, so that later writes do not reach the file."""
 
     def make_private(self) -> None:
         """Copy each page of a mapping that is not shared, so that changes to the file no longer show."""
@@ -533,13 +550,152 @@ class Region:
     def populate(self, offset: int, size: int) -> None:
         """Fault in a range that starts on a page boundary, in one call."""
 
-    def write(self, offset: int, data: bytes | bytearray | memoryview) -> None:
-        """Copy `data` in: without the GIL if it is large, and on several cores if it is huge."""
-
     def __buffer__(self, flags: int, /) -> memoryview: ...
 
 def punch_hole(fd: int, offset: int, size: int) -> bool:
     """Give a range of a file back to the system. False where the file system cannot."""
+
+class Windows:
+    """Lends ranges of one private mapping, and undoes what was written to each when it comes back."""
+
+    def __init__(self, whole: Region) -> None: ...
+    def open(self, offset: int, size: int, on_release: Callable[[], object]) -> Region | None:
+        """None if the range is lent already, or lies outside the mapping."""
+
+    def close(self) -> None:
+        """Give up the one descriptor. Open windows stay as they are."""
+
+# Pickled values.
+
+INLINE_LIMIT: Final[int]  # A larger value goes through the store, and a larger array is read-only.
+
+class Part:
+    source: Final[object]
+    offset: Final[int]
+    size: Final[int]
+
+    def __buffer__(self, flags: int, /) -> memoryview: ...
+
+class Pickled:
+    """A value too large to send inline. It points into the value, so write it out before that can change."""
+
+    size: Final[int]
+    parts: Final[list[Part]]  # Those that have to be written.
+
+    @staticmethod
+    def of_bytes(data: bytes) -> Pickled:
+        """For a value that was to be sent inline."""
+
+    def build_around(self, region: Region, offset: int) -> bool:
+        """Leave in place the buffers inside `region`, which lies at `offset`, if they fill half of it and
+        the other parts fit before it."""
+
+    def tobytes(self) -> bytes: ...
+    def write_into(self, region: Region, offset: int) -> None:
+        """Copy it in: without the GIL if it is large, and on several cores if it is huge."""
+
+def unpack(data: bytes | Region) -> Any:
+    """Rebuild a value. Its large buffers are views of a `Region`, which must be the reader's own."""
+
+class Buffers:
+    """A pickler's file, `reducer_override` and `buffer_callback`."""
+
+    capturing: int  # How many functions and classes the pickler is inside. What they capture is writable.
+    latest: Final[object]  # The last thing that `reduce` was given.
+    storages: Final[dict[tuple[int, int], Any]]  # Of torch, by address and size.
+
+    def __init__(self, serializers: dict[type, Any], reduce_other: Callable[[Any], Any]) -> None: ...
+    def write(self, chunk: Any) -> None: ...
+    def reduce(self, value: Any) -> Any: ...
+    def reduce_array(self, array: Any) -> Any: ...
+    def offer(self, buffer: Any) -> bool: ...
+    def admit(self, size: int) -> bool:
+        """Say whether the reader gets a copy of `size` more bytes, and count them if so."""
+
+    def defer(self, contents: Callable[[], memoryview]) -> object:
+        """Stand in for a buffer that is known only when pickling ends. Its reader may write to it."""
+
+    def finish(self) -> bytes | Pickled:
+        """The value, as bytes if it fits `INLINE_LIMIT`. Then this is ready for the next."""
+
+# Slots. `_core/store/slots.hpp` has the protocol.
+
+MOST_SLOTS: Final[int]
+SLOT_TABLE_SIZE: Final[int]
+
+class LocalBlob:
+    """This process's hold on a blob in a slot, which ends when this is freed."""
+
+    _id: Final[int]
+    slot: Final[int]  # Negative if the agent adopted the blob before it was taken over.
+    offset: Final[int]
+    size: Final[int]
+    is_local: Final[bool]  # False once it is released, handed over or announced.
+    reference: Final[Any]
+
+    def end_writing(self) -> bool: ...
+    def hand_over(self, client: int) -> bool: ...
+    def become(self, reference: ObjectRef[Any]) -> bool:
+        """From now on, hold the blob by this reference. False if it is no longer local."""
+
+    def release(self) -> None: ...
+
+class SlotPin:
+    """Keeps a blob where it is, until this is released or freed."""
+
+    offset: Final[int]
+    size: Final[int]
+
+    def release(self) -> None: ...
+
+class ClientSlots:
+    """A client's use of the table at `offset`. It finds nothing in a forked child, or with no table."""
+
+    def __init__(
+        self,
+        fd: int,
+        offset: int,
+        client: int,
+        defer: Callable[[Callable[[], object]], None],
+        discard: Callable[[int], None],
+        export: Callable[[LocalBlob], Any],
+    ) -> None:
+        """`discard` is deferred when an adopted blob is released. `export` is a blob's `__reduce__`."""
+
+    def take(self, id: int, size: int) -> LocalBlob | None: ...
+    def take_over(self, id: int, size: int) -> LocalBlob: ...
+    def find(self, id: int) -> LocalBlob | None: ...
+    def all(self) -> list[LocalBlob]: ...
+    def pin(self, id: int) -> SlotPin | None: ...
+    def detach(self) -> None: ...
+
+class SlotTable:
+    """The agent's use of the table. Raises `MemoryError` if it cannot be mapped."""
+
+    def __init__(self, fd: int, offset: int) -> None: ...
+    def open(self, slot: int, offset: int, room: int) -> None: ...
+    def keep(self, slot: int, blob: int, size: int) -> None: ...
+    def adopt(self, slot: int, blob: int) -> int: ...
+    def withdraw(self, slot: int) -> bool: ...
+    def free(self, slot: int) -> None: ...
+    def retire(self, slot: int) -> bool: ...
+    def forget(self, client: int) -> None: ...
+    def close(self) -> None: ...
+    def find(self, blob: int) -> int | None: ...
+    def best_fit(self, size: int) -> int | None: ...
+    def size_in(self, slot: int) -> int: ...
+    def free_slots(self) -> dict[int, int]:
+        """Each with the latest blob that it had, as in `taken_slots`."""
+
+    def taken_slots(self) -> dict[int, int]: ...
+    def finished_slots(self) -> list[int]:
+        """Those that are retired and have no reader."""
+
+    def count_retired(self) -> int: ...
+    def idle_bytes(self) -> int: ...
+    def readers(self) -> dict[int, list[int]]: ...
+    def take_recently_read(self) -> list[int]:
+        """The blobs that were pinned since the last call."""
 
 # The autoscaler's search. `autoscaler._packing.problem` names the fields of these tuples.
 

@@ -37,8 +37,9 @@ class Client(CallingState):
         self.waiting = Waiting(self.poller, self.requests, self.status)
         self.ask, self.ask_later = self.waiting.ask, self.requests.ask
         blobs = Blobs(connection, self.requests, self.references, self.waiting, identity, arena_fd)
-        self.values = Values(self.requests, self.references, self.waiting, blobs)
+        self.values = Values(connection, self.requests, self.references, self.waiting, blobs)
         self._awaiting: Awaiting | None = None
+        self.handlers[messages.Adopted] = blobs.local.on_adopted
         self.handlers[messages.SpillFile] = blobs.on_spill_file
         self.handlers[messages.CollectGarbage] = blobs.on_collect_garbage
         self.handlers[messages.Output] = connection.printer.print_output
@@ -71,6 +72,7 @@ class Client(CallingState):
         """Bring the controller up to date, so that a query after this sees what the program has seen."""
         with self.lock:
             self.background.run_chores()
+            self.values.blobs.local.announce_all()
             self.routes.report_exactly()
 
     def finish_actor_calls(self, seconds: float) -> None:

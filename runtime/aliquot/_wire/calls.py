@@ -2,10 +2,10 @@
 
 from typing import NamedTuple
 
-from aliquot._core import CALL, DEFINE, FORGET, RESULT
+from aliquot._core import CALL, DEFINE, FORGET, ITEM, RESULT, RESULTS
 from aliquot._wire.payloads import Payload
 
-__all__ = ["CALL", "DEFINE", "FORGET", "RESULT"]
+__all__ = ["CALL", "DEFINE", "FORGET", "ITEM", "RESULT", "RESULTS"]
 
 # To the worker:
 #   CALL     call, template, scalar arguments or None, payload of (args, kwargs), inputs
@@ -17,9 +17,9 @@ CONSUMED = 6  # call, number of its stream's items that were read
 
 # To the caller:
 #   RESULT   call, payload, microseconds
+#   ITEM     call, position in its stream, payload (kind 8)
+#   RESULTS  call, a payload for each return value (kind 9)
 FAILED = 7  # call, payload, whether it may be retried
-ITEM = 8  # call, position in its stream, payload
-RESULTS = 9  # call, a payload for each return value
 BEGAN = 10  # call: only for one with a timeout
 
 STREAMING = -1  # As `num_returns`.

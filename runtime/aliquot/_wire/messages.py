@@ -306,6 +306,7 @@ class Caller(NamedTuple):
     """To a worker, with a socket."""
 
     client: int
+    is_local: bool = False  # Whether it is on the worker's node.
 
 
 class Allocate(NamedTuple):
@@ -338,7 +339,13 @@ class Unpin(NamedTuple):
 
 
 class Discard(NamedTuple):
-    """Undoes an Allocate, answered or not, unless the blob has been sealed."""
+    """Undoes an Allocate, answered or not, or frees an adopted blob, unless the blob has been sealed."""
+
+    blob: int
+
+
+class Adopted(NamedTuple):
+    """The agent has taken charge of a blob that the client held in a slot. A Seal or a Discard follows."""
 
     blob: int
 

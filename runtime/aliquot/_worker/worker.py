@@ -137,7 +137,7 @@ class Worker:
             return _cancelled_frame(call)
         name = call.target.spec.name
         try:
-            inner = self._hand_over(call, [self.capture(error, name)])[0]
+            inner = self._hold_for_caller(call, [self.client.values.pack(self.capture(error, name))])[0]
         except Exception as trouble:  # It was too large to send inline, and the store is full.
             text = f"{name} raised {type(error).__name__}, which could not be sent back: {trouble}"
             return calls.FAILED, call.id, failure("RaySystemError", text), False
@@ -277,7 +277,7 @@ class Worker:
 
     def _hand_over(self, call: Received, values: list[object]) -> list[Payload]:
         # All are packed first: a failure must leave nothing held.
-        return self._hold_for_caller(call, list(map(self.client.values.pack, values)))
+        return self._hold_for_caller(call, list(map(self.client.values.pack_local, values)))
 
     def _hold_for_caller(self, call: Received, packed: Sequence[tuple[Payload, object]]) -> list[Payload]:
         """Hold the references inside payloads in the caller's name."""
@@ -286,12 +286,10 @@ class Worker:
             raise ValueError(f"{call.target.spec.name} cannot return: {overflow}.")
         payloads = []
         for payload, refs in packed:
-            payloads.append(payload)
             if refs:
-                with client.lock:
-                    client.post(messages.Hold(references_in(payload), call.caller.client))
-                    client.requests.promises += 1
+                payload = client.values.hand_over(payload, call.caller.client, call.caller.is_local)
                 call.hands_over = True
+            payloads.append(payload)
         return payloads
 
     def _on_caller(self, message: messages.Caller) -> None:
@@ -302,6 +300,7 @@ class Worker:
             )
             return
         caller = Caller(self, message.client, self.client.lock)
+        caller.is_local = message.is_local
         self.callers.add(caller)
 
         def on_end() -> None:

@@ -119,7 +119,7 @@ class Awaiting:
         payload, values = ref._payload, self._values
         if type(payload) is not tuple:
             return payload
-        if payload[0] != STORED:
+        if payload[0] != STORED or values.blobs.is_at_hand(payload[1][0]):
             return values.load(ref)
         pinned = values.blobs.pin(payload[1][0])  # It may have to come from disk, or from another node.
         yield from self.until_done(pinned)

@@ -79,6 +79,7 @@ class Links:
         link = self._links.get(worker)
         if link is None:
             link = self._links[worker] = WorkerLink(self._references, self._deadlines, worker)
+            link.lead_to(node, self._references.local_blobs)
             self._ports.post(messages.Connect(worker, node, address))
         return link
 

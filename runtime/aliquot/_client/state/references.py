@@ -10,7 +10,7 @@ from __future__ import annotations
 import weakref
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, Protocol
 
 from aliquot._client.state.ports import Ports
 from aliquot._client.state.requests import Requests
@@ -20,6 +20,15 @@ from aliquot._wire.payloads import RAISED, Payload, references_in
 
 Ref = ObjectRef[Any]
 Contained = Sequence[Ref] | None  # The references inside a payload, which must live as long as it does.
+
+
+class LocalBlobs(Protocol):
+    """The blobs of this process that the controller has not heard of."""
+
+    node: str
+    find: Callable[[int], Any]
+
+    def announce(self, payload: Payload) -> None: ...
 
 
 class Hold:
@@ -46,6 +55,7 @@ class References:
         self._holds: dict[int, Hold] = {}
         self._named: weakref.WeakValueDictionary[int, Ref] = weakref.WeakValueDictionary()
         self.new = requests.new_reference
+        self.local_blobs: LocalBlobs | None = None
 
     def share(self, ref: Ref) -> None:
         """Tell the controller of a reference that is about to leave this process."""
@@ -62,6 +72,7 @@ class References:
         """As `share`, for code that has the lock and must not raise."""
         if ref._hold is None:
             self.note_held(ref)
+            self._announce_blob_of(ref)
             self._ports.post(messages.Share(ref._id, ref._done, ref._payload))
             if ref._done:
                 mark_seen(ref)
@@ -70,6 +81,7 @@ class References:
 
     def publish(self, ref: Ref) -> None:
         mark_seen(ref)  # Others may be the ones to look.
+        self._announce_blob_of(ref)
         self._ports.send(messages.Resolve(ref._id, ref._payload))
 
     def note_held(self, ref: Ref) -> None:
@@ -127,7 +139,8 @@ class References:
 
     def receive(self, payload: Payload) -> Contained:
         """Take over the holds that a worker made for the references in its reply. Needs the lock."""
-        return [self.inherit(id) for id in references_in(payload)] or None
+        local = self.local_blobs
+        return [(local and local.find(id)) or self.inherit(id) for id in references_in(payload)] or None
 
     def fetch(self, refs: Sequence[Ref]) -> None:
         """Ask for the values of those references that another process resolves."""
@@ -155,6 +168,10 @@ class References:
         if ref is not None and ref._call is not None:
             lane = ref._call.lane
             lane.cancel(ref._call, message.force and lane.can_force, message.recursive)
+
+    def _announce_blob_of(self, ref: Ref) -> None:
+        if self.local_blobs is not None:
+            self.local_blobs.announce(ref._payload)
 
     def _find(self, id: int) -> Ref | None:
         hold = self._holds.get(id)

@@ -22,7 +22,7 @@ class Requests:
 
     def __init__(self, ports: Ports, owner: object, id_block: int) -> None:
         self._ports = ports
-        self._owner = owner  # What every reference names as its `_client`.
+        self.owner = owner  # What every reference names as its `_client`.
         self.ids = Ids(id_block, self._ask_for_ids)
         self.next_ids: ObjectRef[int] | None = None  # The latest request for a block of them.
         self.expected: dict[int, ObjectRef[Any]] = {}
@@ -31,7 +31,7 @@ class Requests:
 
     def new_reference(self, id: int = 0) -> ObjectRef[Any]:
         """An unresolved reference, with a fresh id unless one is given."""
-        return new_reference(self._owner, id or self.ids.take())
+        return new_reference(self.owner, id or self.ids.take())
 
     def request(self, make: Callable[[int], Message]) -> ObjectRef[Any]:
         """Send the message that `make` builds around a reply id, and return a reference to the answer."""

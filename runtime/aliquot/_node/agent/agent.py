@@ -154,7 +154,7 @@ class Agent:
     def introduce(self, worker: int, caller: int, fd: int) -> None:
         """Hand a worker its end of a caller's socket. If the worker is gone, the socket is closed."""
         if peer := self.clients.get(worker):
-            peer.send(messages.Caller(caller), fd)
+            peer.send(messages.Caller(caller, caller in self.clients), fd)
         else:
             os.close(fd)
 
