@@ -31,9 +31,7 @@ cdef enum:
     LONGEST_SLEEP_MS = 3_600_000
     # Waking a sleeping core costs more than a short call. So a reader whose last wait was this
     # short looks again, for at most as long, before it sleeps.
-
-import os as _os
-cdef int64_t SPIN_NS = int(_os.environ.get('SPIN', 50)) * 1000
+    SPIN_NS = 50_000
 
 
 cdef int checked_syscall(int result) except -1:

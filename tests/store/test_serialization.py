@@ -1,4 +1,5 @@
 import collections
+import ctypes
 import gc
 import os
 import signal
@@ -83,7 +84,7 @@ def test_the_inline_limit_decides_the_form(make):
 
 def test_large_bytes_are_not_copied_while_pickling():
     data = bytes(1 << 20)
-    assert any(chunk is data for _, chunk in dumps({"key": data}).parts)
+    assert any(part.source is data for part in dumps({"key": data}).parts)
 
 
 @pytest.mark.parametrize("rows", [0, 4, 30_000])
@@ -169,8 +170,25 @@ def test_an_object_that_fails_to_load_is_released_at_once(arena):
     assert len(arena.releases) == 1
 
 
+@pytest.mark.parametrize("can_tell", [True, False], ids=["with pagemap", "without"])
+def test_what_is_written_past_the_read_only_flag_shows_in_no_other_read(arena, can_tell):
+    size = arena.write(np.zeros(1_500_000))
+    first, second = arena.read(size), arena.read(size)
+    if not can_tell:
+        arena.mapping._windows.close()
+
+    ctypes.memset(first[-1:].ctypes.data, 255, 8)
+    assert (np.isnan(first[-1]), second[-1]) == (True, 0)
+    address = first.ctypes.data
+    del first
+
+    assert (arena.read(size).ctypes.data, arena.read(size)[-1]) == (address, 0)
+    assert arena.read(arena.write(np.ones(1_500_000))).all()
+
+
 def test_views_cost_no_descriptors(arena):
     size = arena.write(np.zeros(20_000))
+    arena.read(size)
     gc.collect()
     before = len(os.listdir("/proc/self/fd"))
     views = [arena.read(size) for _ in range(2000)]

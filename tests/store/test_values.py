@@ -18,8 +18,10 @@ MB = 1_000_000
 call = aliquot.remote(lambda function, *args: function(*args))
 
 
-@pytest.mark.parametrize("step", ["allocate", "write", "seal"])
+@pytest.mark.parametrize("step", ["allocate", "write", "seal", "write in a slot"])
 def test_an_interrupted_put_leaves_nothing_in_the_store(runtime, monkeypatch, step):
+    size = MB if step == "write in a slot" else 9 * MB  # The second is too large to have spare slots.
+    aliquot.put(bytes(MB))
     waiting, answers = current.client().waiting, iter(["allocate", "seal"])
     answer = waiting.answer
 
@@ -29,9 +31,9 @@ def test_an_interrupted_put_leaves_nothing_in_the_store(runtime, monkeypatch, st
     eventually(lambda: not stored()["objects"])
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt) as _kept:
         patch.setattr(waiting, "answer", lambda ref: interrupt() if next(answers) == step else answer(ref))
-        if step == "write":
+        if step.startswith("write"):
             patch.setattr(StoreFile, "write", interrupt)
-        aliquot.put(bytes(MB))
+        aliquot.put(bytes(size))
 
     eventually(lambda: not stored()["objects"])
 

@@ -29,7 +29,8 @@ _cloudpickle_reduce = cloudpickle.Pickler.reducer_override
 class _Pickler(cloudpickle.Pickler):
     def __init__(self) -> None:
         # With no cycle, a pickler that has failed lets go of its value at once.
-        self.buffers = Buffers(registered, partial(_Pickler._reduce_other, weakref.proxy(self)))
+        weak_self: Any = weakref.proxy(self)
+        self.buffers = Buffers(registered, partial(_Pickler._reduce_other, weak_self))
         self.reducer_override = self.buffers.reduce
         super().__init__(self.buffers, protocol=5, buffer_callback=self.buffers.offer)
 

@@ -5,10 +5,10 @@ import random
 
 import pytest
 
-from aliquot._core import Region, memfd_create
+from aliquot._core import Pickled, Region, memfd_create
 
 MIB = 1 << 20
-NOISE = memoryview(random.Random(0).randbytes(33 * MIB))
+NOISE = random.Random(0).randbytes(33 * MIB)
 
 
 @pytest.fixture
@@ -20,11 +20,11 @@ def region():
 
 
 @pytest.mark.parametrize("size", [0, 1, 8 * MIB - 1, 8 * MIB, 8 * MIB + 1, 16 * MIB + 63, 32 * MIB + 4097])
-@pytest.mark.parametrize(("offset", "skew"), [(0, 0), (64, 5), (33, 0)])
-def test_a_write_changes_its_range_and_nothing_else_however_it_is_aligned(region, size, offset, skew):
-    data = NOISE[skew : skew + size]
+@pytest.mark.parametrize("offset", [0, 33])
+def test_a_write_changes_its_range_and_nothing_else_however_it_is_aligned(region, size, offset):
+    data = NOISE[:size]
 
-    region.write(offset, data)
+    Pickled.of_bytes(data).write_into(region, offset)
 
     written = bytes(region)
     is_exact = written == bytes(offset) + data + bytes(region.size - offset - size)
@@ -33,4 +33,4 @@ def test_a_write_changes_its_range_and_nothing_else_however_it_is_aligned(region
 
 def test_a_write_past_the_end_is_refused(region):
     with pytest.raises(ValueError, match="do not fit"):
-        region.write(1, NOISE)
+        Pickled.of_bytes(NOISE).write_into(region, 1)

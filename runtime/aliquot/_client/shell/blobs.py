@@ -1,6 +1,6 @@
 """Large values in the node's arena. A blob has an id of its own.
 
-They are written in free slots and pinned in the table where that can be done, and otherwise through the agent.
+They are written in a free slot and pinned in the table if possible, and otherwise through the agent.
 """
 
 from __future__ import annotations

@@ -8,7 +8,7 @@ when the agent adopts it.
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
 
@@ -32,7 +32,7 @@ class LocalBlobs:
         self.slots = ClientSlots(
             fd, identity.arena_size, identity.client, connection.defer, self._discard, self._export
         )
-        self.find = self.slots.find
+        self.find: Callable[[int], Any] = self.slots.find
 
     def take_over(self, payload: Payload) -> Payload:
         """For a reply whose blob was handed over in the table. `find` has it until the lock is released."""
@@ -55,7 +55,7 @@ class LocalBlobs:
             self._announce(blob)
 
     def before_sending(self, payloads: Iterable[Payload], channel: Channel) -> None:
-        """Another node will ask the controller for these, so what follows on `channel` waits until it knows."""
+        """Another node will ask the controller for these, so `channel` is held back until it knows."""
         for payload in payloads:
             self.announce(payload)
         requests, promises = self._requests, self._requests.promises

@@ -16,7 +16,17 @@ from aliquot._core import Finalizer, LocalBlob, is_scalar, put_if_tiny
 from aliquot._store import errors
 from aliquot._store.serialization import Pickled, dumps, loads
 from aliquot._wire import messages
-from aliquot._wire.payloads import ALWAYS_INLINE, HANDED_OVER, PICKLED, RAISED, STORED, Payload, inline_bytes, inline_size, references_in
+from aliquot._wire.payloads import (
+    ALWAYS_INLINE,
+    HANDED_OVER,
+    PICKLED,
+    RAISED,
+    STORED,
+    Payload,
+    inline_bytes,
+    inline_size,
+    references_in,
+)
 
 MOST_KEPT_INLINE = 32 << 20  # Bytes of small values that a process has put. The rest go to the store.
 

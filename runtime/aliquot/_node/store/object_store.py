@@ -378,7 +378,10 @@ class ObjectStore:
         if size <= self.capacity:
             offset = await self._take(size)
             if offset is None and self._garbage.is_due():
-                readers = {*(client for client, pins in self._pins_of.items() if pins), *self._slots.readers()}
+                readers = {
+                    *(client for client, pins in self._pins_of.items() if pins),
+                    *self._slots.readers(),
+                }
                 await self._garbage.collect(writer, readers)
                 if (offset := await self._take(size)) is None:
                     self._garbage.back_off()

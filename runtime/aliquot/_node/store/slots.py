@@ -39,7 +39,9 @@ class Slots:
         self._ranges: dict[int, Range] = {}  # Of the open slots.
         self._closed: list[int] = []  # A heap, since clients search up to the highest slot.
         self._kept: dict[int, int] = {}  # The slot of each ordinary blob that has one, oldest first.
-        self._last_seen: dict[int, int] = {}  # The latest blob of each slot that clients had, at the last sweep.
+        self._last_seen: dict[
+            int, int
+        ] = {}  # The latest blob of each slot that clients had, at the last sweep.
         self._sweeping: asyncio.TimerHandle | None = None
         self._sweeps_slowly = False
 
@@ -83,7 +85,9 @@ class Slots:
     def add_spares(self, size: int) -> None:
         """A client found no slot for `size` bytes, and more such values are likely to follow."""
         room = whole_pages(size + size // 8)
-        count = min(_MOST_SPARES, _SPARE_BYTES // room, (self._arena.capacity // 2 - self._arena.used) // room)
+        count = min(
+            _MOST_SPARES, _SPARE_BYTES // room, (self._arena.capacity // 2 - self._arena.used) // room
+        )
         if count > 0 and self._make_slots(count):
             for offset in (self._arena.take(room) for _ in range(count)):
                 if offset is not None:
@@ -99,7 +103,7 @@ class Slots:
             self._take_back(table.free_slots())
 
     def take_charge(self) -> None:
-        """The store is short of room: take back what is free, and adopt the rest so that it can be spilled."""
+        """The store is short of room: take back what is free, and adopt the rest, to be spilled."""
         if self._table is not None:
             self._adopt_all(self._table.taken_slots())
             self._take_back(self._table.free_slots())
