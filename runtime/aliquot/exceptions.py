@@ -257,8 +257,8 @@ class ReferenceCountingAssertionError(ObjectLostError, AssertionError):
     """The object was freed while a reference to it remained."""
 
 
-class NodeDiedError(RayError):
-    """The node that ran the work was lost."""
+class NodeDiedError(WorkerCrashedError):
+    """The node that ran the task was lost, and its worker with it."""
 
     message = _message_attribute()
 

@@ -49,7 +49,7 @@ def forget_worker(
         cause = actors.after_exit(state, actor, worker, how)
     else:
         crash = f"The worker that ran {worker.label} {how}" + ("" if "\n" in how else ".")
-        cause = worker.cause or failure("WorkerCrashedError", crash)
+        cause = worker.cause or failure("NodeDiedError" if worker.node.death else "WorkerCrashedError", crash)
         if not worker.pid or not worker.retriable:
             started = max(started, 1)  # Or a worker that cannot start would be tried for ever.
     if worker.leaves_for_free:
@@ -171,6 +171,8 @@ def _how_it_ended(worker: Worker, exit: messages.WorkerExited) -> str:
     else:
         known = {member.value: member.name for member in signal.Signals}
         how = f"{where} was killed by {known.get(exit.signal, f'signal {exit.signal}')}"
-    if exit.signal == signal.SIGKILL and not worker.ending:
+    if worker.node.drain_reason:  # An engine that stops a node may signal all its processes.
+        how += f", while its node was being drained ({worker.node.drain_reason})"
+    elif exit.signal == signal.SIGKILL and not worker.ending:
         how += ", which is also how the kernel ends a process when memory runs out"
     return f"{how}.\nIts last lines on stderr:\n{exit.stderr_tail}" if exit.stderr_tail else how

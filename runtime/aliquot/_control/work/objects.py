@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from aliquot._control.state.records import Asker, Client, Node, SharedObject
+from aliquot._control.state.records import Asker, Client, Node, Origin, SharedObject, Worker
 from aliquot._control.state.state import LATER, State
 from aliquot._core import FrameError
 from aliquot._wire import messages, queries
@@ -67,7 +67,10 @@ def on_cancel(state: State, client: Client, message: messages.Cancel) -> None:
 
 
 def on_seal(state: State, client: Client, message: messages.Seal) -> None:
-    create(state, message.blob, client).size = message.size
+    record = create(state, message.blob, client)
+    record.size = message.size
+    if isinstance(client, Worker):
+        record.origin = (client.label, 0, 0, "")
     on_blob_copied(state, client.node, messages.BlobCopied(message.blob))
     state.answer(Asker(client, message.reply), None)
 
@@ -83,8 +86,21 @@ def on_blob_copied(state: State, node: Node, message: messages.BlobCopied) -> No
 
 def on_locate(state: State, node: Node, message: messages.Locate) -> None:
     record = state.objects.get(message.blob)
-    addresses = tuple(holder.spec.address for holder in record.locations) if record else ()
-    state.tell_agent(node, messages.Located(message.blob, addresses, record.size if record else 0))
+    if record is None or not record.locations:
+        state.tell_agent(node, messages.Located(message.blob, (), 0))
+        return
+    addresses = tuple(holder.spec.address for holder in record.locations)
+    source = "" if node.spec.guest else _source_for(state, record, node)
+    state.tell_agent(node, messages.Located(message.blob, addresses, record.size, source))
+
+
+def describe_loss(record: SharedObject) -> str:
+    origin = Origin(*record.origin)
+    if origin.call:
+        what = f"The result of the call to {origin.name} ({origin.call:016x})"
+    else:
+        what = f"An object that {origin.name or 'a driver'} stored"
+    return f"{what} was lost {record.loss or 'with its node'}."
 
 
 def await_freed(state: State, asker: Asker, query: queries.ObjectFreed) -> object:
@@ -137,6 +153,9 @@ def resolve(state: State, id: int, payload: Payload) -> None:
         state.tell(fetcher, messages.Answer(id, payload))
     state.actors_with_new_inputs += record.dependents
     record.fetchers, record.dependents = [], []
+    record.is_remade = record.size > 0
+    for asker in state.remaking.pop(id, ()):
+        state.answer(asker, (payload,))
 
 
 def pin(state: State, ids: Iterable[int]) -> None:
@@ -152,6 +171,8 @@ def unpin(state: State, ids: Iterable[int]) -> None:
 def forget_client(state: State, client: Client, fate: str) -> None:
     for id in sorted(client.promised):
         text = f"The object {id:016x} will never exist: the process that submitted its call {fate}."
+        if state.objects[id].size:
+            text = f"{describe_loss(state.objects[id])} The process that was computing it again {fate}."
         resolve(state, id, failure("OwnerDiedError", text))
     held, client.held = sorted(client.held), set()
     for id in held:
@@ -163,6 +184,16 @@ def forget_node(state: State, node: Node) -> None:
     for blob in node.blobs:
         state.objects[blob].locations.remove(node)
     node.blobs.clear()
+
+
+def _source_for(state: State, record: SharedObject, reader: Node) -> str:
+    """The nodes that want a blob form a binary tree, in the order in which they ask. So none sends it more
+    than twice. A parent may itself be receiving it still, and then passes it on as it comes."""
+    tree = [id for id in record.relays if id in state.nodes] or [record.locations[0].spec.id]
+    if reader.spec.id not in tree:
+        tree.append(reader.spec.id)
+    record.relays, place = tuple(tree), tree.index(reader.spec.id)
+    return state.nodes[tree[(place - 1) // 2]].spec.address if place else ""
 
 
 def _count_inline(state: State, change: int) -> None:
@@ -197,6 +228,15 @@ def _free_unused(state: State, candidates: list[int]) -> None:
         for node in record.locations:
             node.blobs.discard(id)
             state.tell_agent(node, messages.FreeBlob(id))
+        if record.size:
+            _tell_of_freed_blob(state, id, record)
         if actor := state.actors.get(id):
             state.unreferenced_actors.append(actor)
         candidates += _unpinned(state, references_in(record.payload))
+
+
+def _tell_of_freed_blob(state: State, blob: int, record: SharedObject) -> None:
+    if maker := state.clients.get(Origin(*record.origin).maker):
+        state.tell(maker, messages.Unneeded(blob))
+    for asker in state.remaking.pop(blob, ()):
+        state.reply(asker, value_of(state, blob))

@@ -12,14 +12,15 @@ from aliquot._node.agent.agent import Agent
 from aliquot._node.agent.peer import Peer
 from aliquot._node.cluster import heartbeat
 from aliquot._node.code import shipping
-from aliquot._node.store.transfer import BlobFetcher, serve_blobs
+from aliquot._node.store.transfer import Transfers
 from aliquot._wire import messages
 from aliquot._wire.network import Hello, Listener, dial
 from aliquot._wire.security import Security
-from aliquot.exceptions import ObjectLostError
+from aliquot.exceptions import ObjectFetchTimedOutError, ObjectLostError, RayError
 
 _MOST_DIALS = 32  # At once to one agent, which gives each unproved connection only so much room.
 _MOST_PREFETCHES = 16  # At once for one request.
+_FETCH_PAUSE = 0.25  # Between attempts to reach a holder that is silent, but not yet known to be lost.
 # Before each attempt to reach a worker. By the last, a node that is lost has been declared so.
 _DIAL_PAUSES = (0.0, 0.2, heartbeat.LOST_AFTER + 0.5)
 
@@ -28,13 +29,14 @@ class Neighbours:
     """Binds at once, because the agent's description holds the port. `serve` completes it."""
 
     agent: Agent
+    verdict_seconds = heartbeat.LOST_AFTER + 1  # By then, the head has declared a silent node lost.
 
     def __init__(self, host: str, port: int, security: Security) -> None:
         self.security = security
         self.listener = Listener(host, port, security, self._on_peer)
         self.services: dict[str, Callable[[socket.socket, Hello], Awaitable[None]]] = {
             "worker": self._introduce,
-            "blobs": lambda sock, _: serve_blobs(sock, self.agent.store),
+            "blobs": lambda sock, _: self.transfers.serve(sock),
             "code": shipping.serve_own,
         }
         self._dials: dict[str, asyncio.Semaphore] = {}
@@ -43,10 +45,11 @@ class Neighbours:
 
     def serve(self, agent: Agent, head: str) -> None:
         self.agent, agent.remote = agent, self
-        self._fetcher = BlobFetcher(agent.store, lambda address: self.dial(address, {"purpose": "blobs"}))
+        self.transfers = Transfers(agent.store, lambda address: self.dial(address, {"purpose": "blobs"}))
         agent.workers.setups.dial_head = lambda hello: self.dial(head, hello)
         agent.from_controller |= {
             messages.Located: self._on_located,
+            messages.CopyBlob: lambda message: agent.spawn(self._take_over(message.blob)),
             messages.AgentGone: self.forget,
             messages.Disconnect: self._disconnect,
         }
@@ -65,27 +68,35 @@ class Neighbours:
         raise failure
 
     async def fetch(self, blob: int) -> None:
-        """Asks again after each failure, since another node may have made a copy meanwhile."""
-        failure = ObjectLostError(
-            "The object was lost with the node that held its only copy. Run the call that made it again."
-        )
-        tried = {self.agent.spec.address}
-        while holders := [each for each in (await self._locate(blob)).addresses if each not in tried]:
-            address = random.choice(holders)  # So that copies share the load.
-            copy = asyncio.create_task(self._fetcher.fetch(blob, address))
-            self._copies[copy] = address
-            await asyncio.wait([copy])
-            del self._copies[copy]
-            if copy.cancelled():  # A node was lost. If the address is listed again, it is a new agent's.
-                continue
-            try:
-                copy.result()
-            except ObjectLostError as error:
-                failure = error
-                tried.add(address)
-            else:
-                self.agent.report(messages.BlobCopied(blob))
-                return
+        """Asks again after each failure: another node may have a copy by now, or the holder been lost."""
+        failure = ObjectLostError("The object is no longer in any node's store.")
+        passed_over = {self.agent.spec.address, ""}
+        silent: dict[str, OSError] = {}
+        loop, deadline = asyncio.get_running_loop(), 0.0
+        with self.transfers.expecting(blob):
+            while holders := set((located := await self._locate(blob)).addresses) - passed_over:
+                if located.source not in passed_over and located.source not in silent:
+                    address = located.source
+                elif untried := sorted(holders - silent.keys()):
+                    address = random.choice(untried)
+                elif loop.time() < deadline:
+                    await asyncio.sleep(_FETCH_PAUSE)
+                    address = random.choice(sorted(holders))
+                else:
+                    address = min(holders)
+                    raise ObjectFetchTimedOutError(
+                        f"The object could not be fetched from {address}: {silent[address]}"
+                    )
+                try:
+                    if await self._copy(blob, address, address in holders):
+                        self.agent.report(messages.BlobCopied(blob))
+                        return
+                except ObjectLostError as error:
+                    failure = error
+                    passed_over.add(address)
+                except OSError as error:
+                    silent[address] = error
+                    deadline = deadline or loop.time() + self.verdict_seconds
         raise failure
 
     async def prefetch(self, blobs: Sequence[int], client: int) -> None:
@@ -109,10 +120,27 @@ class Neighbours:
 
     def forget(self, gone: messages.AgentGone) -> None:
         self._dials.pop(gone.address, None)
-        self._fetcher.forget(gone.address)
+        self.transfers.forget(gone.address)
         for copy, address in self._copies.items():
             if address == gone.address:
                 copy.cancel()
+
+    async def _copy(self, blob: int, address: str, is_complete: bool) -> bool:
+        """False if that node was lost meanwhile. If its address is listed again, it is a new agent's."""
+        copy = asyncio.create_task(self.transfers.fetch(blob, address, is_complete))
+        self._copies[copy] = address
+        await asyncio.wait([copy])
+        del self._copies[copy]
+        if not copy.cancelled():
+            copy.result()
+        return not copy.cancelled()
+
+    async def _take_over(self, blob: int) -> None:
+        """For a node that is being drained."""
+        try:
+            await self.agent.store.preload(blob)
+        except (RayError, MemoryError):
+            self.agent.report(messages.BlobNotCopied(blob))
 
     def _locate(self, blob: int) -> Awaitable[messages.Located]:
         if blob not in self._locating:
