@@ -9,7 +9,7 @@ import uvloop
 import aliquot
 from aliquot._node.cluster.neighbours import Neighbours
 from aliquot._node.store.object_store import ObjectStore
-from aliquot._node.store.transfer import serve_blobs
+from aliquot._node.store.transfer import Transfers
 from aliquot._wire import messages
 from aliquot._wire.security import Security
 from aliquot.exceptions import ObjectLostError
@@ -48,7 +48,7 @@ class Reader:
         ours, theirs = socket.socketpair()
         ours.setblocking(False)
         theirs.setblocking(False)
-        self.served[theirs] = asyncio.create_task(serve_blobs(theirs, self.holder))
+        self.served[theirs] = asyncio.create_task(Transfers(self.holder, None).serve(theirs))
         return ours
 
 
@@ -81,7 +81,7 @@ def test_a_prefetch_copies_together_pins_nothing_and_stops_at_half_of_the_room(t
 def test_a_failed_prefetch_leaves_the_error_to_the_reader(tmp_path):
     async def story():
         async with reading(tmp_path) as reader:
-            reader.locations = lambda: ("dead",)
+            reader.locations, reader.neighbours.verdict_seconds = lambda: ("dead",), 0
             await reader.neighbours.prefetch(range(3), CLIENT)
             with pytest.raises(ObjectLostError, match="from dead"):
                 await reader.first_byte_of(1)

@@ -42,7 +42,7 @@ class Invocation:
         self.caller.world.precedence.ended(self, payload)
         if not ref._failed:
             require(self.runs and payload == self.outcome, "a call ended with a value that it did not return")
-        elif payload[0] == FAILURE and payload[1][0] == "WorkerCrashedError":
+        elif payload[0] == FAILURE and payload[1][0] in ("WorkerCrashedError", "NodeDiedError"):
             spent = self.runs > self.retries or self.may_lose_retries or "consumer" in payload[1][2]
             require(spent, "a task that never began was charged with its worker's death")
         self.caller.finish(self)

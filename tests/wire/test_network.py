@@ -8,7 +8,7 @@ import pytest
 import uvloop
 
 from aliquot._node.store.object_store import ObjectStore
-from aliquot._node.store.transfer import BlobFetcher, serve_blobs
+from aliquot._node.store.transfer import Transfers
 from aliquot._wire import network
 from aliquot._wire.addresses import split_address
 from aliquot._wire.network import Listener, dial
@@ -188,10 +188,10 @@ def test_a_blob_is_copied_between_stores_and_an_absent_one_is_an_error(tmp_path)
         serving = []
 
         def serve(sock, _):
-            serving.append(asyncio.create_task(serve_blobs(sock, source)))
+            serving.append(asyncio.create_task(Transfers(source, None).serve(sock)))
 
         listener = Listener("127.0.0.1", 0, SECURITY, serve)
-        fetcher = BlobFetcher(target, lambda address: dial(address, SECURITY, {}))
+        fetcher = Transfers(target, lambda address: dial(address, SECURITY, {}))
         await fetcher.fetch(1, listener.address)
         with pytest.raises(ObjectLostError, match="no longer there"):
             await fetcher.fetch(2, listener.address)

@@ -8,7 +8,7 @@ from typing import Any, NoReturn, TypeVar, overload
 
 from aliquot._client import current
 from aliquot._client.client import Client
-from aliquot._client.shell import local_copies
+from aliquot._client.shell import local_copies, remote_values
 from aliquot._client.shell.generator import ObjectRefGenerator
 from aliquot._core import ObjectRef, count_ready, load_all, split_ready
 from aliquot.exceptions import GetTimeoutError, RaySystemError
@@ -42,12 +42,14 @@ def get(object_refs: Any, *, timeout: float | None = None) -> Any:
 
     Args:
         object_refs: What `.remote()` or `put` returned, or a list of those. Values come in the same order.
-        timeout: The most seconds to wait, or None for no limit.
+        timeout: The most seconds to wait, for the calls and for copies from other nodes. None is no limit.
 
     Raises:
         GetTimeoutError: The time ran out. The calls go on.
+        ObjectLostError: A value was lost with its node, and could not be computed again.
         RayTaskError: A call raised. This comes as soon as one has, and is also of the original's class.
     """
+    began = 0.0 if timeout is None else time.monotonic()
     if type(object_refs) is ObjectRef:
         if not object_refs._done:
             _wait_for_all(object_refs._client, [object_refs], timeout)
@@ -55,6 +57,8 @@ def get(object_refs: Any, *, timeout: float | None = None) -> Any:
         if type(payload) is not tuple:
             return payload
         try:
+            if began and object_refs._client.values.blobs.may_be_remote:
+                return remote_values.load_within(began, _seconds(timeout), object_refs)
             return object_refs._client.values.load(object_refs)
         except RaySystemError:
             if object_refs._failed or not object_refs._client.inherited:
@@ -73,6 +77,8 @@ def get(object_refs: Any, *, timeout: float | None = None) -> Any:
         _wait_for_all(client, refs, timeout)
     if client.values.blobs.may_be_remote and not any(ref._failed for ref in refs):
         client.values.blobs.prefetch(ref._payload for ref in refs)
+        if began:
+            return load_all(refs, lambda ref: remote_values.load_within(began, _seconds(timeout), ref))
     return load_all(refs, client.values.load)
 
 

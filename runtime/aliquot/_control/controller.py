@@ -14,6 +14,7 @@ from aliquot._control.work import (
     inquiries,
     jobs,
     leases,
+    losses,
     membership,
     nesting,
     objects,
@@ -54,6 +55,7 @@ COMMANDS: dict[type, Callable[[State, Asker, Any], object]] = {
     queries.ReportPlan: jobs.report_plan,
     queries.Drain: membership.drain,
     queries.ObjectFreed: objects.await_freed,
+    queries.Recover: losses.recover,
     queries.ActorDeath: actors.await_death,
     queries.NamedActor: actors.hold_by_name,
     queries.GroupReady: groups.await_ready,
@@ -111,6 +113,8 @@ FROM_CLIENTS: dict[type, Callable[[State, Client, Any], None]] = {
     messages.Fetch: objects.on_fetch,
     messages.Cancel: objects.on_cancel,
     messages.Seal: objects.on_seal,
+    messages.Made: losses.on_made,
+    messages.Remade: losses.on_remade,
     messages.Finding: inquiries.on_finding,
 }
 FROM_WORKERS: dict[type, Callable[[State, Worker, Any], None]] = {

@@ -19,9 +19,10 @@ CONSUMED = 6  # call, number of its stream's items that were read
 #   RESULT   call, payload, microseconds
 #   ITEM     call, position in its stream, payload (kind 8)
 #   RESULTS  call, a payload for each return value (kind 9)
-FAILED = 7  # call, payload, whether it may be retried
+FAILED = 7  # call, payload, whether it may be retried or ARGUMENT_LOST
 BEGAN = 10  # call: only for one with a timeout
 
+ARGUMENT_LOST = 2  # The call never began. Its caller sends it again once its arguments exist.
 STREAMING = -1  # As `num_returns`.
 EVERYTHING = 1 << 62  # As a number of items, or of calls.
 

@@ -122,6 +122,22 @@ class Cancel(NamedTuple):
     recursive: bool
 
 
+class Made(NamedTuple):
+    """This blob, on another node, is a result of the sender's call."""
+
+    blob: int
+    name: str
+    call: int
+    refusal: str  # Why the sender would not run the call again. Empty if it would.
+
+
+class Remade(NamedTuple):
+    """What takes the place of a lost blob: a new result, or a failure."""
+
+    blob: int
+    payload: Payload
+
+
 # From a worker to the controller.
 
 
@@ -199,6 +215,18 @@ class LeaseClosed(NamedTuple):
 
 class Recount(NamedTuple):
     """The client left a lease unused, and may be suspended. It gets no more until it sends Want again."""
+
+
+class Remake(NamedTuple):
+    """These results of the client's tasks were lost. It answers each with a Remade."""
+
+    blobs: tuple[int, ...]
+
+
+class Unneeded(NamedTuple):
+    """A blob that the client has offered to make again was freed."""
+
+    blob: int
 
 
 class HeadFailed(NamedTuple):
@@ -425,6 +453,18 @@ class BlobCopied(NamedTuple):
     blob: int
 
 
+class BlobNotCopied(NamedTuple):
+    """A CopyBlob has failed."""
+
+    blob: int
+
+
+class Stopping(NamedTuple):
+    """The agent was told to stop, and asks to be drained within this time."""
+
+    seconds: float
+
+
 class Locate(NamedTuple):
     blob: int
 
@@ -469,6 +509,12 @@ class FreeBlob(NamedTuple):
     blob: int
 
 
+class CopyBlob(NamedTuple):
+    """Fetch it, as the node that has it is being drained."""
+
+    blob: int
+
+
 class Dismiss(NamedTuple):
     """The node was drained: its agent exits."""
 
@@ -477,6 +523,7 @@ class Located(NamedTuple):
     blob: int
     addresses: tuple[str, ...]  # Of the agents that have it.
     size: int
+    source: str = ""  # The agent to try first. It may still be receiving the blob itself.
 
 
 # Between the head and the agents of other nodes.

@@ -52,9 +52,20 @@ class ReportPlan(NamedTuple):
 
 
 class Drain(NamedTuple):
-    """Dismisses a node if it is still idle. The answer is whether the node is gone."""
+    """Empties a node and then dismisses it. The answer is whether it is leaving, or has left.
+
+    Without `seconds`, that happens only if the node is idle, and takes as long as its objects need.
+    """
 
     node: str
+    seconds: float | None = None
+    reason: str = "it was idle"
+
+
+class Recover(NamedTuple):
+    """Waits until a large value can be read. The answer is empty, or holds the payload that replaces it."""
+
+    blob: int
 
 
 class BlobLocations(NamedTuple):
@@ -300,6 +311,7 @@ Query = (
     | RequestResources
     | ReportPlan
     | Drain
+    | Recover
     | BlobLocations
     | ObjectFreed
     | PutKey

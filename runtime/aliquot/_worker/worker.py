@@ -12,6 +12,7 @@ from typing import Any
 
 from aliquot._client import current
 from aliquot._client.client import Client
+from aliquot._client.shell.remote_values import ArgumentLostError
 from aliquot._client.state.lanes import completion_of
 from aliquot._core import RESULT, Board, ObjectRef, Received, Target, Waiter, is_scalar
 from aliquot._store import errors
@@ -114,7 +115,8 @@ class Worker:
         if blobs.may_be_remote:
             blobs.prefetch(payload for _, payload in inputs)
         for place, payload in inputs:
-            (kwargs if isinstance(place, str) else positional)[place] = self.client.values.unpack(payload)
+            value = self.client.values.unpack(payload, waits_if_lost=self.actor is not None)
+            (kwargs if isinstance(place, str) else positional)[place] = value
         return positional
 
     def result_frame(self, call: Received, value: Any) -> Frame:
@@ -135,6 +137,8 @@ class Worker:
     def failure_frame(self, call: Received, error: BaseException) -> Frame:
         if call.cancelled:
             return _cancelled_frame(call)
+        if type(error) is ArgumentLostError:
+            return calls.FAILED, call.id, None, calls.ARGUMENT_LOST
         name = call.target.spec.name
         try:
             inner = self._hold_for_caller(call, [self.client.values.pack(self.capture(error, name))])[0]

@@ -17,6 +17,7 @@ from contextvars import Context
 from functools import partial
 from typing import Any
 
+from aliquot._client.shell import remote_values
 from aliquot._client.shell.side_thread import SideThread
 from aliquot._client.shell.values import Values
 from aliquot._client.shell.waiting import Host, Waiting
@@ -121,7 +122,10 @@ class Awaiting:
             return payload
         if payload[0] != STORED or values.blobs.is_at_hand(payload[1][0]):
             return values.load(ref)
-        pinned = values.blobs.pin(payload[1][0])  # It may have to come from disk, or from another node.
+        if payload[1][1] != values.blobs.node:
+            yield from self.until_done(remote_values.arrival(values.blobs, ref))
+            return values.load(ref)
+        pinned = values.blobs.pin(payload[1][0])  # It may have to come from disk.
         yield from self.until_done(pinned)
         return values.blobs.read(pinned)
 

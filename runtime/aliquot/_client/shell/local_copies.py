@@ -6,10 +6,10 @@ import time
 from typing import Any
 
 from aliquot._client.shell.blobs import Blobs
+from aliquot._client.shell.remote_values import arrival
 from aliquot._client.shell.waiting import Waiting
 from aliquot._client.state.references import Ref
 from aliquot._core import split_ready
-from aliquot._wire.payloads import blob_in
 
 
 def wait(
@@ -20,26 +20,12 @@ def wait(
     if done < needed:
         waiting.block(refs, needed, timeout, False)
     ready, rest = split_ready(refs, needed)
-    if all(_arrival(blobs, ref)._done for ref in ready if type(ref._payload) is tuple):
+    if all(arrival(blobs, ref)._done for ref in ready if type(ref._payload) is tuple):
         return ready, rest
     while True:
-        here = [ref for ref in refs if ref._done and _arrival(blobs, ref)._done]
+        here = [ref for ref in refs if ref._done and arrival(blobs, ref)._done]
         left = -1 if timeout < 0 else max(0.0, deadline - time.monotonic())
         if len(here) >= needed or left == 0:
             chosen = set(here[:needed])
             return here[:needed], [ref for ref in refs if ref not in chosen]
-        waiting.block([_arrival(blobs, ref) for ref in refs], needed, left, False)
-
-
-def _arrival(blobs: Blobs, ref: Ref) -> Ref:
-    """What to wait for next: the reference itself, or the copy of its value, which this starts."""
-    blob = blob_in(ref._payload) if ref._done else None
-    if blob is None or blob[1] == blobs.node:
-        return ref
-    if ref._copying is None:
-        client = ref._client
-        with client.lock:
-            copied = ref._copying = client.references.new()
-            # The pin ends with its answer. If it failed, `get` says why.
-            client.references.when_done(blobs.pin(blob[0]), lambda _: copied._resolve(None))
-    return ref._copying
+        waiting.block([arrival(blobs, ref) for ref in refs], needed, left, False)

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any
 
+from aliquot._client.shell import remote_values
 from aliquot._client.shell.blobs import Blobs
 from aliquot._client.shell.waiting import Waiting
 from aliquot._client.state.ports import Ports
@@ -27,6 +28,7 @@ from aliquot._wire.payloads import (
     inline_size,
     references_in,
 )
+from aliquot.exceptions import ObjectLostError
 
 MOST_KEPT_INLINE = 32 << 20  # Bytes of small values that a process has put. The rest go to the store.
 
@@ -137,7 +139,7 @@ class Values:
         mark_seen(ref)
         return self.unpack(ref._payload)
 
-    def unpack(self, payload: Payload) -> Any:
+    def unpack(self, payload: Payload, waits_if_lost: bool = True) -> Any:
         """Return the value, or raise the error that stands in its place."""
         if type(payload) is not tuple:
             return payload
@@ -147,7 +149,11 @@ class Values:
                 self._requests.raise_if_failed()
             return loads(data)
         if kind == STORED:
-            return self.blobs.load(data[0])
+            try:
+                return self.blobs.load(data[0])
+            except ObjectLostError as lost:
+                new = remote_values.replacement(self._waiting, self._requests, payload, lost, waits_if_lost)
+            return self.unpack(new, waits_if_lost)
         if kind == RAISED:
             raise errors.restore(self.unpack(data))
         return answer_in(payload)

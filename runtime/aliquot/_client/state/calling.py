@@ -7,6 +7,7 @@ from typing import Any
 
 from aliquot._client.state.call_status import CallStatus
 from aliquot._client.state.inputs import Inputs
+from aliquot._client.state.lineage import Lineage
 from aliquot._client.state.links import Links
 from aliquot._client.state.ports import Ports
 from aliquot._client.state.references import References
@@ -28,10 +29,15 @@ class CallingState:
         self.links = Links(ports, self.references)
         self.routes = Routes(ports, self.requests, self.references, self.links, identity.node)
         self.inputs = Inputs(self.references, self.routes)
+        self.lineage = self.links.lineage = Lineage(
+            ports, self.requests, self.references, self.links, self.routes, self.inputs, identity.node
+        )
         self.status = CallStatus(ports, self.routes, identity.client)
         self.handlers: dict[type, Callable[[Any], None]] = {
             messages.Answer: self.requests.on_answer,
             messages.Cancel: self.references.on_cancel,
+            messages.Remake: self.lineage.on_remake,
+            messages.Unneeded: self.lineage.on_unneeded,
             messages.Connected: self.links.on_connected,
             messages.HungUp: self.links.on_hung_up,
             messages.LeaseClosed: self.links.on_lease_closed,

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, Protocol
 
 from aliquot._client.state.deadlines import Deadlines
 from aliquot._client.state.lanes import CallLane
@@ -19,9 +19,17 @@ from aliquot._wire.payloads import Payload, failure
 NOTICE_SECONDS = 20.0
 
 
+class LineageKeeper(Protocol):
+    def note_result(self, call: Call, position: int, payload: Payload) -> None: ...
+    def resubmit(self, call: Call) -> None: ...
+
+
 class WorkerLink(Link):
-    def __init__(self, references: References, deadlines: Deadlines, worker: int) -> None:
+    def __init__(
+        self, references: References, deadlines: Deadlines, lineage: LineageKeeper, worker: int
+    ) -> None:
         super().__init__()
+        self._lineage = lineage
         self._references, self._deadlines, self.worker = references, deadlines, worker
         self.owner: CallLane | None = None  # For an actor's worker, its lane, even while `lane` is None.
         self.notice: messages.WorkerGone | None = None
@@ -44,6 +52,7 @@ class WorkerLink(Link):
         if kind == calls.ITEM:
             contained = self._references.receive(frame[3])
             if call is not None and isinstance(call.returns, Stream):
+                self._lineage.note_result(call, frame[2], frame[3])
                 call.returns.add(frame[2], frame[3], contained)
             return
         payloads = frame[2] if kind == calls.RESULTS else (frame[2],)
@@ -53,7 +62,11 @@ class WorkerLink(Link):
         del self.in_flight[call.id]
         call.link = None
         if kind != calls.FAILED:
+            for position, payload in enumerate(payloads):
+                self._lineage.note_result(call, position, payload)
             call.lane.succeed(call, outcomes)
+        elif frame[3] == calls.ARGUMENT_LOST:
+            self._lineage.resubmit(call)
         elif frame[3] and call.lane.spend_retry(call):
             call.lane.requeue([call])
         else:
@@ -69,6 +82,8 @@ class WorkerLink(Link):
 
 
 class Links:
+    lineage: LineageKeeper  # It makes calls, so it is built later.
+
     def __init__(self, ports: Ports, references: References) -> None:
         self._ports, self._references = ports, references
         self._links: dict[int, WorkerLink] = {}
@@ -78,7 +93,7 @@ class Links:
         """The link to a worker. Calls can go on it at once; they leave when its socket arrives."""
         link = self._links.get(worker)
         if link is None:
-            link = self._links[worker] = WorkerLink(self._references, self._deadlines, worker)
+            link = self._links[worker] = WorkerLink(self._references, self._deadlines, self.lineage, worker)
             link.lead_to(node, self._references.local_blobs)
             self._ports.post(messages.Connect(worker, node, address))
         return link

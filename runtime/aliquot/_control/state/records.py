@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import OrderedDict
+from collections import OrderedDict, deque
 from dataclasses import dataclass, field
 from enum import Enum
 from functools import cached_property
@@ -19,6 +19,8 @@ class Node:
     spec: NodeSpec
     number: int  # In the ledger, or -1 for a guest.
     death: str = ""  # Why it is gone, once it is.
+    drain_reason: str = ""  # Set from when it is being drained.
+    drain_deadline: float = 0.0  # When its work is then ended, in seconds since the epoch; 0 for never.
     clients: dict[int, Client] = field(default_factory=dict)
     idle_workers: dict[int, Worker] = field(default_factory=dict)  # Without a grant; longest idle first.
     blobs: set[int] = field(default_factory=set)
@@ -269,6 +271,29 @@ class SharedObject:
     when_freed: tuple[Asker, ...] = ()
     size: int = 0  # Blobs only, like `locations`.
     locations: list[Node] = field(default_factory=list)
+    relays: tuple[str, ...] = ()  # The ids of its first holder and of the nodes that have asked for it since.
+    origin: tuple[str, int, int, str] = ("", 0, 0, "")  # The fields of an Origin.
+    loss: str = ""  # With which node its last copy went.
+    is_remade: bool = False  # It was lost, and `payload` is what takes its place.
+
+
+class Origin(NamedTuple):
+    """What made a blob."""
+
+    name: str  # Of the call, or else of the work that its writer was doing.
+    call: int
+    maker: int  # The client that would run the call again, if any.
+    refusal: str  # Why none would.
+
+
+class Evacuation:
+    """How far the drain of a node has come."""
+
+    def __init__(self, blobs: list[int]) -> None:
+        self.waiting = deque(blobs)  # To be copied away.
+        self.copying: dict[int, Node] = {}  # With the node that is fetching each.
+        self.tries: dict[int, int] = {}
+        self.ended: set[int] = set()  # The workers that were still there at the deadline.
 
 
 class Send(NamedTuple):

@@ -15,6 +15,7 @@ from aliquot._control.state.records import (
     Asker,
     BlockedTasks,
     Client,
+    Evacuation,
     Group,
     Job,
     Lease,
@@ -76,6 +77,8 @@ class State:
         self.actor_names: dict[tuple[str, str], Actor] = {}
         self.group_names: dict[tuple[str, str], Group] = {}
         self.objects: dict[int, SharedObject] = {}
+        self.remaking: dict[int, list[Asker]] = {}  # The lost blobs that are being made again, and who waits.
+        self.draining: dict[Node, Evacuation] = {}
         self.inline_bytes = 0  # Of the small values that those hold.
         self.agents_keep_small_values = False
 

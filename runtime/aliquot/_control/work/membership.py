@@ -3,7 +3,7 @@
 from aliquot._control.state import usage
 from aliquot._control.state.records import Asker, Client, Job, Node, Worker
 from aliquot._control.state.state import State
-from aliquot._control.work import endings, groups, objects, workers
+from aliquot._control.work import endings, groups, losses, workers
 from aliquot._core import FrameError
 from aliquot._wire import messages, queries
 from aliquot._wire.specs import Identity
@@ -34,7 +34,7 @@ def on_node_lost(state: State, node: Node, message: messages.NodeLost) -> None:
             endings.forget_worker(state, client, f"was lost with its node {node.spec.host}: {message.reason}")
         else:
             endings.on_driver_left(state, node, messages.DriverLeft(client.id))
-    objects.forget_node(state, node)
+    losses.forget_node(state, node)
     del state.nodes[node.spec.id]
     if node.spec.guest:
         return
