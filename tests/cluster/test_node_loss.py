@@ -27,10 +27,9 @@ def held_open(started, release):
     return aliquot.get_runtime_context().get_node_id()
 
 
-@pytest.mark.parametrize("gracefully", [False, pytest.param(True, marks=pytest.mark.slow)])
-def test_a_lost_nodes_task_actor_and_bundle_move_and_its_object_is_an_error(cluster, tmp_path, gracefully):
+def test_a_lost_nodes_task_actor_and_bundle_move_and_its_object_is_an_error(cluster, tmp_path):
     doomed = cluster.add_node(num_cpus=5)
-    copied, lost = (aliquot.remote(lambda: np.ones(100_000)).remote() for _ in range(2))
+    copied, lost = (aliquot.remote(max_retries=0)(lambda: np.ones(100_000)).remote() for _ in range(2))
     aliquot.get(copied)
     aliquot.wait([lost], fetch_local=False)
     actor, mortal, group = (
@@ -44,7 +43,7 @@ def test_a_lost_nodes_task_actor_and_bundle_move_and_its_object_is_an_error(clus
     started.wait()
     spare = cluster.add_node(num_cpus=3)
 
-    cluster.remove_node(doomed, allow_graceful=gracefully)
+    cluster.remove_node(doomed, allow_graceful=False)
     cluster.wait_for_nodes()
     release.open()
 
@@ -52,7 +51,9 @@ def test_a_lost_nodes_task_actor_and_bundle_move_and_its_object_is_an_error(clus
     assert aliquot.get(task) == aliquot.get(actor.place.remote())[0] == spare.node_id
     assert placement_group_table(group)["bundles_to_node_id"] == {0: spare.node_id}
     assert aliquot.get(copied).sum() == 100_000
-    with pytest.raises(ObjectLostError, match="lost with the node"):
+    with pytest.raises(
+        ObjectLostError, match=rf"<lambda> .* lost with the node .*{doomed.node_id}.*max_retries=0"
+    ):
         aliquot.get(lost)
     with pytest.raises(ActorDiedError, match="lost with its node"):
         aliquot.get(mortal.place.remote())

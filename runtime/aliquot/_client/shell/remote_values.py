@@ -33,9 +33,9 @@ def arrival(blobs: Blobs, ref: Ref) -> Ref:
     return ref._copying
 
 
-def load_by(deadline: float, timeout: float, ref: Ref) -> Any:
-    """The value of a reference that is done, if this node has it by `deadline`."""
-    client = ref._client
+def load_within(began: float, timeout: float, ref: Ref) -> Any:
+    """The value of a reference that is done, if this node has it within `timeout` from `began`."""
+    client, deadline = ref._client, began + timeout
     blobs, waiting = client.values.blobs, client.waiting
     copied = arrival(blobs, ref)
     if not (copied._done or waiting.block([copied], 1, max(0.0, deadline - time.monotonic()), False)):
