@@ -69,7 +69,8 @@ def nothing_is_held_for_no_reason(world):
         is_reading = any(reader.caller is caller for reader in world.readers)
         if not (caller.refs or caller.unfinished or caller.client.requests.expected or is_reading):
             is_running = getattr(caller, "running", None) or any(caller.client.links.calls_in_flight())
-            require(is_running or not caller.client.references._holds, f"client {caller.id} never lets go")
+            held = caller.client.references._holds.keys() - caller.client.lineage._kept.keys()
+            require(is_running or not held, f"client {caller.id} never lets go")
 
 
 def only_detached_work_is_left(world):
@@ -114,6 +115,7 @@ def _check_calls(world, caller):
             f"actor {actor} is not where it was said to be",
         )
     awaited = {asker.reply for group in state.groups.values() for asker in group.when_ready}
+    awaited |= world.losses.awaited()
     for id in caller.client.requests.expected:
         require(id in awaited or _is_promised(state, id), f"client {caller.id} never got answer {id}")
 

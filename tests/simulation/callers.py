@@ -140,6 +140,7 @@ class Caller(Process):
             settle(ref, *outcome)
 
         references.settle = settle_once
+        self.world.losses.watch(self)
 
     def stop(self, abruptly):
         self.alive = False

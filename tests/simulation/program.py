@@ -233,6 +233,7 @@ class Program:
 
     def fetch(self, caller):
         caller.client.references.fetch(self._some_values(caller))
+        self.world.losses.read(caller)
 
     def some_refs(self, caller):
         return [self.pick(caller.refs.values())] if caller.refs and self.random() < 0.5 else []

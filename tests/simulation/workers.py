@@ -23,6 +23,7 @@ class Received:
     spec: CallSpec
     lease: int
     carried: list  # The ids inside its arguments.
+    inputs: list  # The payloads of those that were references.
     begun: bool = False
     cancelled: bool = False
     consumed: int = 0
@@ -137,7 +138,8 @@ class Worker(Caller):
             case (calls.CALL, id, template, _, packed, inputs):
                 payloads = [packed, *(payload for _, payload in inputs or ())]
                 carried = [id for payload in payloads for id in references_in(payload)]
-                call = Received(connection, id, connection.specs[template], connection.lease, carried)
+                spec = connection.specs[template]
+                call = Received(connection, id, spec, connection.lease, carried, payloads[1:])
                 connection.unanswered[id] = call
                 self.ready.append(call)
             case (calls.CANCEL, id, _) if id in connection.unanswered:
@@ -213,7 +215,8 @@ class Worker(Caller):
         world, caller = self.world, call.connection.caller
         invocation = self.invocation = caller.unfinished.get(call.id)
         require(invocation or call.cancelled or call.connection.caller_is_gone, "a call ran after its end")
-        if invocation and not call.cancelled:
+        is_given_back = world.losses.gives_back(self, call)
+        if invocation and not call.cancelled and not is_given_back:
             invocation.begin(self)
             self.depth = invocation.depth
             yield from self._take_arguments(call, invocation)
@@ -228,6 +231,8 @@ class Worker(Caller):
             yield from self._stream(call, invocation.items)
         if call.cancelled or not invocation:
             self._answer(call, calls.FAILED, cancellation(call.spec.name), False)
+        elif is_given_back:
+            self._answer(call, calls.FAILED, None, calls.ARGUMENT_LOST)
         elif world.random() < 0.05:
             self._answer(call, calls.FAILED, (RAISED, (PICKLED, b"", ()), ()), not self.birth)
         else:
@@ -268,7 +273,7 @@ class Worker(Caller):
         payload, refs = call.id, []
         if call.spec.num_returns == calls.STREAMING:
             payload = None
-        elif chance < 0.1:
+        elif world.losses.is_large(call, chance):
             refs = [self.world.program.seal(self)]
             payload = STORED, (refs[0]._id, self.agent.spec.id, 1 << 20), (refs[0]._id,)
         elif chance < 0.3 and (refs := self._some_result(call)):

@@ -7,6 +7,7 @@ from aliquot._control.controller import Controller
 from aliquot._wire import messages
 from tests.simulation import audits
 from tests.simulation.checker import Checker
+from tests.simulation.losses import Losses
 from tests.simulation.network import Network, Wire
 from tests.simulation.precedence import Precedence
 from tests.simulation.program import Program
@@ -35,6 +36,7 @@ class World:
         self._settling = Wire(self.network, self.settle)
         self.checker = Checker(self)
         self.precedence = Precedence(self)
+        self.losses = Losses(self)
         self.program = Program(self)
 
     def run(self):
@@ -47,6 +49,7 @@ class World:
                 self.rest()
                 audits.at_rest(self)
                 self.precedence.at_rest()
+                self.losses.at_rest()
             self.program.drop_everything()
             self.rest()
             audits.nothing_is_held_for_no_reason(self)
