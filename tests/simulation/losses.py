@@ -43,10 +43,21 @@ class Losses:
             call.carried = [id for id in call.carried if id in blobs]
         return not worker.is_actor and any(id in objects and not objects[id].locations for id in blobs)
 
+    def is_large(self, call, chance):
+        """Whether a result is a blob. A second run's has no references, which could lead back to it."""
+        return (
+            chance < 0.1
+            or (chance > 0.3 and self.world.seed % 3 == 0)
+            or (chance < 0.3 and call.id in self.reruns)
+        )
+
     def read(self, caller):
         """As `get` does when it finds a large value lost."""
         stored = [ref for ref in caller.refs.values() if ref._done and blob_in(ref._payload)]
         if ref := self.world.program.pick(stored):
+            holder = self.world.agents.get(blob_in(ref._payload)[1])
+            if holder not in (None, caller.agent) and not holder.spec.head and self.world.random() < 0.5:
+                self.world.lose(holder)
             caller.ask(queries.Recover(blob_in(ref._payload)[0]), lambda answer: self._check(ref, answer))
 
     def awaited(self):
