@@ -273,7 +273,7 @@ class Worker(Caller):
         payload, refs = call.id, []
         if call.spec.num_returns == calls.STREAMING:
             payload = None
-        elif world.losses.is_large(call, chance):
+        elif self.world.losses.is_large(call, chance):
             refs = [self.world.program.seal(self)]
             payload = STORED, (refs[0]._id, self.agent.spec.id, 1 << 20), (refs[0]._id,)
         elif chance < 0.3 and (refs := self._some_result(call)):
