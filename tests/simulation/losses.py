@@ -36,7 +36,7 @@ class Losses:
         lineage._submit = submit_and_follow
 
     def gives_back(self, worker, call):
-        """Whether a task finds an argument lost. Of a second run, only the arguments themselves must exist."""
+        """Whether a task finds an argument lost. References inside a second run's may be gone."""
         objects = self.state.objects
         blobs = [blob[0] for blob in map(blob_in, call.inputs) if blob]
         if call.id in self.reruns:

@@ -37,7 +37,8 @@ def load_within(began: float, timeout: float, ref: Ref) -> Any:
     """The value of a reference that is done, if this node has it within `timeout` from `began`."""
     client, deadline = ref._client, began + timeout
     blobs, waiting = client.values.blobs, client.waiting
-    copied = arrival(blobs, ref)
+    blob = blob_in(ref._payload)
+    copied = ref if blob is None or blobs.is_at_hand(blob[0]) else arrival(blobs, ref)
     if not (copied._done or waiting.block([copied], 1, max(0.0, deadline - time.monotonic()), False)):
         # The time may have been too short even to hear of a copy that is here already.
         where = client.requests.ask(queries.BlobLocations(ref._payload[1][:1]))

@@ -194,7 +194,7 @@ class Lineage:
     def _usable(self, payload: Payload, sources: dict[int, _Result]) -> Ref:
         """A reference to the value, or to what takes its place."""
         references, found = self._references, blob_in(payload)
-        if found is None:
+        if found is None or (references.local_blobs and references.local_blobs.find(found[0])):
             return _settled(references, payload)
         blob, usable = found[0], references.new()
 
