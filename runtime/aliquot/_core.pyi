@@ -22,6 +22,9 @@ MAX_BUNDLES: Final[int]
 MAX_AMOUNT: Final[int]  # These three are in the user's terms, not in units.
 MAX_NODE_CPUS: Final[int]
 MAX_NODE_GPUS: Final[int]
+GPU_MEMORY: Final[str]  # Bytes of one device. A request for it also has one unit of "GPU", its least share.
+MODEL_PREFIX: Final[str]  # Of the resources that name a model of GPU.
+IMPLICIT_PREFIX: Final[str]  # Every node has 1 of any resource whose name begins so.
 
 def to_units(amount: object, what: str) -> int:
     """Convert a user's amount, rounding down. `what` names it in the error."""
@@ -55,7 +58,23 @@ class Ledger:
     def shape(self, amounts: Mapping[str, int], default_cpu: bool = False) -> Shape:
         """With `default_cpu`, the CPU amount is not demanded of a bundle that has no CPU."""
 
-    def add_node(self, amounts: Mapping[str, int]) -> int: ...
+    def add_node(
+        self, amounts: Mapping[str, int], cards: Sequence[tuple[int, Sequence[str], int, int]] = ()
+    ) -> int:
+        """A card is (bytes or 0, the resources that name its model, NVLink island or -1, NUMA node or -1)."""
+
+    def set_open(self, node: int, is_open: bool) -> None:
+        """A closed node and its bundles take no work, but `could_ever_fit` counts them. Closings add up."""
+
+    def cordon(self, node: int) -> None:
+        """Close a node for good: for `could_ever_fit` it is gone, and its bundles are lost."""
+
+    def vacate(self, node: int) -> list[int]:
+        """Give back, as lost, the node's bundles that hold no grant at any depth. Return their groups."""
+
+    def remove_device(self, node: int, device: int) -> None:
+        """Grant it no more. Grants on it stay until they are released, and bundles on it become short."""
+
     def remove_node(self, node: int) -> list[int]:
         """Forget a node whose grants were all released. Return the groups that lost bundles."""
 
@@ -131,10 +150,72 @@ class Ledger:
         nodes: Sequence[NodeSet | None] | None = None,
         ending: Sequence[int] | None = (),
     ) -> bool:
-        """Whether `reserve` would succeed after `ending`; with None, if all of `within` were free."""
+        """Whether `reserve` would succeed after `ending`; with None, if all of `within` were free.
 
-    def repair(self, group: int, nodes: Sequence[NodeSet | None] | None = None) -> bool:
-        """Place again, all or none, the bundles that were lost with a node."""
+        In any `ending`, -N stands for what the bundles of group N take.
+        """
+
+    def reserve_after(
+        self,
+        shapes: Sequence[Shape],
+        strategy: str,
+        within: int,
+        nodes: Sequence[NodeSet | None] | None,
+        ending: Sequence[int],
+    ) -> list[int] | None:
+        """Those of `ending` that the placement found after them needs, earlier ones preferred, or None."""
+
+    def repair(self, group: int, nodes: Sequence[NodeSet | None] | None = None, end: int = ...) -> bool:
+        """Place, all or none, the bundles before `end` that have no place: lost ones, and new ones."""
+
+    def resize(
+        self, group: int, shapes: Sequence[Shape], nodes: Sequence[NodeSet | None] | None = None
+    ) -> list[int]:
+        """Add bundles at the end, for `repair` to place, and retire those whose shapes are now empty.
+
+        A bundle that asks for nothing is never placed. Return the inner groups that lost bundles.
+        """
+
+    def displace(self, group: int, bundle: int) -> list[int]:
+        """Retire a bundle, whose index is then a lost one's. Return the groups that lost bundles."""
+
+    def is_retired(self, grant: int) -> bool:
+        """Whether its bundle is retired: closed, and kept only until its grants are released."""
+
+    def return_retired(self) -> list[tuple[int, int]]:
+        """Give back the retired bundles that are empty. Return (group around it, node) for each."""
+
+    def short_bundles(self) -> list[tuple[int, int]]:
+        """(group, index) of each bundle that lacks a failed device, outer groups first."""
+
+    def mend(self, group: int, bundle: int) -> bool:
+        """Give a short bundle other devices where it is. Return whether it is whole."""
+
+    @property
+    def is_mending(self) -> bool:
+        """Whether any bundle is retired, or may be short."""
+
+    def layout(self, group: int) -> tuple[tuple[int, tuple[Any, ...]], ...]:
+        """For each bundle, its node or -1, and plain values that say the rest to `restore_group`."""
+
+    def take_changed_groups(self) -> list[int]:
+        """Those whose layout has changed since the last call."""
+
+    def restore_group(
+        self,
+        shapes: Sequence[Shape],
+        strategy: str,
+        within: int,
+        nodes: Sequence[NodeSet | None] | None,
+        layout: Sequence[tuple[int, Sequence[Any]]],
+    ) -> int:
+        """Reserve exactly these places, closed or not. Return the group, or 0 if any is not free."""
+
+    def grant_place(self, grant: int) -> tuple[Any, ...]:
+        """Plain values that say, but for the node, exactly what is charged where."""
+
+    def restore_grant(self, group: int, node: int, place: Sequence[Any]) -> int:
+        """Charge a `grant_place` again, closed or not, or return 0. Only CPUs may go into debt."""
 
     def unreserve(self, group: int) -> None:
         """Give back a group that has no grants and no inner groups."""
