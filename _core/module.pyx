@@ -2,8 +2,10 @@
 
 # The accounting.
 include "accounts/quantity.pyx"
-include "accounts/devices.pyx"
 include "accounts/shapes.pyx"
+include "accounts/cards.pyx"
+include "accounts/devices.pyx"
+include "accounts/topology.pyx"
 include "accounts/balances.pyx"
 include "accounts/accounts.pyx"
 include "accounts/ranking.pyx"
@@ -15,8 +17,11 @@ include "ledger/grants.pyx"
 include "placement/packing.pyx"
 include "placement/filling.pyx"
 include "placement/strategies.pyx"
+include "placement/dealing.pyx"
 include "ledger/bundles.pyx"
+include "ledger/changes.pyx"
 include "ledger/reports.pyx"
+include "ledger/restoring.pyx"
 include "ledger/ledger.pyx"
 
 # Shared memory, and the system calls that `os` may lack.

@@ -41,15 +41,21 @@ cdef struct Tally:  # What a pool's accounts have of one resource, now or later.
 cdef struct TallyEntry:  # What one account adds to one tally.
     Tally* tally
     int64_t piece
-    int64_t total
+    units_sum_t total
 
 cdef struct Account:
     Balance balance
     Misfits misfits
     Account* host  # The node that it is on: itself for a node, NULL for a lost bundle.
     int64_t member  # A node's number, or a bundle's index as it is now.
+    int64_t slot  # Its key in its pool, which it keeps for life.
     int64_t kind  # Bundles of one group with the same kind are identical.
     bint is_pinned
+    bint is_retired  # A bundle that has given up its index, and only waits for its grants to end.
+    bint is_cordoned  # A node that is leaving.
+    int closures  # A node takes no work while it has any reason not to.
+    vector[Card] cards  # A node's. The slices of its bundles point here too.
+    const Demand* reserved  # What a bundle asks for. Nothing, once it has been removed from its group.
     RankLink links[<int>RANK_ORDERS]
     uint64_t priority  # Keeps the trees balanced.
     Pool* pool
@@ -67,12 +73,15 @@ cdef struct Pool:
     GroupStrategy strategy
     Pool* outer  # NULL for the cluster.
     int64_t inner_groups
-    unordered_map[int64_t, Account] accounts  # Owns them, at fixed addresses, by their first number.
+    unordered_map[int64_t, Account] accounts  # Owns them, at fixed addresses, by slot.
+    int64_t next_slot
     vector[Account*] members  # Nodes ascending, or bundles by index.
     Account* roots[<int>RANK_ORDERS]
     vector[Account*] stale[<int>RANK_ORDERS]  # Changed since their tree was last searched.
     ordered_map[pair[int64_pair, int64_pair], int] misfit_bits
     unordered_map[int, vector[int64_t]] holders  # For the cluster: the nodes that have each resource.
+    bint has_layout  # For the cluster: whether any node has NVLink, or GPUs on several NUMA nodes.
+    ordered_set[int64_t] changed_groups  # For the cluster: see `note_layout`.
     bint is_tallied  # Tallies are kept from the first question about them.
     ordered_map[int64_pair, Tally] tallies  # By resource, and whether it is of later.
     vector[Account*] untallied
@@ -83,19 +92,40 @@ cdef inline bint is_cluster(const Pool* pool) noexcept:
 
 
 cdef inline bint is_open(const Account* account) noexcept:
-    return account.host != NULL
+    """Whether it takes work."""
+    return account.host != NULL and account.host.closures == 0 and not account.is_retired
+
+
+cdef inline bint is_staying(const Account* account) noexcept:
+    """Whether it takes work, or will again where it is."""
+    return account.host != NULL and not account.host.is_cordoned
+
+
+cdef inline bint is_lost(const Account* bundle) noexcept:
+    return bundle.host == NULL and not demands_nothing(bundle.reserved)
+
+
+cdef inline bint is_short(const Account* account) noexcept:
+    """Whether it is a bundle that is in its place, but lacks a device that failed."""
+    if account.host == NULL or account.reserved == NULL:
+        return False
+    return account.balance.gpu_total < account.reserved.gpu
 
 
 cdef inline Account* find_node(Pool* cluster, int64_t node) noexcept:
     return &cluster.accounts[node] if cluster.accounts.count(node) else NULL
 
 
-cdef bint has_lost_bundles(Pool* group) noexcept:
-    cdef Account* bundle
-    for bundle in group.members:
-        if bundle.host == NULL:
-            return True
-    return False
+cdef Pool* outermost(Pool* pool) noexcept:
+    while not is_cluster(pool):
+        pool = pool.outer
+    return pool
+
+
+cdef int note_layout(Pool* group) except -1:
+    """Its bundles have changed places, devices, indices or pins, which a journal would want to know."""
+    outermost(group).changed_groups.insert(group.number)
+    return 0
 
 
 cdef inline int note_change(Account* account) except -1:
@@ -123,19 +153,19 @@ cdef inline int note_gain(Account* account) except -1:
     return note_change(account)
 
 
-cdef uint64_t scrambled(uint64_t value) noexcept:
-    cdef uint64_t golden = 0x9E3779B97F4A7C15ULL
-    value = (value + 1) * golden
-    value = (value ^ (value >> 32)) * golden
-    return value ^ (value >> 29)
-
-
-cdef Account* add_account(Pool* pool, int64_t member) except NULL:
-    cdef Account* account = &pool.accounts[member]
-    account.pool, account.member, account.priority = pool, member, scrambled(member)
-    pool.members.push_back(account)
+cdef Account* new_account(Pool* pool, int64_t slot, int64_t member) except NULL:
+    cdef Account* account = &pool.accounts[slot]
+    account.pool, account.slot, account.member, account.priority = pool, slot, member, scrambled(slot)
+    pool.next_slot = max(pool.next_slot, slot + 1)
     note_change(account)
     return account
+
+
+cdef int pin_bundle(Account* bundle) except -1:
+    if not bundle.is_pinned:
+        bundle.is_pinned = True
+        note_layout(bundle.pool)
+    return 0
 
 
 cdef int swap_indices(Account* one, Account* other) except -1:

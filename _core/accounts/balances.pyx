@@ -11,7 +11,7 @@ cdef struct Balance:
     int64_t cpu_total
     int64_t gpu_total
     bint waives_default_cpu
-    vector[DeviceSlice] slices  # Ascending by device.
+    vector[DeviceSlice] slices  # Ascending by device, but for those that replaced a failed one.
     vector[ResourceStock] stocks  # Everything but CPU and GPU, ascending by resource.
 
 cdef struct Charge:
@@ -54,18 +54,42 @@ cdef inline bint balance_fits(const Balance* balance, const Demand* demand) noex
     for i in range(demand.others.size()):
         if demand.others[i].units > stock_free(balance, demand.others[i].resource):
             return False
-    return demand.gpu == 0 or slices_fit(&balance.slices, demand.gpu)
+    return demand.gpu == 0 or slices_fit(&balance.slices, demand)
 
 
-cdef bint balance_could_fit(const Balance* balance, const Demand* demand) noexcept:
-    """Whether it fits when nothing is taken. Totals are enough, as they too are a fraction or whole."""
+cdef bint could_fit_but_for_gpus(const Balance* balance, const Demand* demand) noexcept:
+    """Whether it fits when nothing is taken."""
     cdef const ResourceStock* stock
     cdef size_t i
     for i in range(demand.others.size()):
         stock = find_stock(balance, demand.others[i].resource)
         if stock == NULL or demand.others[i].units > stock.total:
             return False
-    return demand.gpu <= balance.gpu_total and cpu_demanded(balance, demand) <= balance.cpu_total
+    return cpu_demanded(balance, demand) <= balance.cpu_total
+
+
+cdef bint gpus_could_fit(const Balance* balance, const Demand* demand) noexcept:
+    cdef int64_t wanted = demand.gpu
+    cdef size_t i
+    if not demand.is_picky:
+        return wanted <= balance.gpu_total  # Enough, as a total too is a fraction or whole.
+    for i in range(balance.slices.size()):
+        if share_of(balance.slices[i].card, demand) <= balance.slices[i].owned:
+            wanted -= WHOLE_UNITS
+    return wanted <= 0
+
+
+cdef bint fits_but_for_cpus(const Balance* balance, const Charge* charge) noexcept:
+    cdef const DeviceSlice* slice
+    cdef size_t i
+    for i in range(charge.others.size()):
+        if charge.others[i].units > stock_free(balance, charge.others[i].resource):
+            return False
+    for i in range(charge.shares.size()):
+        slice = &balance.slices[charge.shares[i].position]
+        if slice.owned and charge.shares[i].units > slice.free:
+            return False
+    return True
 
 
 @cython.cdivision(True)
@@ -77,7 +101,7 @@ cdef int64_t balance_capacity(const Balance* balance, const Demand* demand, int6
     for i in range(demand.others.size()):
         at_most = min(at_most, stock_free(balance, demand.others[i].resource) // demand.others[i].units)
     if demand.gpu and at_most:
-        at_most = min(at_most, slices_capacity(&balance.slices, demand.gpu))
+        at_most = min(at_most, slices_capacity(&balance.slices, demand))
     return at_most
 
 
@@ -86,7 +110,7 @@ cdef inline int draft_charge(const Balance* balance, const Demand* demand, Charg
     charge.cpu = cpu_demanded(balance, demand)
     charge.cpu_is_lent = False
     charge.others = demand.others
-    return pick_shares(&balance.slices, demand.gpu, &charge.shares)
+    return pick_shares(&balance.slices, demand, &charge.shares)
 
 
 cdef void trim_charge(const Balance* balance, Charge* charge) noexcept:
@@ -101,6 +125,7 @@ cdef void trim_charge(const Balance* balance, Charge* charge) noexcept:
 
 cdef inline void shift_balance(Balance* balance, const Charge* charge, int sign) noexcept:
     cdef ResourceStock* stock
+    cdef DeviceSlice* slice
     cdef size_t i
     if not charge.cpu_is_lent:
         balance.cpu_free += sign * charge.cpu
@@ -108,8 +133,10 @@ cdef inline void shift_balance(Balance* balance, const Charge* charge, int sign)
         stock = find_stock(balance, charge.others[i].resource)
         stock.free += sign * charge.others[i].units
     for i in range(charge.shares.size()):
-        balance.slices[charge.shares[i].position].free += sign * charge.shares[i].units
-        balance.gpu_free += sign * charge.shares[i].units
+        slice = &balance.slices[charge.shares[i].position]
+        if slice.owned:
+            slice.free += sign * charge.shares[i].units
+            balance.gpu_free += sign * charge.shares[i].units
 
 
 cdef inline void debit_balance(Balance* balance, const Charge* charge) noexcept:
@@ -129,11 +156,12 @@ cdef void refill_balance(Balance* balance) noexcept:
         balance.slices[i].free = balance.slices[i].owned
 
 
-cdef void empty_balance(Balance* balance) noexcept:
-    """Leave the totals, which say what a lost bundle will have again, and nothing to grant."""
+cdef void drain_balance(Balance* balance) noexcept:
+    """Leave the totals, and nothing to grant."""
     cdef size_t i
     balance.cpu_free = balance.gpu_free = 0
-    balance.slices.clear()
+    for i in range(balance.slices.size()):
+        balance.slices[i].free = 0
     for i in range(balance.stocks.size()):
         balance.stocks[i].free = 0
 
@@ -150,8 +178,31 @@ cdef int stock_balance(Balance* balance, int64_t cpu, const vector[NamedAmount]*
     return 0
 
 
-cdef int add_slice(Balance* balance, int device, int units) except -1:
-    balance.slices.push_back(DeviceSlice(device, units, units))
+cdef int add_stock(Balance* balance, int resource, int64_t total, int64_t free) except -1:
+    cdef size_t at = balance.stocks.size()
+    while at and balance.stocks[at - 1].resource > resource:
+        at -= 1
+    balance.stocks.insert(balance.stocks.begin() + at, ResourceStock(resource, total, free))
+    return 0
+
+
+cdef int add_slice(Balance* balance, const DeviceSlice* source, int units) except -1:
+    balance.slices.push_back(DeviceSlice(source.device, units, units, source.card))
     balance.gpu_total += units
     balance.gpu_free += units
     return 0
+
+
+cdef void void_slice(Balance* balance, int position) noexcept:
+    balance.gpu_total -= balance.slices[position].owned
+    balance.gpu_free -= balance.slices[position].free
+    balance.slices[position].owned = balance.slices[position].free = 0
+
+
+cdef int position_of(const Balance* balance, int device) noexcept:
+    """-1 if the balance has no part of the device, or if that has failed."""
+    cdef int position
+    for position in range(<int>balance.slices.size()):
+        if balance.slices[position].device == device and balance.slices[position].owned:
+            return position
+    return -1

@@ -7,6 +7,7 @@ from libcpp.algorithm cimport sort
 from libcpp.map cimport map as ordered_map
 from libcpp.pair cimport pair
 from libcpp.queue cimport priority_queue
+from libcpp.set cimport set as ordered_set
 from libcpp.unordered_map cimport unordered_map
 from libcpp.vector cimport vector
 

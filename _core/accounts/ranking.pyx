@@ -63,7 +63,7 @@ cdef RankKey rank_key(const Account* account, RankOrder order) noexcept:
     if not is_cluster(account.pool):
         return RankKey(balance.gpu_free + (balance.gpu_total > 0), balance.cpu_free, account.member)
     for i in range(balance.slices.size()):  # Tells apart nodes whose free GPUs are split differently.
-        squares += balance.slices[i].free * balance.slices[i].free
+        squares += balance.slices[i].free * (balance.slices[i].free + balance.slices[i].card.trait)
     return RankKey(balance.gpu_free * CPUS_WORTH_A_GPU + cpu_available(balance), squares, account.member)
 
 

@@ -1,5 +1,10 @@
 # What a request asks for, and where it may run.
 
+# A request in bytes has this, and one unit of "GPU": the least share that those bytes can become.
+GPU_MEMORY = "GPU memory"
+MODEL_PREFIX = "accelerator_type:"
+IMPLICIT_PREFIX = "node:__internal_implicit_resource_"  # Every node has 1 of any resource with such a name.
+
 cdef struct NamedAmount:
     int resource  # A position in the ledger's list of names.
     int64_t units
@@ -8,7 +13,9 @@ cdef struct Demand:
     int64_t serial  # Tells the search which of its notes are about this demand.
     int64_t cpu
     int64_t gpu
+    int64_t gpu_memory  # Of one device.
     bint default_cpu
+    bint is_picky  # Whether it matters which card it gets: it asks in bytes, or names a model.
     vector[NamedAmount] others  # Ascending by resource.
 
 cdef enum:
@@ -90,6 +97,7 @@ cdef class _Vocabulary:
     cdef list names
     cdef dict numbers
     cdef dict shapes
+    cdef vector[int] implicit
 
     def __cinit__(self):
         self.names, self.numbers, self.shapes = [], {}, {}
@@ -111,6 +119,11 @@ cdef class _Vocabulary:
         shape.demand.serial = next_request_serial()
         shape.demand.cpu = amounts.pop("CPU", 0)
         shape.demand.gpu = amounts.pop("GPU", 0)
+        shape.demand.gpu_memory = amounts.pop(GPU_MEMORY, 0)
+        if shape.demand.gpu_memory and shape.demand.gpu != 1:
+            raise ValueError(f"A request for {GPU_MEMORY} has one unit of GPU, not {shape.demand.gpu}.")
+        names_model = any([name.startswith(MODEL_PREFIX) for name in amounts])
+        shape.demand.is_picky = shape.demand.gpu_memory or (shape.demand.gpu and names_model)
         shape.demand.default_cpu = key[1]
         for resource, units in sorted([(self.number(name), units) for name, units in amounts.items()]):
             shape.demand.others.push_back(NamedAmount(resource, units))
@@ -120,6 +133,8 @@ cdef class _Vocabulary:
         if name not in self.numbers:
             self.numbers[name] = len(self.names)
             self.names.append(name)
+            if name.startswith(IMPLICIT_PREFIX):
+                self.implicit.push_back(self.numbers[name])
         return self.numbers[name]
 
     cdef const Demand* demand_of(self, Shape shape) except NULL:

@@ -2,6 +2,7 @@
 # With these two bounds the scheduler passes over the waiting requests that cannot fit.
 
 cdef enum:  # Beside the numbers of the named resources.
+    GPU_MEMORY_RESOURCE = -3
     CPU_RESOURCE = -2
     GPU_RESOURCE = -1
 
@@ -9,14 +10,9 @@ cdef enum:  # Beside the numbers of the named resources.
 cdef int expect_charge(Account* account, const Charge* charge, int sign) except -1:
     """Add a charge to those that are expected back, or with a sign of -1 take it from them."""
     cdef Balance* expected = &account.expected
-    cdef size_t i
     if account.expected_grants == 0:
         expected[0] = account.balance
-        expected.cpu_free = expected.gpu_free = 0
-        for i in range(expected.slices.size()):
-            expected.slices[i].free = 0
-        for i in range(expected.stocks.size()):
-            expected.stocks[i].free = 0
+        drain_balance(expected)
     account.expected_grants += sign
     shift_balance(expected, charge, sign)
     return note_change(account)
@@ -47,7 +43,7 @@ cdef int64_t largest_gpu_request(const Balance* balance) noexcept:
     return max(whole, fraction)
 
 
-cdef int enter_tally(Account* account, int resource, bint later, int64_t piece, int64_t total) except -1:
+cdef int enter_tally(Account* account, int resource, bint later, int64_t piece, units_sum_t total) except -1:
     if total == 0:
         return 0
     cdef Tally* tally = &account.pool.tallies[int64_pair(resource, later)]
@@ -59,7 +55,13 @@ cdef int enter_tally(Account* account, int resource, bint later, int64_t piece, 
 
 cdef int tally_balance(Account* account, const Balance* balance, bint later) except -1:
     cdef const ResourceStock* stock
+    cdef int64_t memory, most_memory = 0
+    cdef units_sum_t all_memory = 0
     cdef size_t i
+    for i in range(balance.slices.size()):
+        memory = balance.slices[i].free * balance.slices[i].card.memory
+        most_memory, all_memory = max(most_memory, memory), all_memory + memory
+    enter_tally(account, GPU_MEMORY_RESOURCE, later, most_memory, all_memory)
     enter_tally(account, CPU_RESOURCE, later, cpu_available(balance), cpu_available(balance))
     enter_tally(account, GPU_RESOURCE, later, largest_gpu_request(balance), balance.gpu_free)
     for i in range(balance.stocks.size()):
@@ -83,8 +85,9 @@ cdef int refresh_tallies(Pool* pool) except -1:
     cdef Account* account
     for account in pool.untallied:
         untally_account(account)
-        tally_balance(account, &account.balance, False)
-        tally_balance(account, later_balance(account, &scratch), True)
+        if is_open(account):
+            tally_balance(account, &account.balance, False)
+            tally_balance(account, later_balance(account, &scratch), True)
         account.tally_is_stale = False
     pool.untallied.clear()
     return 0
@@ -99,3 +102,6 @@ cdef tuple pool_supply(Pool* pool, int resource, bint later):
     for largest in tally.pieces:
         return -largest.first, tally.total
     return 0, 0
+
+
+cdef dict UNNAMED_RESOURCES = {"CPU": CPU_RESOURCE, "GPU": GPU_RESOURCE, GPU_MEMORY: GPU_MEMORY_RESOURCE}

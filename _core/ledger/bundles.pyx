@@ -12,8 +12,6 @@ cdef dict GROUP_STRATEGIES = {
     "STRICT_SPREAD": STRATEGY_STRICT_SPREAD,
 }
 
-ctypedef PackItem* PackItemPointer
-
 
 cdef GroupStrategy strategy_named(name) except *:
     if name not in GROUP_STRATEGIES:
@@ -63,7 +61,13 @@ cdef inline size_t nodes_open_to(const BundleKind& kind) noexcept:
     return <size_t>-1 if kind.allowed == NULL else kind.allowed.size()
 
 
+cdef inline int pickiness(const BundleKind& kind) noexcept:
+    return kind.demand.is_picky + (kind.demand.gpu_memory > 0)
+
+
 cdef bint kind_is_harder(const BundleKind& one, const BundleKind& other) noexcept:
+    if pickiness(one) != pickiness(other):  # Only one choice of whole devices is tried, so they go last.
+        return pickiness(one) > pickiness(other)
     if nodes_open_to(one) != nodes_open_to(other):
         return nodes_open_to(one) < nodes_open_to(other)
     if one.weight != other.weight:
@@ -86,10 +90,6 @@ cdef bint item_is_numbered_first(const PackItemPointer& one, const PackItemPoint
     )
 
 
-cdef bint item_is_served_first(const PackItemPointer& one, const PackItemPointer& other) noexcept:
-    return one.site < other.site if one.site != other.site else one.index < other.index
-
-
 @cython.final
 @cython.auto_pickle(False)
 cdef class _Reservation:
@@ -97,19 +97,23 @@ cdef class _Reservation:
 
     cdef GroupPlan plan
     cdef _GroupTerms terms  # Owns the demands that the plan points at.
+    cdef bint is_for_ever  # Whether the question is if the group could ever fit.
+    cdef size_t end  # Of the indices to place.
 
     def __cinit__(self, _GroupTerms terms not None):
-        self.terms = terms
+        self.terms, self.end = terms, terms.kinds.size()
 
     cdef int offer(self, Account* account) except -1:
-        if is_open(account):
+        if is_open(account) or (self.is_for_ever and is_staying(account)):
             self.plan.sites.push_back(PackSite(account, &account.balance, account.host.member))
         return 0
 
-    cdef int offer_all(self, Pool* outer) except -1:
+    cdef int offer_all(self, Pool* outer, const Account* only_node=NULL) except -1:
         cdef Account* account
+        self.plan.has_layout = outer.has_layout
         for account in outer.members:
-            self.offer(account)
+            if only_node == NULL or account.host == only_node:
+                self.offer(account)
         if not is_cluster(outer):
             sort(self.plan.sites.begin(), self.plan.sites.end(), site_comes_first)
         return 0
@@ -151,6 +155,8 @@ cdef class _Reservation:
         """Find a place for each bundle, or for those that `repaired` lost. No balance ends changed."""
         cdef size_t i
         self.list_kinds(repaired)
+        if self.plan.packing.kinds.empty():
+            return True
         self.list_items()
         self.list_hosts(repaired)
         if not place_group(&self.plan, strategy):
@@ -163,16 +169,19 @@ cdef class _Reservation:
         cdef Packing* packing = &self.plan.packing
         cdef unordered_map[int64_t, size_t] positions
         cdef int64_t index, kind
-        for index in range(<int64_t>self.terms.kinds.size()):
-            if repaired != NULL and repaired.members[index].host != NULL:
+        cdef const Demand* demand
+        for index in range(<int64_t>self.end):
+            demand = &(<Shape>self.terms.shapes[index]).demand
+            if demands_nothing(demand) or (repaired != NULL and not is_lost(repaired.members[index])):
                 continue
             kind = self.terms.kinds[index]
             if not positions.count(kind):
                 positions[kind] = packing.kinds.size()
                 packing.kinds.resize(packing.kinds.size() + 1)
-                packing.kinds.back().demand = &(<Shape>self.terms.shapes[index]).demand
+                packing.kinds.back().demand = demand
                 packing.kinds.back().allowed = allowed_nodes(<NodeSet>self.terms.nodes[index])
                 packing.is_restricted |= packing.kinds.back().allowed != NULL
+                packing.is_picky |= demand.is_picky
             packing.kinds[positions[kind]].indices.push_back(index)
         return add_up_needs(packing)
 
@@ -190,7 +199,7 @@ cdef class _Reservation:
 
     cdef int weigh_kinds(self) except -1:
         cdef unordered_map[int, double] supply
-        cdef double cpu = 1, gpu = 1
+        cdef double cpu = 1, gpu = 1, gpu_memory = 1
         cdef const Balance* balance
         cdef const NamedAmount* amount
         cdef BundleKind* kind
@@ -199,6 +208,8 @@ cdef class _Reservation:
             balance = self.plan.sites[i].balance
             cpu += cpu_available(balance)
             gpu += balance.gpu_free
+            for j in range(balance.slices.size() if self.plan.packing.is_picky else 0):
+                gpu_memory += balance.slices[j].free * balance.slices[j].card.memory
             for j in range(balance.stocks.size()):
                 if self.plan.packing.needed.others.count(balance.stocks[j].resource):
                     supply[balance.stocks[j].resource] += balance.stocks[j].free
@@ -206,6 +217,7 @@ cdef class _Reservation:
             kind = &self.plan.packing.kinds[i]
             weigh_part(kind, kind.demand.cpu / cpu)
             weigh_part(kind, kind.demand.gpu / gpu)
+            weigh_part(kind, kind.demand.gpu_memory / gpu_memory)
             for j in range(kind.demand.others.size()):
                 amount = &kind.demand.others[j]
                 weigh_part(kind, amount.units / (1 + supply[amount.resource]))
@@ -249,45 +261,49 @@ cdef class _Reservation:
             first += twins.size()
         return 0
 
-    cdef int deal_whole_devices(self) except -1:
-        """A site's whole devices go to its bundles in the order of their indices, not that of the search."""
-        cdef vector[PackItemPointer] items
-        cdef vector[int64_pair] devices  # (site, position)
+    cdef list needed_of(self, vector[GrantPointer]* ending):
+        """After a search as if these had ended: those without which its answer would not fit."""
+        cdef unordered_map[AccountPointer, BalancePointer] used
         cdef PackItem* item
-        cdef DeviceShare share
-        cdef size_t i, dealt = 0
-        for i in range(self.plan.packing.items.size()):
-            if self.plan.packing.items[i].kind.demand.gpu >= WHOLE_UNITS:
-                items.push_back(&self.plan.packing.items[i])
-        for item in items:
-            for share in item.charge.shares:
-                devices.push_back(int64_pair(item.site - self.plan.sites.data(), share.position))
-        sort(items.begin(), items.end(), item_is_served_first)
-        sort(devices.begin(), devices.end())
-        for item in items:
-            for i in range(item.charge.shares.size()):
-                item.charge.shares[i].position = devices[dealt].second
-                dealt += 1
-        return 0
+        cdef GrantRecord* grant
+        cdef Balance* balance
+        cdef Py_ssize_t i
+        for i in range(<Py_ssize_t>self.plan.packing.items.size()):
+            item = &self.plan.packing.items[i]
+            if item.site.balance != &item.site.account.balance:
+                used[item.site.account] = item.site.balance
+                debit_balance(item.site.balance, &item.charge)
+        needed = []
+        for i in reversed(range(<Py_ssize_t>ending.size())):
+            grant = ending[0][i]
+            if not used.count(grant.account):
+                continue
+            balance = used[grant.account]
+            has_cpus = grant.charge.cpu_is_lent or grant.charge.cpu <= cpu_available(balance)
+            if has_cpus and fits_but_for_cpus(balance, &grant.charge):
+                debit_balance(balance, &grant.charge)
+            else:
+                needed.append(grant.number)
+        return list(dict.fromkeys(reversed(needed)))
 
     cdef int commit(self, Pool* group) except -1:
         cdef PackItem* item
         cdef size_t i
         self.number_items()
-        if self.plan.packing.kinds.size() > 1:
-            self.deal_whole_devices()
+        if self.plan.packing.kinds.size() > 1 or outermost(group).has_layout:
+            deal_devices(&self.plan.packing)
             self.number_items()  # Inside a group, two sites on one node may have traded ranks.
         for i in range(self.plan.packing.items.size()):
             item = &self.plan.packing.items[i]
             carve_bundle(group.members[item.index], item.site.account, &item.charge)
-        return 0
+        return 0 if self.plan.packing.items.empty() else note_layout(group)
 
 
 cdef int carve_bundle(Account* bundle, Account* parent, Charge* charge) except -1:
     cdef DeviceShare share
     stock_balance(&bundle.balance, charge.cpu, &charge.others)
     for share in charge.shares:
-        add_slice(&bundle.balance, parent.balance.slices[share.position].device, share.units)
+        add_slice(&bundle.balance, &parent.balance.slices[share.position], share.units)
     bundle.balance.waives_default_cpu = charge.cpu == 0
     bundle.carved = charge[0]
     bundle.parent, bundle.host = parent, parent.host
@@ -306,8 +322,22 @@ cdef int return_bundle(Account* bundle) except -1:
 
 
 cdef int lose_bundle(Account* bundle) except -1:
-    """Its parent was on the same node, so there is nothing to give back to."""
-    empty_balance(&bundle.balance)
+    """Leave it without a place, and with totals that say what it will have again. It gives nothing back."""
+    stock_balance(&bundle.balance, bundle.reserved.cpu, &bundle.reserved.others)
+    drain_balance(&bundle.balance)
+    bundle.balance.gpu_total = bundle.reserved.gpu
+    bundle.balance.waives_default_cpu = bundle.reserved.cpu == 0
     bundle.parent = bundle.host = NULL
     bundle.bundles = 0
+    note_layout(bundle.pool)
     return note_change(bundle)
+
+
+cdef Account* strictly_packed_on(Pool* group) noexcept:
+    """The node that any further bundle of the group must go to, if there is one."""
+    cdef Account* bundle
+    if group.strategy == STRATEGY_STRICT_PACK:
+        for bundle in group.members:
+            if bundle.host != NULL:
+                return bundle.host
+    return NULL

@@ -15,6 +15,7 @@ cdef struct GrantTable:
 
 ctypedef GrantRecord* GrantPointer
 ctypedef Account* AccountPointer
+ctypedef Balance* BalancePointer
 
 cdef struct Outlook:  # An account as it will be once some grants have ended.
     Account* account

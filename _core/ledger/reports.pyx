@@ -15,12 +15,17 @@ cdef dict report_balance(const Balance* balance, list names, bint only_free):
     return amounts
 
 
-cdef list report_slices(const Balance* balance):
+cdef list report_slices(const Account* account):
+    """A node's devices are known by position, so a failed one is listed there, as owning nothing."""
+    cdef const vector[DeviceSlice]* slices = &account.balance.slices
     cdef size_t i
-    return [
-        (balance.slices[i].device, balance.slices[i].owned, balance.slices[i].free)
-        for i in range(balance.slices.size())
+    listed = [
+        (slices[0][i].device, slices[0][i].owned, slices[0][i].free)
+        for i in range(slices.size())
+        if slices[0][i].owned or is_cluster(account.pool)
     ]
+    listed.sort()
+    return listed
 
 
 cdef dict report_charge(const Charge* charge, list names):
@@ -36,8 +41,10 @@ cdef dict report_charge(const Charge* charge, list names):
 
 cdef list report_shares(GrantRecord* grant):
     cdef DeviceShare share
-    return [
+    listed = [
         (grant.account.balance.slices[share.position].device, share.units)
         for share in grant.charge.shares
         if share.units
     ]
+    listed.sort()
+    return listed

@@ -22,7 +22,9 @@ cdef bint fill_takes(const PackSite* site, int part, const BundleKind* kind) noe
         return gpu >= WHOLE_UNITS and site_fits(site, kind)
     if part == FILL_WITHOUT_GPUS:
         return gpu == 0 and site_fits(site, kind)
-    return 0 < gpu < WHOLE_UNITS and gpu <= site.balance.slices[part].free and site_fits(site, kind)
+    if not (wants_one_share(kind.demand) and slice_fits(&site.balance.slices[part], kind.demand)):
+        return False
+    return site_fits(site, kind)
 
 
 cdef int fill_push(Filling* filling, PackSite* site, int part, size_t kind) except -1:

@@ -19,7 +19,7 @@ cdef struct PackSite:  # An account that bundles may be carved from.
 cdef struct PackItem:  # One bundle that wants a place.
     BundleKind* kind
     PackSite* site  # NULL until it has one.
-    int device_free  # For a fraction, what its device had free before it.
+    int64_t device_rank  # For a part of a device, how that ranked before it.
     int64_t index
     Charge charge
 
@@ -32,7 +32,8 @@ cdef struct Packing:
     vector[BundleKind] kinds
     vector[PackItem] items  # Kin after kind, the hardest to place first.
     PackTotals needed
-    bint is_restricted  # Whether any kind has a NodeSet.
+    bint is_restricted  # Whether any kind has a NodeSet,
+    bint is_picky  # and whether any cares which card it gets.
     int64_t steps_left
 
 
@@ -44,8 +45,8 @@ cdef int assign_item(PackItem* item, PackSite* site, int position=-1) except -1:
     """A fraction goes to the device at `position`, if one is given."""
     draft_charge(site.balance, item.kind.demand, &item.charge)
     if position >= 0:
-        item.charge.shares[0].position = position
-        item.device_free = site.balance.slices[position].free
+        item.charge.shares[0] = share_at(&site.balance.slices, item.kind.demand, position)
+        item.device_rank = slice_rank(&site.balance.slices[position], item.kind.demand)
     debit_balance(site.balance, &item.charge)
     item.site = site
     return 0
@@ -109,7 +110,7 @@ cdef bint asks_at_least(const Demand* larger, const Demand* smaller) noexcept:
             return False
     if larger.default_cpu and not smaller.default_cpu and smaller.cpu:
         return False
-    return larger.gpu >= smaller.gpu and larger.cpu >= smaller.cpu
+    return larger.gpu >= smaller.gpu and larger.gpu_memory >= smaller.gpu_memory and larger.cpu >= smaller.cpu
 
 
 cdef bint counts_suffice(Packing* packing, const PackSite* begin, const PackSite* end) noexcept:
@@ -147,6 +148,8 @@ cdef bint sites_are_alike(const Packing* packing, const PackSite* one, const Pac
     for i in range(a.slices.size()):
         if a.slices[i].free != b.slices[i].free:
             return False
+        if packing.is_picky and not cards_are_alike(<Card*>a.slices[i].card, <Card*>b.slices[i].card):
+            return False
     for need in (<Packing*>packing).needed.others:
         if stock_free(a, need.first) != stock_free(b, need.first):
             return False
@@ -157,20 +160,17 @@ cdef bint sites_are_alike(const Packing* packing, const PackSite* one, const Pac
     return True
 
 
-cdef inline bint wants_fraction(const PackItem* item) noexcept:
-    return 0 < item.kind.demand.gpu < WHOLE_UNITS
-
-
-cdef bint assign_to_device(PackItem* item, PackSite* site, const PackItem* twin, int64_t at_least) except -1:
-    """Assign a fraction to the fullest device with `at_least` free. Devices equally full are one choice."""
+cdef bint assign_to_device(PackItem* item, PackSite* site, const PackItem* twin, int64_t least) except -1:
+    """Assign a share to the fullest device with at `least` this rank. Those that tie are one choice."""
     cdef const vector[DeviceSlice]* slices = &site.balance.slices
+    cdef const Demand* demand = item.kind.demand
     cdef int position = -1
     if twin != NULL and twin.site == site:  # Twins never go back to a device that one of them passed over.
         position = twin.charge.shares[0].position
-        if slices[0][position].free < at_least:
-            position, at_least = -1, max(at_least, <int64_t>twin.device_free)
+        if not slice_fits(&slices[0][position], demand) or slice_rank(&slices[0][position], demand) < least:
+            position, least = -1, max(least, twin.device_rank)
     if position < 0:
-        position = fullest_slice(slices, at_least)
+        position = tightest_slice(slices, demand, least)
     if position >= 0:
         assign_item(item, site, position)
     return position >= 0
@@ -185,15 +185,15 @@ cdef bint assign_next(Packing* packing, size_t i, PackSite* begin, PackSite* end
     if tried != NULL:
         unassign_item(item)
         site = tried + 1
-        if wants_fraction(item) and assign_to_device(item, tried, twin, item.device_free + 1):
+        if wants_one_share(item.kind.demand) and assign_to_device(item, tried, twin, item.device_rank + 1):
             return True
     while site != end:
         packing.steps_left -= 1
         if site_fits(site, item.kind) and not (tried != NULL and sites_are_alike(packing, tried, site)):
-            if not wants_fraction(item):
+            if not wants_one_share(item.kind.demand):
                 assign_item(item, site)
                 return True
-            if assign_to_device(item, site, twin, item.kind.demand.gpu):
+            if assign_to_device(item, site, twin, 0):
                 return True
         site += 1
     return False

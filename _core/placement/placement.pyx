@@ -56,6 +56,17 @@ cdef Account* first_in_order(const vector[Account*]* accounts, RankOrder order) 
     return best
 
 
+cdef inline bint tells_devices_apart(const Pool* cluster, const Demand* demand) noexcept:
+    return demand.gpu_memory or (demand.gpu > WHOLE_UNITS and cluster.has_layout)
+
+
+cdef int64_t device_cost(const vector[DeviceSlice]* slices, const Demand* demand) noexcept:
+    """Bytes go to the smallest card, in whole GiB, which keeps large ones for large requests."""
+    if demand.gpu_memory:
+        return slices[0][one_share(slices, demand).position].card.memory >> 30
+    return least_distance(slices, demand)
+
+
 @cython.final
 @cython.auto_pickle(False)
 cdef class _Placer:
@@ -70,10 +81,10 @@ cdef class _Placer:
             raise ValueError(f"The policy is {policy!r}, but it must be {' or '.join(PLACEMENT_POLICIES)}.")
         self.is_best_fit = policy == "best_fit"
 
-    cdef inline int learn(self, const Pool* pool, const Demand* demand) except -1:
+    cdef inline int learn(self, const Pool* pool, const Charge* charge) except -1:
         """Note a request that was placed. One that waits is tried many times, and would count for each."""
-        if demand.gpu and is_cluster(pool) and not self.is_best_fit:
-            learn_request(&self.mix, demand)
+        if not charge.shares.empty() and is_cluster(pool) and not self.is_best_fit:
+            learn_request(&self.mix, charge)
         return 0
 
     cdef Account* place(self, Pool* pool, Account* named, const FitQuery* query, int64_t prefer) except? NULL:
@@ -122,8 +133,13 @@ cdef class _Placer:
             if idlest == NULL or not self.may_strand(&idlest.balance, demand):
                 return idlest
         if not self.mix.seen:
-            return self.first(cluster, query, BY_ROOM)
-        return self.least_stranding(cluster, query, BY_ROOM if demand.gpu else BY_LOAD)
+            return self.fullest_node(cluster, query)
+        return self.weigh_nodes(cluster, query, BY_ROOM if demand.gpu else BY_LOAD, True)
+
+    cdef Account* fullest_node(self, Pool* cluster, const FitQuery* query) except? NULL:
+        if tells_devices_apart(cluster, query.demand):
+            return self.weigh_nodes(cluster, query, BY_ROOM, False)
+        return self.first(cluster, query, BY_ROOM)
 
     cdef bint may_strand(self, const Balance* balance, const Demand* demand) noexcept:
         """Whether work without GPUs would take CPUs that this node's GPUs may need."""
@@ -131,16 +147,21 @@ cdef class _Placer:
             return False
         return self.is_best_fit or (self.mix.seen and usable_gpu_lost(&self.mix, balance, demand) > 0)
 
-    cdef Account* least_stranding(self, Pool* cluster, const FitQuery* query, RankOrder ties) except? NULL:
+    cdef Account* weigh_nodes(
+        self, Pool* cluster, const FitQuery* query, RankOrder ties, bint by_stranding
+    ) except? NULL:
+        """The node whose devices suit the request best, and of those the one where it strands least."""
+        cdef bint by_devices = tells_devices_apart(cluster, query.demand)
         cdef Account* node
         cdef Account* best = NULL
-        cdef int64_t lost, least = 0
+        cdef int64_pair cost, least
         list_candidates(cluster, query, BY_ROOM, NODES_WEIGHED, &self.candidates)
         for node in self.candidates:
-            lost = usable_gpu_lost(&self.mix, &node.balance, query.demand)
-            if best == NULL or lost < least:
-                best, least = node, lost
-            elif lost == least and ranks_before(rank_key(node, ties), rank_key(best, ties)):
+            cost.first = device_cost(&node.balance.slices, query.demand) if by_devices else 0
+            cost.second = usable_gpu_lost(&self.mix, &node.balance, query.demand) if by_stranding else 0
+            if best == NULL or cost < least:
+                best, least = node, cost
+            elif cost == least and ranks_before(rank_key(node, ties), rank_key(best, ties)):
                 best = node
         return best
 
@@ -171,12 +192,16 @@ cdef bint could_place_later(Pool* pool, const Account* named, const FitQuery* qu
 
 
 cdef bint could_ever_hold(const Account* account, const FitQuery* query) noexcept:
-    if not balance_could_fit(&account.balance, query.demand):
+    cdef const Demand* reserved = account.reserved
+    if not could_fit_but_for_gpus(&account.balance, query.demand):
         return False
-    if is_cluster(account.pool):
-        return query_admits(query, account)
-    # A bundle that is lost will be placed again.
-    return not is_open(account) or allows_node(query.allowed, account.host.member)
+    if is_staying(account) and not is_short(account):
+        is_allowed = allows_node(query.allowed, account.host.member)
+        return is_allowed and gpus_could_fit(&account.balance, query.demand)
+    if is_cluster(account.pool) or demands_nothing(reserved):
+        return False
+    # The bundle will be placed again, on a node and on cards that are not known yet.
+    return query.demand.gpu <= (<int64_t>WHOLE_UNITS if reserved.gpu_memory else reserved.gpu)
 
 
 cdef bint could_ever_place(Pool* pool, const Account* named, const FitQuery* query) noexcept:

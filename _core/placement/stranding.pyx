@@ -25,8 +25,9 @@ cdef struct RequestMix:
     vector[float] chance  # [CPU level][GPU level]: that a request is within both.
 
 
-cdef int learn_request(RequestMix* mix, const Demand* demand) except -1:
-    cdef int64_pair size = int64_pair(demand.cpu, demand.gpu)
+cdef int learn_request(RequestMix* mix, const Charge* charge) except -1:
+    cdef int64_t gpu = charge.shares.size() * charge.shares[0].units
+    cdef int64_pair size = int64_pair(charge.cpu, gpu)
     cdef pair[int64_pair, double] entry
     if mix.weights.size() == MIX_SIZES and not mix.weights.count(size):
         forget_rarest_request(mix)
@@ -101,11 +102,12 @@ cdef inline double piece_worth(const RequestMix* mix, const float* chances, int6
     return units * <double>chances[mix.gpu_level[piece_slot(units)]]
 
 
-cdef double usable_gpu(const RequestMix* mix, const Balance* balance, int64_t cpu, int64_t gpu) noexcept:
-    """The worth, in units, of the free GPUs once a request that fits has taken `cpu` and `gpu`."""
+cdef double usable_gpu(
+    const RequestMix* mix, const Balance* balance, int64_t cpu, int64_t gpu, int shared
+) noexcept:
+    """The worth of the free GPUs without `cpu` and `gpu`: of the device `shared`, or whole ones."""
     cdef int64_t cpu_left = cpu_available(balance) - cpu
     cdef const float* chances = &mix.chance[cpu_level(mix, cpu_left) * mix.row_length]
-    cdef int shared = fullest_slice(&balance.slices, gpu) if 0 < gpu < WHOLE_UNITS else -1
     cdef int64_t free, untouched = 0 if shared >= 0 else -gpu
     cdef double worth = 0
     cdef int position
@@ -123,5 +125,8 @@ cdef double usable_gpu(const RequestMix* mix, const Balance* balance, int64_t cp
 
 cdef int64_t usable_gpu_lost(const RequestMix* mix, const Balance* balance, const Demand* demand) noexcept:
     """Rounded to units, so that nodes which differ only by rounding error tie."""
-    cdef double lost = usable_gpu(mix, balance, 0, 0) - usable_gpu(mix, balance, demand.cpu, demand.gpu)
-    return <int64_t>floor(lost + 0.5)
+    cdef DeviceShare share = DeviceShare(-1, <int>demand.gpu)
+    if wants_one_share(demand):
+        share = one_share(&balance.slices, demand)
+    cdef double left = usable_gpu(mix, balance, demand.cpu, share.units, share.position)
+    return <int64_t>floor(usable_gpu(mix, balance, 0, 0, -1) - left + 0.5)

@@ -15,6 +15,7 @@ cdef struct GroupPlan:
     vector[PackSite] sites  # Node by node.
     vector[PackHost] hosts
     vector[Balance] imagined  # The balances of a "what if", by site.
+    bint has_layout  # Whether the sites are nodes, some of which have closer devices than others.
 
 
 cdef bint host_comes_first(const PackHost& one, const PackHost& other) noexcept:
@@ -38,6 +39,15 @@ cdef void order_hosts(vector[PackHost]* hosts, const Packing* packing, bint room
     sort(hosts.begin(), hosts.end(), host_comes_first)
 
 
+cdef void put_closest_first(vector[PackHost]* hosts, int64_t devices) noexcept:
+    cdef Demand together = whole_devices(devices)
+    cdef size_t i
+    for i in range(hosts.size()):
+        hosts[0][i].key.major = least_distance(&hosts[0][i].begin.balance.slices, &together)
+        hosts[0][i].key.minor = i
+    sort(hosts.begin(), hosts.end(), host_comes_first)
+
+
 cdef PackSite* site_on_host(const PackHost* host, const BundleKind* kind) noexcept:
     cdef PackSite* site = host.begin
     while site != host.end and not site_fits(site, kind):
@@ -52,6 +62,8 @@ cdef bint place_on_one_node(GroupPlan* plan) except -1:
         if sums_suffice(&plan.packing, host.begin, host.end):
             large_enough.push_back(host)
     order_hosts(&large_enough, &plan.packing, False)
+    if plan.has_layout and plan.packing.needed.gpu >= 2 * WHOLE_UNITS and large_enough.size() > 1:
+        put_closest_first(&large_enough, plan.packing.needed.gpu // WHOLE_UNITS)
     plan.packing.steps_left = SEARCH_STEPS
     for host in large_enough:
         if pack_items(&plan.packing, host.begin, host.end):

@@ -23,10 +23,12 @@ AMOUNTS = [
     for cpu in (0, 1, 0.5)
     for gpu in (0.5, 1, 0, 0, 0.2, 0.3, 0.6, 2)
 ]
+BUNDLES = [amounts for amounts in AMOUNTS if amounts]  # An empty one stands for a removed bundle.
 NODE_SETS = [None] * 6 + [frozenset({0, 1}), frozenset(range(1, 100, 2))]
 
 requests = st.builds(Request, st.sampled_from(AMOUNTS), st.booleans(), st.sampled_from(NODE_SETS))
-runs_of_bundles = st.lists(st.tuples(requests, st.integers(1, 3)), min_size=1, max_size=3)
+bundle_requests = st.builds(Request, st.sampled_from(BUNDLES), st.just(False), st.sampled_from(NODE_SETS))
+runs_of_bundles = st.lists(st.tuples(bundle_requests, st.integers(1, 3)), min_size=1, max_size=3)
 bundles = runs_of_bundles.map(lambda runs: [request for request, count in runs for _ in range(count)][:4])
 strategies = st.sampled_from(STRATEGIES)
 picks = st.integers(0, 59)
@@ -178,6 +180,6 @@ def test_a_small_group_is_reserved_exactly_when_some_placement_exists(seed):
             twin.add_node(amounts)
         for _ in range(3):
             twin.grant(Request(rng.choice(AMOUNTS)))
-        kinds = [Request(rng.choice(AMOUNTS), False, rng.choice(NODE_SETS)) for _ in range(3)]
+        kinds = [Request(rng.choice(BUNDLES), False, rng.choice(NODE_SETS)) for _ in range(3)]
         twin.reserve(rng.choices(kinds, k=rng.randint(3, 6)), rng.choice(STRATEGIES))
         twin.check()
