@@ -35,6 +35,7 @@ nav:
   - Guides:
       - tasks.md
       - actors.md
+      - graphs.md
       - objects.md
       - resources.md
       - priorities.md

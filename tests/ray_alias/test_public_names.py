@@ -275,10 +275,8 @@ def test_a_queue_and_a_pool_connect_rollouts_to_a_trainer(ray):
     assert not collective.is_group_initialized("weights")
 
 
-def test_gpu_tensor_transports_are_refused_by_name(ray):
+def test_nixl_is_refused_by_name(ray):
     with pytest.raises(ValueError, match="tensor_transport"):
         ray.method(tensor_transport="nixl")(lambda self: None)
-    with pytest.raises(ValueError, match="enable_tensor_transport"):
-        ray.remote(enable_tensor_transport=True)(type("Sender", (), {}))
     with pytest.raises((TypeError, ValueError), match="_tensor_transport"):
         ray.put(1, _tensor_transport="nixl")

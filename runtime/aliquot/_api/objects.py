@@ -37,12 +37,14 @@ def put(value: T, *, _tensor_transport: str | None = None) -> ObjectRef[T]:
 def get(object_refs: ObjectRef[T], *, timeout: float | None = None) -> T: ...
 @overload
 def get(object_refs: Sequence[ObjectRef[T]], *, timeout: float | None = None) -> list[T]: ...
-def get(object_refs: Any, *, timeout: float | None = None) -> Any:
+def get(object_refs: Any, *, timeout: float | None = None, _use_object_store: bool = False) -> Any:
     """Return the value of a reference, or the values of a list of them.
 
     Args:
         object_refs: What `.remote()` or `put` returned, or a list of those. Values come in the same order.
         timeout: The most seconds to wait, for the calls and for copies from other nodes. None is no limit.
+        _use_object_store: Ray needs this to read a result of `tensor_transport` from outside its collective
+            group. Here that works either way.
 
     Raises:
         GetTimeoutError: The time ran out. The calls go on.

@@ -32,7 +32,7 @@ class CallingState:
         self.lineage = self.links.lineage = Lineage(
             ports, self.requests, self.references, self.links, self.routes, self.inputs, identity.node
         )
-        self.status = CallStatus(ports, self.routes, identity.client)
+        self.status = CallStatus(ports, self.routes, self.links, identity.client)
         self.handlers: dict[type, Callable[[Any], None]] = {
             messages.Answer: self.requests.on_answer,
             messages.Cancel: self.references.on_cancel,
