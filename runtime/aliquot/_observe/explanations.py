@@ -61,6 +61,8 @@ class _WaitTracer:
 
     def follow(self, found: Status) -> Explanation:
         self._steps += 1
+        if "graph" in found:
+            return self._graph(found["graph"])
         if "elsewhere" not in found:
             return self._call(found)
         id = found["elsewhere"]
@@ -109,6 +111,14 @@ class _WaitTracer:
         ):
             return Explanation(subject, *queued["reason"][:2])
         return Explanation(subject, "is about to fail")
+
+    def _graph(self, actors: list[int]) -> Explanation:
+        subject = "the compiled graph's run"
+        for id in actors:
+            actor = self._observer.ask_naming_tasks(queries.Identify(id, running={}))
+            if actor and (actor["state"] != "ALIVE" or self._worker_and_calls(actor["worker"])[1]):
+                return self._actor(actor).because_of(subject, "goes through")
+        return Explanation(subject, "is on its way from one actor to the next")
 
     def _actor(self, actor: Status) -> Explanation:
         subject = f"the actor {actor['name']}"

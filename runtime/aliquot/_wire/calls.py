@@ -22,6 +22,14 @@ CONSUMED = 6  # call, number of its stream's items that were read
 FAILED = 7  # call, payload, whether it may be retried or ARGUMENT_LOST
 BEGAN = 10  # call: only for one with a timeout
 
+# For compiled graphs. None has a reply.
+VALUE = 11  # Either way: graph, (run, slot, payload)
+CLOSE_GRAPH = 12  # To the worker: graph
+GRAPH_BROKE = 13  # To the caller: graph, failure
+
+SERVICE_PREFIX = "aliquot."  # Of the method in a call to the runtime's own code in an actor.
+RUNTIME_GROUP = "aliquot.runtime"  # The concurrency group of those that cannot wait for the actor's calls.
+
 ARGUMENT_LOST = 2  # The call never began. Its caller sends it again once its arguments exist.
 STREAMING = -1  # As `num_returns`.
 EVERYTHING = 1 << 62  # As a number of items, or of calls.
@@ -44,6 +52,7 @@ class CallSpec(NamedTuple):
     collects_items: bool = False  # num_returns="dynamic"
     timeout: float = 0.0  # In seconds; 0 for none.
     labels: tuple[tuple[str, str], ...] = ()
+    tensor_transport: str = ""  # "gloo" or "nccl"
 
 
 class CallRecord(NamedTuple):

@@ -19,6 +19,7 @@ from aliquot._client.client import Client
 from aliquot._core import Board, Received, Target
 from aliquot._store import errors
 from aliquot._wire import messages
+from aliquot._wire.calls import RUNTIME_GROUP, SERVICE_PREFIX
 from aliquot._wire.payloads import failure
 from aliquot._wording import printable
 from aliquot._worker import actor_loop, title
@@ -73,6 +74,10 @@ class ActorHost(Worker):
             return lambda: True
         if name == "__ray_terminate__":
             return partial(self.exit, "__ray_terminate__ was called")
+        if name.startswith(SERVICE_PREFIX):
+            from aliquot._worker.services import Services  # Few actors need them.
+
+            return getattr(Services(self, self._start_runtime_thread), name.removeprefix(SERVICE_PREFIX))
         declared: Any = inspect.getattr_static(type(self.instance), name, None)
         if hasattr(declared, "__get__"):  # An attribute of the same name does not hide a method.
             return declared.__get__(self.instance, type(self.instance))
@@ -81,6 +86,12 @@ class ActorHost(Worker):
     def function_name(self, target: Target) -> str:
         cls = type(self.instance)
         return f"{cls.__module__}.{cls.__name__}.{target.spec.method}"
+
+    def keep_tensors(self, value: object, backend: str) -> object:
+        from aliquot._worker.tensor_transport import keep_tensors
+
+        assert self.actor is not None
+        return keep_tensors(self.client, self.actor, value, backend)
 
     def capture(self, error: BaseException, name: str) -> object:
         assert self.actor is not None
@@ -94,7 +105,7 @@ class ActorHost(Worker):
             self._groups[""](arrived)
         else:
             for call in arrived:
-                self._groups[call.target.spec.concurrency_group]([call])
+                self._groups.get(call.target.spec.concurrency_group, self._groups[""])([call])
 
     def exit(self, reason: str) -> None:
         """End the actor for good, even if user code swallows the exception that follows."""
@@ -183,6 +194,11 @@ class ActorHost(Worker):
     def _thread_groups(self, sizes: dict[str, int]) -> dict[str, Accept]:
         return {name: ThreadGroup(self, name, size).accept for name, size in sizes.items()}
 
+    def _start_runtime_thread(self) -> None:
+        with self.client.lock:
+            groups = self._groups or {"": super().accept}
+            self._groups = self._thread_groups({RUNTIME_GROUP: 1}) | groups
+
     def _serve_on_loops(self, size: int, others: dict[str, int]) -> None:
         main = EventLoopGroup(self, size, *actor_loop.new_main_loop(self.client))
 
@@ -253,6 +269,8 @@ class ActorHost(Worker):
         except Exception:
             traceback.print_exc()
         with self.client.lock:
+            for stage in list(self.stages.values()):
+                stage.close()
             for caller in self.callers:
                 self.client.lock.keep(list(caller.targets.values()))
                 caller.targets.clear()  # They hold its methods.

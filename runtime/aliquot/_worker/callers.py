@@ -4,14 +4,27 @@ from __future__ import annotations
 
 from typing import Any, Protocol
 
+from aliquot._client.state.links import Graph
 from aliquot._core import Inbox, Lock, Received, Target
 from aliquot._wire import calls
 from aliquot._wire.calls import CallSpec
+from aliquot._wire.payloads import Payload
+
+
+class Stage(Graph, Protocol):
+    """An actor's part of a compiled graph."""
+
+    owner: Inbox  # The connection from the process that runs the graph.
+
+    def close(self) -> None: ...
 
 
 class Callee(Protocol):
     """What a connection asks of the worker that it leads to."""
 
+    stages: dict[int, Stage]
+
+    def on_graph_value(self, graph: int, run: int, slot: int, payload: Payload) -> None: ...
     def accept(self, arrived: list[Received]) -> None: ...
     def cancel(self, call: Received, recursive: bool) -> None: ...
     def unload(self, function: int) -> None: ...
@@ -28,9 +41,14 @@ class Caller(Inbox):
         for call in list(self.unanswered.values()):
             if call.target.streams:
                 self.worker.cancel(call, recursive=False)
+        for stage in list(self.worker.stages.values()):
+            if stage.owner is self:
+                stage.close()
 
     def on_other_frame(self, kind: int, number: int = 0, detail: Any = None) -> None:
-        if kind == calls.DEFINE:
+        if kind == calls.VALUE:
+            self.worker.on_graph_value(number, *detail)
+        elif kind == calls.DEFINE:
             self.targets[number] = Target(CallSpec(*detail))
         elif kind == calls.FORGET:
             self._lock.keep(list(self.targets.values()))  # Their closures may have finalizers.
@@ -38,6 +56,9 @@ class Caller(Inbox):
             self.worker.unload(number)
         elif kind == calls.LEASE:
             self.lease = number
+        elif kind == calls.CLOSE_GRAPH:
+            if stage := self.worker.stages.get(number):
+                stage.close()
         elif kind not in (calls.CANCEL, calls.CONSUMED):
             raise ValueError(f"A caller sent a frame of the unknown kind {kind!r}.")
         elif (call := self.unanswered.get(number)) is None:

@@ -20,7 +20,7 @@ from aliquot._wire import calls, messages
 from aliquot._wire.payloads import RAISED, Payload, cancellation, failure, overflow_of, references_in
 from aliquot._wire.specs import ActorSpec, Grant
 from aliquot._worker import generators
-from aliquot._worker.callers import Caller
+from aliquot._worker.callers import Caller, Stage
 
 Frame = tuple[Any, ...]
 FLUSH_SECONDS = 60.0
@@ -45,6 +45,7 @@ class Worker:
         self.exiting = False  # Set by `exit_actor`, which fails the calls in flight.
         self.main_call: Received | None = None  # What threads that user code starts are working for.
         self.callers: set[Caller] = set()
+        self.stages: dict[int, Stage] = {}  # Its parts of compiled graphs.
         self._blocked_threads = 0
         client.handlers |= {messages.Caller: self._on_caller, messages.Retire: self._on_retire}
         client.handlers[messages.Preempt] = self._on_preempt
@@ -58,12 +59,21 @@ class Worker:
     def function_name(self, target: Target) -> str:
         raise NotImplementedError
 
+    def keep_tensors(self, value: object, backend: str) -> object:
+        """What to send in place of a result whose tensors go by `tensor_transport`."""
+        raise NotImplementedError
+
     def unload(self, function: int) -> None:
         """A caller has no more use for the function with this id."""
 
     def accept(self, arrived: list[Received]) -> None:
         self.ready += arrived
         self.news.wake()
+
+    def on_graph_value(self, graph: int, run: int, slot: int, payload: Payload) -> None:
+        contained = self.client.references.receive(payload)
+        if stage := self.stages.get(graph):
+            stage.on_value(run, slot, payload, contained)
 
     def running(self) -> Received | None:
         return current.running_call.get() or self.main_call
@@ -121,6 +131,8 @@ class Worker:
 
     def result_frame(self, call: Received, value: Any) -> Frame:
         count = call.target.spec.num_returns
+        if call.target.spec.tensor_transport:
+            value = self.keep_tensors(value, call.target.spec.tensor_transport)
         if type(value) is generators.Outcomes:
             payloads = self._hold_for_caller(call, [(ref._payload, ref._contained) for ref in value])
             return (RESULT, call.id, payloads[0]) if count == 1 else (calls.RESULTS, call.id, payloads)

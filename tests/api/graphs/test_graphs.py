@@ -108,8 +108,10 @@ def test_mistakes_are_refused_where_they_are_made(log):
         log.add.bind(1).experimental_compile()
     with pytest.raises(ValueError, match="container"):
         log.add.bind([InputNode()]).experimental_compile()
-    with pytest.raises(ValueError, match="nccl"):
-        log.add.bind(1).with_tensor_transport("nccl")
+    with pytest.raises(ValueError, match="nixl"):
+        log.add.bind(1).with_tensor_transport("nixl")
+    with pytest.raises(ValueError, match="input cannot travel by nccl"):
+        log.add.bind(InputNode().with_tensor_transport("nccl")).experimental_compile()
     assert pickle.loads(pickle.dumps(InputNode()[0])).execute(["kept"]) == "kept"
 
 

@@ -253,6 +253,11 @@ def _interface(code: _Class, options: Mapping[str, Any], concurrent: bool) -> me
         handles.check_concurrency_group(
             f"{name}.{method_name}", each.options.get("concurrency_group", ""), groups
         )
+        if each.options.get("tensor_transport") and options.get("enable_tensor_transport") is False:
+            raise ValueError(
+                f"{name}.{method_name} has a tensor_transport, but the actor has "
+                f"enable_tensor_transport=False. Remove one."
+            )
     out_of_order = options.get("allow_out_of_order_execution", concurrent or bool(groups))
     if concurrent and not out_of_order:
         raise ValueError(

@@ -1,4 +1,4 @@
-"""A graph that was checked once and is run many times. Each run is ordinary calls to its actors."""
+"""A compiled graph and its results, as a program holds them."""
 
 from __future__ import annotations
 
@@ -74,7 +74,7 @@ class CompiledDAG:
         return self._start(args, kwargs)
 
     def teardown(self, kill_actors: bool = False) -> None:
-        """Refuse further runs, and let go of the actors. With `kill_actors`, kill them too."""
+        """Refuse further runs, and let go of the actors once the present ones end. Or kill them now."""
         if kill_actors and self._kill_actors is not None:
             self._kill_actors()
         self._run = self._kill_actors = None

@@ -5,12 +5,18 @@ from __future__ import annotations
 import copy
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 from aliquot._api.graphs.compiled import CompiledDAG
+from aliquot._api.graphs.planning import Planner
+from aliquot._api.graphs.runs import Runner
+from aliquot._api.tensors.groups import CommunicatorHandle
 from aliquot._spelling import hint
 
 _bound_so_far = itertools.count()
+_TRANSPORTS = {"auto": "auto", "shm": "shm", "gloo": "gloo", "nccl": "nccl", "accelerator": "nccl"}
+_DEVICES = {"default": "", "cpu": "cpu", "cuda": "cuda", "gpu": "cuda"}
 _WITHOUT_EFFECT = {
     "_buffer_size_bytes",
     "_default_communicator",
@@ -33,6 +39,8 @@ class DAGInputData:
 class DAGNode:
     """A step of a graph. Pass it to `.bind()`, alone or inside a list, tuple, dict or dataclass."""
 
+    _transport = _device = ""  # As `with_tensor_transport` set them.
+
     def __init__(self, args: Sequence[Any], kwargs: Mapping[str, Any], after: Sequence[DAGNode] = ()) -> None:
         self._args, self._kwargs = tuple(args), dict(kwargs)
         self._upstream = [*after, *nodes_in((self._args, self._kwargs))]
@@ -54,17 +62,20 @@ class DAGNode:
     def experimental_compile(
         self, *, enable_asyncio: bool = False, _max_inflight_executions: int | None = None, **tuning: Any
     ) -> CompiledDAG:
-        """Check a graph of calls to existing actors once, for running it many times.
+        """Set up a graph of calls to existing actors, so that values pass straight from actor to actor.
+
+        It waits until the actors are alive, and have finished this process's earlier calls.
 
         Args:
             enable_asyncio: Whether it is run with `execute_async`, in place of `execute`.
             _max_inflight_executions: How many runs may be unfinished at once. By default, any number.
             **tuning: Ray's buffer sizes and time limits for its channels. They have no effect, because
-                values travel as those of any call do.
+                values of any size travel on the connections that calls use.
 
         Raises:
             ValueError: The graph has no `InputNode`, creates an actor, or has a node inside a container.
             NotImplementedError: The graph calls a remote function.
+            ActorDiedError: One of the actors is dead.
         """
         for name in tuning.keys() - _WITHOUT_EFFECT:
             raise TypeError(
@@ -73,15 +84,15 @@ class DAGNode:
         steps = steps_of(self)
         _check_compilable(steps)
         takes_parts = any(isinstance(node, InputAttributeNode) for node in steps)
+        start, is_list = _starter(steps), isinstance(self, MultiOutputNode)
 
         def run_once(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-            if takes_parts:
-                return run(steps, DAGInputData(*args, **kwargs))
-            if len(args) != 1 or kwargs:
+            if not takes_parts and (len(args) != 1 or kwargs):
                 raise ValueError(
                     "This graph uses its input whole, so give execute() one positional argument."
                 )
-            return run(steps, args[0])
+            refs = start(DAGInputData(*args, **kwargs) if takes_parts else args[0])
+            return refs if is_list else refs[0]
 
         def kill_actors() -> None:
             for node in steps:
@@ -97,16 +108,26 @@ class DAGNode:
         _static_shape: bool = False,
         _direct_return: bool = False,
     ) -> DAGNode:
-        """Say how this node's tensors travel. "auto" and "shm" both use the object store. Returns the node.
+        """Say how the tensors in this node's value travel in a compiled graph. Returns the node.
+
+        Args:
+            transport: "nccl" (or "accelerator"), "gloo", or what `create_collective_group` returned, to
+                send them through torch.distributed. "shm" for the object store. "auto" uses a collective
+                group that has the actors concerned, or else the store.
+            device: Where they arrive: "cpu", "cuda" (or "gpu"), or by "default" the kind that they were on.
+            _static_shape: Ray's hint, which has no effect: shapes travel with the rest of the value.
+            _direct_return: The same.
 
         Raises:
-            ValueError: Another transport or device was asked for.
+            ValueError: The transport or the device is unknown.
         """
-        if transport not in ("auto", "shm") or device != "default":
+        name = transport.backend if isinstance(transport, CommunicatorHandle) else transport
+        if str(name).lower() not in _TRANSPORTS or str(device) not in _DEVICES:
             raise ValueError(
                 f"aliquot does not support with_tensor_transport({transport!r}, device={device!r}). "
-                f"Use 'auto' or 'shm' with the default device, or send GPU tensors with util.collective."
+                f"The transports are {', '.join(_TRANSPORTS)}, and the devices {', '.join(_DEVICES)}."
             )
+        self._transport, self._device = _TRANSPORTS[name.lower()], _DEVICES[device]
         return self
 
     def get_args(self) -> tuple[Any, ...]:
@@ -306,10 +327,32 @@ def _check_compilable(steps: Sequence[DAGNode]) -> None:
             raise ValueError(
                 "In a compiled graph, a node cannot be inside a container. Bind it as an argument."
             )
-    if not any(isinstance(node, InputNode) for node in steps) or not isinstance(
-        steps[-1], ClassMethodNode | ResultNode | MultiOutputNode
+    if not any(isinstance(node, InputNode) for node in steps) or not all(
+        isinstance(node, ClassMethodNode | ResultNode) for node in _results_of(steps[-1])
     ):
         raise ValueError("A compiled graph leads from an InputNode to calls of actors' methods.")
+
+
+def _results_of(last: DAGNode) -> Sequence[DAGNode]:
+    return last._args if isinstance(last, MultiOutputNode) else [last]
+
+
+def _starter(steps: Sequence[DAGNode]) -> Callable[[Any], list[Any]]:
+    """A function that starts a run of a compiled graph, and returns references to its results."""
+    planner = Planner()
+    for node in steps:
+        if isinstance(node, InputNode | InputAttributeNode):
+            planner.add_input(node, partial(node._run, {}))
+        elif isinstance(node, ClassMethodNode):
+            planner.add_call(node, node._method, node._args, node._kwargs)
+        elif isinstance(node, ResultNode):
+            planner.add_result(node, node._upstream[0], node._index)
+        planner.hint(node, node._transport, node._device)
+    results = _results_of(steps[-1])
+    if plan := planner.finish(results):
+        return Runner(planner.client, plan).start
+    together = [*steps, MultiOutputNode(list(results))]
+    return partial(run, together)
 
 
 def run(steps: Sequence[DAGNode], given: Any) -> Any:

@@ -245,7 +245,13 @@ def _concurrency_groups(name: str, value: Any) -> dict[str, int]:
     }
 
 
-_NO_TENSOR_TRANSPORT = "Send GPU tensors with util.collective, or return CPU tensors."
+def _tensor_transport(name: str, value: Any) -> str:
+    """Empty for the object store, which can then override a method's own transport."""
+    transport = _text(name, value).lower()
+    if transport not in ("gloo", "nccl", "object_store"):
+        raise ValueError(f"aliquot does not support {name}={value!r}. Use 'nccl', 'gloo' or 'object_store'.")
+    return transport.replace("object_store", "")
+
 
 _EVERY_KIND: dict[str, Check] = {
     "name": _text,
@@ -299,7 +305,7 @@ _CHECKS: dict[str, dict[str, Check]] = {
         "max_task_retries": _count(0, "no limit"),
         "max_pending_calls": _count(0, "no limit"),
         "show_group_gpus": _flag,
-        "enable_tensor_transport": _unsupported(_NO_TENSOR_TRANSPORT, False),
+        "enable_tensor_transport": _flag,
         "_actor_generator_backpressure_num_objects": _unsupported(
             "Limit each method with _generator_backpressure_num_objects.", -1
         ),
@@ -309,7 +315,7 @@ _CHECKS: dict[str, dict[str, Check]] = {
         **_CALLED,
         "concurrency_group": _text,
         "max_task_retries": _count(0, "no limit"),
-        "tensor_transport": _unsupported(_NO_TENSOR_TRANSPORT, "object_store", "OBJECT_STORE"),
+        "tensor_transport": _tensor_transport,
     },
 }
 _COUNTERPARTS = {

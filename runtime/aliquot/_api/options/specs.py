@@ -77,6 +77,10 @@ def call_spec(name: str, options: Mapping[str, Any], is_generator: bool, client:
     count = options.get("num_returns", "streaming" if is_generator else 1)
     if count == "dynamic" and not is_generator:
         raise ValueError(f"{name} has num_returns='dynamic', which is only for generators. Make it yield.")
+    if options.get("tensor_transport") and count != 1:
+        raise ValueError(
+            f"{name} has a tensor_transport, which is for one result, not num_returns={count!r}."
+        )
     retry_on, ahead = (
         options.get("retry_exceptions", False),
         options.get("_generator_backpressure_num_objects", -1),
@@ -91,6 +95,7 @@ def call_spec(name: str, options: Mapping[str, Any], is_generator: bool, client:
         recorded=options.get("enable_task_events", True),
         timeout=options.get("timeout", 0.0),
         labels=tuple(options.get("_labels", {}).items()),
+        tensor_transport=options.get("tensor_transport", ""),
     )
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from aliquot._client.state.actor_lane import ActorLane
+from aliquot._client.state.links import Links
 from aliquot._client.state.ports import Ports
 from aliquot._client.state.routes import Routes
 from aliquot._client.state.task_lane import TaskLane
@@ -15,8 +16,8 @@ Status = dict[str, Any]
 
 
 class CallStatus:
-    def __init__(self, ports: Ports, routes: Routes, client: int) -> None:
-        self._ports, self._routes, self._client = ports, routes, client
+    def __init__(self, ports: Ports, routes: Routes, links: Links, client: int) -> None:
+        self._ports, self._routes, self._links, self._client = ports, routes, links, client
         self.awaited_groups: dict[int, int] = {}  # For each unresolved `ready()`, by id, its group.
         # What a worker's threads are blocked on, and whether nothing short of all of it will do.
         self.waits: dict[int, tuple[list[ObjectRef[Any]], bool]] = {}
@@ -37,7 +38,11 @@ class CallStatus:
     def of_reference(self, ref: ObjectRef[Any]) -> Status:
         if ref._call is not None:
             return self._of_call(ref._call)
-        return {"elsewhere": self.awaited_groups.get(ref._id, ref._id)}
+        return self._in_graph(ref._id) or {"elsewhere": self.awaited_groups.get(ref._id, ref._id)}
+
+    def _in_graph(self, id: int) -> Status | None:
+        actors = next(filter(None, (graph.actors_behind(id) for graph in self._links.graphs())), None)
+        return {"graph": actors} if actors else None
 
     def _listed(self, most: int) -> list[Status]:
         recorded = [call for call in self._routes.unfinished_calls() if call.template.spec.recorded]
@@ -49,7 +54,7 @@ class CallStatus:
         for call in self._routes.unfinished_calls():
             if 0 <= id - call.id < max(call.template.spec.num_returns, 1):
                 return self._of_call(call)
-        return None
+        return self._in_graph(id)
 
     def _awaited(self) -> tuple[Status, bool] | None:
         """What a worker is blocked on, and whether it will wait for that however long it takes."""

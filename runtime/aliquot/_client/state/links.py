@@ -9,7 +9,7 @@ from typing import Any, Protocol
 from aliquot._client.state.deadlines import Deadlines
 from aliquot._client.state.lanes import CallLane
 from aliquot._client.state.ports import Ports
-from aliquot._client.state.references import References
+from aliquot._client.state.references import Contained, References
 from aliquot._client.state.streams import Stream
 from aliquot._core import Call, FrameDecoder, Link
 from aliquot._wire import calls, messages
@@ -24,6 +24,15 @@ class LineageKeeper(Protocol):
     def resubmit(self, call: Call) -> None: ...
 
 
+class Graph(Protocol):
+    """This process's part of a compiled graph, which sends values on a link."""
+
+    def on_value(self, run: int, slot: int, payload: Payload, contained: Contained) -> None: ...
+    def on_break(self, cause: Payload) -> None: ...
+    def actors_behind(self, id: int) -> list[int]:
+        """The graph's actors, if this is the id of one of its unfinished results."""
+
+
 class WorkerLink(Link):
     def __init__(
         self, references: References, deadlines: Deadlines, lineage: LineageKeeper, worker: int
@@ -34,6 +43,7 @@ class WorkerLink(Link):
         self.owner: CallLane | None = None  # For an actor's worker, its lane, even while `lane` is None.
         self.notice: messages.WorkerGone | None = None
         self.closed_lease = self.last_turn = 0  # The latest lease known to be closed, and its last call.
+        self.graphs: dict[int, Graph] = {}
         self.silent = False  # Nothing more will come from the socket.
 
     def detach(self) -> None:
@@ -45,6 +55,9 @@ class WorkerLink(Link):
 
     def on_other_frame(self, frame: tuple[Any, ...]) -> None:
         kind, call = frame[0], self.in_flight.get(frame[1])
+        if kind in (calls.VALUE, calls.GRAPH_BROKE):
+            self._on_graph_frame(*frame)
+            return
         if kind == calls.BEGAN:
             if call is not None:
                 self._deadlines.start(self, call)
@@ -80,6 +93,15 @@ class WorkerLink(Link):
         if unstarted:
             unstarted[0].lane.requeue(unstarted)
 
+    def _on_graph_frame(self, kind: int, id: int, detail: Any) -> None:
+        contained = self._references.receive(detail[2]) if kind == calls.VALUE else None
+        if (graph := self.graphs.get(id)) is None:
+            pass  # It was closed meanwhile.
+        elif kind == calls.VALUE:
+            graph.on_value(detail[0], detail[1], detail[2], contained)
+        else:
+            graph.on_break(detail)
+
 
 class Links:
     lineage: LineageKeeper  # It makes calls, so it is built later.
@@ -97,6 +119,13 @@ class Links:
             link.lead_to(node, self._references.local_blobs)
             self._ports.post(messages.Connect(worker, node, address))
         return link
+
+    def to_actor(self, lane: CallLane) -> WorkerLink | None:
+        """The link to the actor's present worker, if it has one that is not known to be gone."""
+        return next((link for link in self._links.values() if link.lane is lane), None)
+
+    def graphs(self) -> Iterator[Graph]:
+        return (graph for link in self._links.values() for graph in link.graphs.values())
 
     def calls_in_flight(self) -> Iterator[Call]:
         return (call for link in self._links.values() for call in link.in_flight.values())
@@ -202,6 +231,8 @@ class Links:
                 call.lane.fail(call, notice.failure)
         for lane, its_calls in again.items():
             lane.requeue(its_calls)
+        while link.graphs:
+            link.graphs.popitem()[1].on_break(notice.failure)
         if link.owner is not None:
             link.owner.on_link_finished()
 

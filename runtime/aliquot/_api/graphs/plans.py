@@ -1,0 +1,68 @@
+"""What each process does in a compiled graph. Every value of a run has a number, its *slot*."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from aliquot._api.objects import get
+from aliquot._api.services import ActorAddress
+from aliquot._client.client import Client
+from aliquot._core import ObjectRef
+from aliquot._wire import messages
+from aliquot._wire.calls import CallSpec
+from aliquot._wire.payloads import Payload, references_in
+
+CALLER = 0  # Among a value's readers, the process that runs the graph.
+
+
+class Output(NamedTuple):
+    slot: int
+    readers: tuple[int, ...]  # The ids of actors, or CALLER.
+    transport: str = ""  # For its tensors: "gloo", "nccl", or nothing for the object store.
+    device: str = ""  # Where they are to arrive: "cpu", "cuda", or nothing for where they were.
+
+
+class Step(NamedTuple):
+    """One call of a method in each run."""
+
+    spec: CallSpec
+    args: list[Any]
+    kwargs: dict[str, Any]
+    inputs: dict[int | str, int]  # The slot that goes in each position or keyword.
+    needs: frozenset[int]  # The slots that it waits for.
+    outputs: list[Output]  # One for each of its results.
+
+
+class Plan(NamedTuple):
+    actors: dict[int, ActorAddress]
+    steps: dict[int, list[Step]]  # Each actor's, in their order.
+    inputs: list[tuple[Callable[[Any], Any], Output]]  # Each takes its value from the graph's input.
+    results: list[int]  # The slots that `execute` returns.
+    groups: dict[str, list[int]]  # For each backend that the graph needs a group of its own for, the actors.
+
+
+class ValueOf:
+    """Unpickles as a reference's value, as a reference among a call's arguments arrives."""
+
+    def __init__(self, ref: ObjectRef[Any]) -> None:
+        self._ref = ref
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return get, (self._ref,)
+
+
+def as_argument(value: object) -> object:
+    return ValueOf(value) if type(value) is ObjectRef else value
+
+
+def pack_for(client: Client, value: object, readers: Sequence[int]) -> Payload:
+    """Pack a value for these clients, who each take over a hold on the references in it."""
+    payload, refs = client.values.pack(value)
+    if refs:
+        with client.lock:
+            for reader in readers:
+                client.post(messages.Hold(references_in(payload), reader))
+            client.requests.promises += 1
+        client.waiting.barrier()
+    return payload

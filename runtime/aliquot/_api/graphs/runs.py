@@ -1,0 +1,159 @@
+"""The caller's end of a compiled graph: it sends each run's input to the actors, and hears the results.
+
+Values travel as one-way frames on the links that calls use, and pass from actor to actor directly.
+"""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+from aliquot._api.graphs.plans import Output, Plan, as_argument, pack_for
+from aliquot._api.tensors.parcels import on_device
+from aliquot._client.client import Client
+from aliquot._client.state.links import WorkerLink
+from aliquot._client.state.references import Contained, mark_seen
+from aliquot._core import Finalizer, ObjectRef
+from aliquot._wire import calls
+from aliquot._wire.payloads import Payload, failure
+
+Ref = ObjectRef[Any]
+
+
+class _Input(NamedTuple):
+    take: Callable[[Any], Any]
+    output: Output
+    links: list[WorkerLink]  # To its readers,
+    workers: list[int]  # and their ids as clients.
+
+
+class Runner:
+    """Runs a plan. After an actor's death, the next run sets the graph up again, in case it has restarted.
+
+    Once nothing refers to this, the actors forget the graph when its last run has ended.
+    """
+
+    def __init__(self, client: Client, plan: Plan) -> None:
+        self._client, self._plan = client, plan
+        self._connecting = threading.Lock()
+        if (cause := self._connect().failure) is not None:
+            client.values.unpack(cause)
+
+    def start(self, given: object) -> list[Ref]:
+        circuit = self._circuit
+        if circuit.failure is not None or self._client.inherited:
+            self._client.requests.raise_if_failed()
+            with self._connecting:
+                circuit = self._circuit if self._circuit.failure is None else self._connect()
+        return circuit.start(given)
+
+    def _connect(self) -> Circuit:
+        circuit = Circuit(self._client, self._plan)
+        closer = Finalizer(self._client.defer, circuit.close_when_idle)
+        circuit.open()
+        self._circuit, self._closer = circuit, closer
+        return circuit
+
+
+class Circuit:
+    """A plan, set up on the actors' present processes. Whatever links call here has the lock."""
+
+    def __init__(self, client: Client, plan: Plan) -> None:
+        self._client, self._plan = client, plan
+        self._id = client.requests.ids.take()
+        self._links: dict[int, WorkerLink] = {}
+        self._inputs: list[_Input] = []
+        self._unfinished: dict[int, dict[int, Ref]] = {}  # By run and slot.
+        self._runs = 0
+        self._is_closing = False
+        self.failure: Payload = None
+        self._refusals: list[Ref] = []  # They keep a failure's references alive.
+
+    def open(self) -> None:
+        """Wait until every actor is ready for runs, or set `failure`."""
+        client, plan = self._client, self._plan
+        self._await([each.call("ready") for each in plan.actors.values()])
+        with client.lock:
+            for id, address in plan.actors.items():
+                if self.failure is None and (link := client.links.to_actor(address.lane())):
+                    self._links[id], link.graphs[self._id] = link, self
+                else:
+                    self.on_break(failure("ActorUnavailableError", "An actor of the graph has just died."))
+        if self.failure is not None:
+            return
+        for take, output in plan.inputs:
+            links = [self._links[reader] for reader in output.readers]
+            self._inputs.append(_Input(take, output, links, [each.worker for each in links]))
+        opening = {
+            id: address.call("open_stage", self._id, plan.steps[id], plan.actors, plan.groups)
+            for id, address in plan.actors.items()
+        }
+        self._await(list(opening.values()))
+        with client.lock:
+            for id, answer in opening.items():
+                if not answer._done:  # Another has failed, and this one has yet to open what it is to close.
+                    answer._listen(partial(self._close_on, self._links[id]))
+
+    def start(self, given: object) -> list[Ref]:
+        client = self._client
+        parts = [
+            (each, on_device(as_argument(each.take(given)), each.output.device)) for each in self._inputs
+        ]
+        packed = [(each, pack_for(client, part, each.workers)) for each, part in parts]
+        with client.lock:
+            refs = {slot: client.references.new() for slot in self._plan.results}
+            run, self._runs = self._runs, self._runs + 1
+            self._unfinished[run] = dict(refs)
+            for each, payload in packed:
+                for link in each.links:
+                    link.channel.send((calls.VALUE, self._id, (run, each.output.slot, payload)))
+            if self.failure is not None:
+                self.on_break(self.failure)
+        return [refs[slot] for slot in self._plan.results]
+
+    def close_when_idle(self) -> None:
+        self._is_closing = True
+        if not self._unfinished:
+            self._close()
+
+    def on_value(self, run: int, slot: int, payload: Payload, contained: Contained) -> None:
+        refs = self._unfinished[run]
+        self._client.lock.keep(ref := refs.pop(slot))
+        if not refs:
+            del self._unfinished[run]
+        self._client.references.settle(ref, payload, contained)
+        if self._is_closing and not self._unfinished:
+            self._close()
+
+    def on_break(self, cause: Payload) -> None:
+        self.failure = self.failure or cause
+        unfinished, self._unfinished = self._unfinished, {}
+        self._client.lock.keep(unfinished)
+        for refs in unfinished.values():
+            for ref in refs.values():
+                self._client.references.settle(ref, self.failure, self._refusals)
+        self._close()
+
+    def actors_behind(self, id: int) -> list[int]:
+        is_awaited = any(ref._id == id for refs in self._unfinished.values() for ref in refs.values())
+        return list(self._plan.actors) if is_awaited else []
+
+    def _await(self, answers: list[Ref]) -> None:
+        """Until the first failure: the others may be waiting for that one to join a group."""
+        self._client.waiting.block(answers, len(answers), -1, True)
+        with self._client.lock:
+            for answer in answers:
+                mark_seen(answer)
+                if answer._failed:
+                    self._refusals.append(answer)
+                    self.on_break(answer._payload)
+
+    def _close(self) -> None:
+        for link in self._links.values():
+            if link.graphs.pop(self._id, None) is not None:
+                self._close_on(link)
+
+    def _close_on(self, link: WorkerLink, answer: Ref | None = None) -> None:
+        link.channel.send((calls.CLOSE_GRAPH, self._id))

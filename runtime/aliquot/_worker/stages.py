@@ -1,0 +1,171 @@
+"""An actor's part of a compiled graph.
+
+Values arrive as frames, from the graph's caller and from other actors. Once a step has its own, it joins the
+actor's calls as any call does, so it runs on the right thread or loop and shows in the lists. It sends its
+results on by itself, and has no reply.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from functools import partial
+from types import CoroutineType
+from typing import Any
+
+from aliquot._api.graphs.plans import CALLER, Output, Step, pack_for
+from aliquot._api.services import ActorAddress
+from aliquot._api.tensors.parcels import on_device
+from aliquot._client.state.links import WorkerLink
+from aliquot._client.state.references import Contained
+from aliquot._core import Channel, Inbox, Target
+from aliquot._wire import calls, queries
+from aliquot._wire.payloads import RAISED, Payload, failure, references_in
+from aliquot._worker.worker import Worker
+from aliquot.exceptions import ActorUnavailableError
+
+Values = dict[int, tuple[Payload, Contained]]  # One run's, by slot.
+
+
+class Stage:
+    def __init__(self, worker: Worker, graph: int, steps: list[Step], on_close: Callable[[], None]) -> None:
+        call = worker.running()
+        assert call is not None and worker.actor is not None
+        self._worker, self._client, self._graph, self._steps = worker, worker.client, graph, steps
+        self._on_close, self._actor = on_close, worker.actor
+        self.owner = call.caller
+        self._links: list[WorkerLink] = []
+        # For each reader, its client's id and the channel to it. This actor needs none.
+        self._readers: dict[int, tuple[int, Channel | None]] = {
+            CALLER: (self.owner.client, self.owner.channel),
+            worker.actor.id: (self._client.identity.client, None),
+        }
+        self._arrived: dict[int, Values] = {}
+        self._run = self._next_step = 0
+        self._inbox = Inbox(self.owner.client, worker.accept)
+        self._inbox.channel.close()  # Its replies go nowhere.
+        for number, step in enumerate(steps):
+            target = self._inbox.targets[number] = Target(step.spec._replace(num_returns=1))
+            target.function = partial(self._perform, step, worker.load(target))
+
+    def connect(self, actors: dict[int, ActorAddress]) -> None:
+        client = self._client
+        readers = {reader for step in self._steps for output in step.outputs for reader in output.readers}
+        lanes = {id: actors[id].lane() for id in readers - self._readers.keys()}
+        client.ask(queries.Barrier())  # They are all alive, so the controller has now said where.
+        with client.lock:
+            self._worker.stages[self._graph] = self
+            for id, lane in lanes.items():
+                if link := client.links.to_actor(lane):
+                    self._readers[id], link.graphs[self._graph] = (link.worker, link.channel), self
+                    self._links.append(link)
+            if self.owner.channel.ended or len(self._links) < len(lanes):
+                self.close()
+                raise ActorUnavailableError("An actor of the graph has just died.")
+
+    # These need the lock.
+
+    def on_value(self, run: int, slot: int, payload: Payload, contained: Contained) -> None:
+        """Steps begin run by run, and within a run in the order of binding."""
+        self._arrived.setdefault(run, {})[slot] = payload, contained
+        frames = []
+        while (values := self._arrived.get(self._run)) and self._steps[
+            self._next_step
+        ].needs <= values.keys():
+            id = self._client.requests.ids.take()
+            frames.append((calls.CALL, id, self._next_step, (self._run, values), None, None))
+            self._next_step += 1
+            if self._next_step == len(self._steps):
+                del self._arrived[self._run]
+                self._run, self._next_step = self._run + 1, 0
+        self._inbox.on_frames(frames)
+
+    def on_break(self, cause: Payload) -> None:
+        self.owner.channel.send((calls.GRAPH_BROKE, self._graph, cause))
+
+    def actors_behind(self, id: int) -> list[int]:
+        return []
+
+    def close(self) -> None:
+        del self._worker.stages[self._graph]
+        for link in self._links:
+            link.graphs.pop(self._graph, None)
+        self._client.lock.keep((self._arrived, list(self._inbox.targets.values())))
+        self._arrived = {}
+        self._inbox.targets.clear()
+        self._on_close()
+
+    # These run as a call.
+
+    def _perform(self, step: Step, method: Callable[..., Any], run: int, values: Values) -> Any:
+        args, kwargs, unpack = list(step.args), dict(step.kwargs), self._client.values.unpack
+        try:
+            for place, slot in step.inputs.items():
+                (kwargs if isinstance(place, str) else args)[place] = unpack(values[slot][0])
+            result = method(*args, **kwargs)
+            if type(result) is CoroutineType:
+                return self._finish_later(step, run, result)
+            self._pass_on(step, run, result)
+        except SystemExit:
+            raise
+        except BaseException as error:
+            self._pass_on_error(step, run, error)
+            raise
+
+    async def _finish_later(self, step: Step, run: int, coroutine: Any) -> None:
+        try:
+            self._pass_on(step, run, await coroutine)
+        except (SystemExit, GeneratorExit):
+            raise
+        except BaseException as error:
+            self._pass_on_error(step, run, error)
+            raise
+
+    def _pass_on(self, step: Step, run: int, result: Any) -> None:
+        count = len(step.outputs)
+        results = list(result) if count > 1 and isinstance(result, Iterable) else [result]
+        if len(results) != count:
+            raise ValueError(
+                f"{step.spec.name} has num_returns={count}, but it returned {len(results)} value(s)."
+            )
+        # All are packed first, so that an error takes the place of all or of none.
+        packed = [
+            (output, self._pack(output, self._for_transport(output, value)))
+            for output, value in zip(step.outputs, results, strict=True)
+            if output.readers
+        ]
+        for output, payload in packed:
+            self._send(run, output, payload)
+
+    def _pass_on_error(self, step: Step, run: int, error: BaseException) -> None:
+        """Each later step raises it in turn, as it unpacks its argument."""
+        call = self._worker.running()
+        assert call is not None
+        call.cancelled = True  # The worker only records that the call failed, and packs no error.
+        record = self._worker.capture(error, step.spec.name)
+        for output in step.outputs:
+            try:
+                inner = self._pack(output, record)
+                payload: Payload = (RAISED, inner, references_in(inner))
+            except Exception as trouble:  # It was too large to send inline, and the store is full.
+                text = f"{step.spec.name} raised {type(error).__name__}, which could not be sent: {trouble}"
+                payload = failure("RaySystemError", text)
+            self._send(run, output, payload)
+
+    def _for_transport(self, output: Output, value: object) -> object:
+        if not output.transport:
+            return on_device(value, output.device)
+        from aliquot._worker.tensor_transport import keep_tensors  # Most graphs have no use for it.
+
+        # The next run may change the tensors before this one's have been read.
+        return keep_tensors(self._client, self._actor, value, output.transport, output.device, copies=True)
+
+    def _pack(self, output: Output, value: object) -> Payload:
+        return pack_for(self._client, value, [self._readers[reader][0] for reader in output.readers])
+
+    def _send(self, run: int, output: Output, payload: Payload) -> None:
+        for reader in () if self._worker.exiting else output.readers:
+            if (channel := self._readers[reader][1]) is not None:
+                channel.send((calls.VALUE, self._graph, (run, output.slot, payload)))
+            else:
+                with self._client.lock:
+                    self._worker.on_graph_value(self._graph, run, output.slot, payload)
