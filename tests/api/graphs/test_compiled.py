@@ -3,6 +3,7 @@ import os
 import signal
 import subprocess
 import time
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -11,7 +12,7 @@ import aliquot
 from aliquot._client import current
 from aliquot.dag import InputNode, MultiOutputNode
 from aliquot.exceptions import ActorDiedError, ActorUnavailableError, GetTimeoutError, TaskTimeoutError
-from tests.support import Gate, wait_until
+from tests.support import Gate, eventually
 
 pytestmark = pytest.mark.usefixtures("runtime")
 
@@ -41,17 +42,17 @@ def stages(_stages):
 
 def test_values_pass_from_actor_to_actor_while_the_driver_is_stopped(stages, tmp_path):
     driver, done = os.getpid(), tmp_path / "done"
+    status = Path(f"/proc/{driver}/status")
     watchdog = f"until [ -e {done} ] || [ $((n += 1)) = 2000 ]; do sleep 0.01; done; kill -CONT {driver}"
 
     def stop_driver(value):
         os.kill(driver, signal.SIGSTOP)
-        while "State:\tT" not in open(f"/proc/{driver}/status").read():  # noqa: SIM115
+        while "State:\tT" not in status.read_text():
             time.sleep(0.001)
         return value
 
     def driver_is_stopped(value):
-        with open(f"/proc/{driver}/status") as status:
-            is_stopped = "State:\tT" in status.read()
+        is_stopped = "State:\tT" in status.read_text()
         done.touch()
         return value, is_stopped
 
@@ -141,7 +142,7 @@ def test_a_late_run_is_explained_and_outlasts_the_teardown(stages, tmp_path):
     gate, (first, second, _) = Gate(tmp_path / "gate"), stages
     compiled = second.apply.bind(str, first.apply.bind(InputNode())).experimental_compile()
     result = compiled.execute(lambda: [(tmp_path / "began").touch(), gate.wait(), 5][-1])
-    wait_until((tmp_path / "began").exists)
+    eventually((tmp_path / "began").exists)
 
     with pytest.raises(
         GetTimeoutError, match=r"goes through the actor Stage, which is busy with Stage\.apply"
@@ -151,7 +152,7 @@ def test_a_late_run_is_explained_and_outlasts_the_teardown(stages, tmp_path):
     gate.open()
 
     assert result.get() == "5"
-    wait_until(lambda: aliquot.get([stage.open_stages.remote() for stage in (first, second)]) == [0, 0])
+    eventually(lambda: aliquot.get([stage.open_stages.remote() for stage in (first, second)]) == [0, 0])
 
 
 def test_actors_forget_the_graph_of_a_process_that_died(stages):
@@ -162,7 +163,7 @@ def test_actors_forget_the_graph_of_a_process_that_died(stages):
 
     with pytest.raises(aliquot.exceptions.WorkerCrashedError, match="code 3"):
         aliquot.get(compile_and_die.remote(stages[2]))
-    wait_until(lambda: aliquot.get(stages[2].open_stages.remote()) == 0)
+    eventually(lambda: aliquot.get(stages[2].open_stages.remote()) == 0)
 
 
 def test_a_methods_timeout_is_honoured(stages, tmp_path):

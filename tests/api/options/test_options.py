@@ -38,7 +38,7 @@ def test_an_actor_option_on_a_task_says_so_and_names_its_counterpart():
 
 
 def test_unset_options_are_left_out():
-    given = {"resources": None, "placement_group": "default", "num_cpus": 0, "enable_tensor_transport": False}
+    given = {"resources": None, "placement_group": "default", "num_cpus": 0}
 
     assert check_actor_options(given) == {"num_cpus": 0}
 
@@ -65,8 +65,7 @@ def test_unset_options_are_left_out():
         (check_actor_options, "lifetime", "forever"),
         (check_actor_options, "max_concurrency", 0),
         (check_actor_options, "concurrency_groups", {"io": 0}),
-        (check_actor_options, "enable_tensor_transport", True),
-        (check_method_options, "tensor_transport", "nccl"),
+        (check_method_options, "tensor_transport", "nixl"),
         (check_init_options, "local_mode", True),
         (check_init_options, "_system_config", {"a": 1}),
     ],

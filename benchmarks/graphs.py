@@ -1,0 +1,67 @@
+"""Runs per second through a pipeline of three actors, as ordinary calls and as a compiled graph.
+
+python benchmarks/graphs.py aliquot
+python benchmarks/graphs.py ray    # with a Python that has Ray
+"""
+
+import argparse
+import importlib
+import statistics
+import time
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+VALUES: dict[str, Any] = {"a number": 0, "8 kB": np.zeros(1_000), "1 MB": np.zeros(125_000)}
+ROUNDS = 5
+
+
+class Stage:
+    def add_one(self, value: Any) -> Any:
+        return value + 1
+
+
+def runs_per_second(run: Callable[[Any], Any], value: Any, seconds: float) -> float:
+    """The median of several rounds, after one run that checks the result."""
+    assert np.all(run(value) == 3)
+    rates = []
+    for _ in range(ROUNDS):
+        runs, began = 0, time.perf_counter()
+        while (elapsed := time.perf_counter() - began) < seconds / ROUNDS:
+            run(value)
+            runs += 1
+        rates.append(runs / elapsed)
+    return statistics.median(rates)
+
+
+def through(stages: list[Any], how: str, value: Any) -> Any:
+    for stage in stages:
+        value = getattr(stage.add_one, how)(value)
+    return value
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("runtime", choices=["aliquot", "ray"])
+    parser.add_argument("--seconds", type=float, default=2.0, help="for each figure")
+    options = parser.parse_args()
+    runtime, dag = (importlib.import_module(options.runtime + part) for part in ("", ".dag"))
+    runtime.init(include_dashboard=False)
+    measure = partial(runs_per_second, seconds=options.seconds)
+    stages = [runtime.remote(num_cpus=0)(Stage).remote() for _ in range(3)]
+
+    plain = [measure(lambda given: runtime.get(through(stages, "remote", given)), v) for v in VALUES.values()]
+    with dag.InputNode() as given:
+        graph = through(stages, "bind", given).experimental_compile()
+    compiled = [measure(lambda given: runtime.get(graph.execute(given)), value) for value in VALUES.values()]
+    graph.teardown()
+
+    print(f"{'':10}{'compiled':>10}{'ordinary':>10}")
+    for name, fast, slow in zip(VALUES, compiled, plain, strict=True):
+        print(f"{name:10}{fast:10,.0f}{slow:10,.0f}")
+
+
+if __name__ == "__main__":
+    main()
