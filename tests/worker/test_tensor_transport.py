@@ -23,10 +23,10 @@ pytestmark = pytest.mark.skipif(not find_spec("torch"), reason="needs torch")
 
 @aliquot.remote(num_cpus=0, runtime_env={"env_vars": {"GLOO_SOCKET_IFNAME": "lo"}})
 class Rank:
-    def __init__(self, device="cpu"):
+    def __init__(self):
         import torch
 
-        self.torch, self.weights = torch, torch.arange(4.0, device=device)
+        self.torch, self.weights = torch, torch.arange(4.0)
 
     def run(self, function, *values):
         return function(self, *values)
@@ -87,7 +87,7 @@ def test_tensors_of_every_kind_arrive_in_their_places(ranks, reader):
         grid = torch.arange(6).reshape(2, 3)
         odd = [grid.T, grid[:, 1:2][1], torch.tensor(2.5), torch.empty(0, 3), torch.tensor([True, False])]
         odd += [torch.ones(3, dtype=torch.bfloat16), torch.tensor([1 + 2j]).conj(), torch.eye(2).to_sparse()]
-        return {"odd": odd, "twice": (grid, grid), "model": torch.nn.Linear(2, 2), "ref": aliquot.put("inner")}
+        return {"odd": odd, "twice": (grid, grid), "model": torch.nn.Linear(2, 2), "ref": aliquot.put("in")}
 
     def check(self, got):
         expected = make(self)
@@ -97,7 +97,7 @@ def test_tensors_of_every_kind_arrive_in_their_places(ranks, reader):
         assert isinstance(weight, self.torch.nn.Parameter)
         return got["twice"][0] is got["twice"][1], weight.requires_grad, aliquot.get(got["ref"])
 
-    assert aliquot.get(ranks[reader].run.remote(check, ranks[0].send.remote(make))) == (True, True, "inner")
+    assert aliquot.get(ranks[reader].run.remote(check, ranks[0].send.remote(make))) == (True, True, "in")
 
 
 def test_a_busy_sender_serves_its_readers_and_both_can_send_at_once(ranks, tmp_path):
@@ -118,7 +118,8 @@ def test_the_sender_keeps_a_tensor_exactly_as_long_as_a_reference_lives(ranks):
 
     with pytest.raises(TimeoutError, match="still refers"):
         aliquot.get(ranks[0].run.remote(lambda self: wait_tensor_freed(self.weights, 0.05)))
-    assert aliquot.get(ranks[1].run.remote(lambda self: aliquot.get(self.borrowed.pop()).tolist())) == [1, 2, 3]
+    read = ranks[1].run.remote(lambda self: aliquot.get(self.borrowed.pop()).tolist())
+    assert aliquot.get(read) == [1, 2, 3]
     aliquot.get(ranks[0].run.remote(lambda self: wait_tensor_freed(self.weights, 30)))
 
 
@@ -130,7 +131,8 @@ def test_each_run_of_a_graph_sends_the_values_of_that_run(ranks, reader, transpo
     aliquot.get(ranks[reader].run.remote(note_what_is_received))
     with InputNode() as given:
         node = ranks[0].run.bind(lambda self, step: self.weights.add_(step), given)
-        graph = ranks[reader].run.bind(first_and_transfers, node.with_tensor_transport(transport, device="cpu"))
+        node.with_tensor_transport(transport, device="cpu")
+        graph = ranks[reader].run.bind(first_and_transfers, node)
     compiled = graph.experimental_compile()
 
     assert aliquot.get([compiled.execute(1) for _ in range(3)]) == [(1, 1), (2, 2), (3, 3)]
