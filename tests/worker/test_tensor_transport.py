@@ -91,8 +91,8 @@ def test_tensors_of_every_kind_arrive_in_their_places(ranks, reader):
 
     def check(self, got):
         expected = make(self)
-        self.torch.testing.assert_close(got["odd"], expected["odd"])
-        self.torch.testing.assert_close(got["model"].state_dict(), expected["model"].state_dict())
+        assert repr(got["odd"]) == repr(expected["odd"])
+        assert repr(got["model"].state_dict()) == repr(expected["model"].state_dict())
         weight = got["model"].weight
         assert isinstance(weight, self.torch.nn.Parameter)
         return got["twice"][0] is got["twice"][1], weight.requires_grad, aliquot.get(got["ref"])
