@@ -163,7 +163,6 @@ def test_a_task_does_not_preempt_the_work_that_it_came_from():
     assert not preempted(rig)
 
 
-@pytest.mark.skip(reason="The ledger cannot yet imagine a group gone.")
 def test_a_preempted_group_empties_gives_way_and_comes_back_with_its_actors():
     rig = Rig(GPU=2)
     low = create_group(rig, [{"GPU": 1}] * 2, preemptible=True, grace_period=3.0)

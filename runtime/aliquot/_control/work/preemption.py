@@ -190,6 +190,8 @@ def _grants_of(holders: Iterable[Holder]) -> list[int]:
     for holder in holders:
         if isinstance(holder, Worker):
             grants += holder.grants
+        elif holder.inside.number is not None:
+            grants.append(-holder.inside.number)
     return grants
 
 
