@@ -12,12 +12,12 @@ from functools import partial
 from types import CoroutineType
 from typing import Any
 
-from aliquot._api.graphs.plans import CALLER, Output, Step, pack_for
+from aliquot._api.graphs.plans import CALLER, Output, Reader, Step, hand_over
 from aliquot._api.services import ActorAddress
 from aliquot._api.tensors.parcels import on_device
 from aliquot._client.state.links import WorkerLink
 from aliquot._client.state.references import Contained
-from aliquot._core import Channel, Inbox, Target
+from aliquot._core import Inbox, Target
 from aliquot._wire import calls, queries
 from aliquot._wire.payloads import RAISED, Payload, failure, references_in
 from aliquot._worker.worker import Worker
@@ -34,11 +34,7 @@ class Stage:
         self._on_close, self._actor = on_close, worker.actor
         self.owner = call.caller
         self._links: list[WorkerLink] = []
-        # For each reader, its client's id and the channel to it. This actor needs none.
-        self._readers: dict[int, tuple[int, Channel | None]] = {
-            CALLER: (self.owner.client, self.owner.channel),
-            worker.actor.id: (self._client.identity.client, None),
-        }
+        self._readers = {CALLER: Reader(self.owner.client, self.owner.is_local, self.owner.channel)}
         self._arrived: dict[int, Values] = {}
         self._run = self._next_step = 0
         self._inbox = Inbox(self.owner.client, worker.accept)
@@ -50,13 +46,13 @@ class Stage:
     def connect(self, actors: dict[int, ActorAddress]) -> None:
         client = self._client
         readers = {reader for step in self._steps for output in step.outputs for reader in output.readers}
-        lanes = {id: actors[id].lane() for id in readers - self._readers.keys()}
+        lanes = {id: actors[id].lane() for id in readers - {CALLER, self._actor.id}}
         client.ask(queries.Barrier())  # They are all alive, so the controller has now said where.
         with client.lock:
             self._worker.stages[self._graph] = self
             for id, lane in lanes.items():
                 if link := client.links.to_actor(lane):
-                    self._readers[id], link.graphs[self._graph] = (link.worker, link.channel), self
+                    self._readers[id], link.graphs[self._graph] = Reader.at(link, client.identity.node), self
                     self._links.append(link)
             if self.owner.channel.ended or len(self._links) < len(lanes):
                 self.close()
@@ -67,14 +63,12 @@ class Stage:
     def on_value(self, run: int, slot: int, payload: Payload, contained: Contained) -> None:
         """Steps begin run by run, and within a run in the order of binding."""
         self._arrived.setdefault(run, {})[slot] = payload, contained
-        frames = []
-        while (values := self._arrived.get(self._run)) and self._steps[
-            self._next_step
-        ].needs <= values.keys():
+        frames, steps = [], self._steps
+        while (values := self._arrived.get(self._run)) and steps[self._next_step].needs <= values.keys():
             id = self._client.requests.ids.take()
             frames.append((calls.CALL, id, self._next_step, (self._run, values), None, None))
             self._next_step += 1
-            if self._next_step == len(self._steps):
+            if self._next_step == len(steps):
                 del self._arrived[self._run]
                 self._run, self._next_step = self._run + 1, 0
         self._inbox.on_frames(frames)
@@ -100,7 +94,10 @@ class Stage:
         args, kwargs, unpack = list(step.args), dict(step.kwargs), self._client.values.unpack
         try:
             for place, slot in step.inputs.items():
-                (kwargs if isinstance(place, str) else args)[place] = unpack(values[slot][0])
+                if isinstance(place, str):
+                    kwargs[place] = unpack(values[slot][0])
+                else:
+                    args[place] = unpack(values[slot][0])
             result = method(*args, **kwargs)
             if type(result) is CoroutineType:
                 return self._finish_later(step, run, result)
@@ -121,35 +118,33 @@ class Stage:
             raise
 
     def _pass_on(self, step: Step, run: int, result: Any) -> None:
-        count = len(step.outputs)
+        count, pack = len(step.outputs), self._client.values.pack_local
         results = list(result) if count > 1 and isinstance(result, Iterable) else [result]
         if len(results) != count:
-            raise ValueError(
-                f"{step.spec.name} has num_returns={count}, but it returned {len(results)} value(s)."
-            )
+            name = step.spec.name
+            raise ValueError(f"{name} has num_returns={count}, but it returned {len(results)} value(s).")
         # All are packed first, so that an error takes the place of all or of none.
         packed = [
-            (output, self._pack(output, self._for_transport(output, value)))
+            (output, pack(self._for_transport(output, value)))
             for output, value in zip(step.outputs, results, strict=True)
             if output.readers
         ]
-        for output, payload in packed:
-            self._send(run, output, payload)
+        for output, (payload, contained) in packed:
+            self._send(run, output, payload, contained)
 
     def _pass_on_error(self, step: Step, run: int, error: BaseException) -> None:
         """Each later step raises it in turn, as it unpacks its argument."""
         call = self._worker.running()
         assert call is not None
         call.cancelled = True  # The worker only records that the call failed, and packs no error.
-        record = self._worker.capture(error, step.spec.name)
+        try:
+            inner, contained = self._client.values.pack(self._worker.capture(error, step.spec.name))
+            payload: Payload = (RAISED, inner, references_in(inner))
+        except Exception as trouble:  # It was too large to send inline, and the store is full.
+            text = f"{step.spec.name} raised {type(error).__name__}, which could not be sent: {trouble}"
+            payload, contained = failure("RaySystemError", text), ()
         for output in step.outputs:
-            try:
-                inner = self._pack(output, record)
-                payload: Payload = (RAISED, inner, references_in(inner))
-            except Exception as trouble:  # It was too large to send inline, and the store is full.
-                text = f"{step.spec.name} raised {type(error).__name__}, which could not be sent: {trouble}"
-                payload = failure("RaySystemError", text)
-            self._send(run, output, payload)
+            self._send(run, output, payload, contained)
 
     def _for_transport(self, output: Output, value: object) -> object:
         if not output.transport:
@@ -159,13 +154,15 @@ class Stage:
         # The next run may change the tensors before this one's have been read.
         return keep_tensors(self._client, self._actor, value, output.transport, output.device, copies=True)
 
-    def _pack(self, output: Output, value: object) -> Payload:
-        return pack_for(self._client, value, [self._readers[reader][0] for reader in output.readers])
-
-    def _send(self, run: int, output: Output, payload: Payload) -> None:
-        for reader in () if self._worker.exiting else output.readers:
-            if (channel := self._readers[reader][1]) is not None:
-                channel.send((calls.VALUE, self._graph, (run, output.slot, payload)))
-            else:
-                with self._client.lock:
-                    self._worker.on_graph_value(self._graph, run, output.slot, payload)
+    def _send(self, run: int, output: Output, payload: Payload, contained: Contained) -> None:
+        if self._worker.exiting:
+            return
+        others = [self._readers[reader] for reader in output.readers if reader != self._actor.id]
+        if contained:
+            payload = hand_over(self._client, payload, others, is_only_use=len(output.readers) == 1)
+        for reader in others:
+            reader.channel.send((calls.VALUE, self._graph, (run, output.slot, payload)))
+        if len(others) < len(output.readers):
+            with self._client.lock:
+                if self._graph in self._worker.stages:
+                    self.on_value(run, output.slot, payload, contained)

@@ -14,6 +14,7 @@ from aliquot._client import current
 from aliquot._client.client import Client
 from aliquot._client.shell.remote_values import ArgumentLostError
 from aliquot._client.state.lanes import completion_of
+from aliquot._client.state.links import deliver_value
 from aliquot._core import RESULT, Board, ObjectRef, Received, Target, Waiter, is_scalar
 from aliquot._store import errors
 from aliquot._wire import calls, messages
@@ -71,9 +72,7 @@ class Worker:
         self.news.wake()
 
     def on_graph_value(self, graph: int, run: int, slot: int, payload: Payload) -> None:
-        contained = self.client.references.receive(payload)
-        if stage := self.stages.get(graph):
-            stage.on_value(run, slot, payload, contained)
+        deliver_value(self.client.references, self.stages.get(graph), run, slot, payload)
 
     def running(self) -> Received | None:
         return current.running_call.get() or self.main_call

@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 from aliquot._api.objects import get
 from aliquot._api.services import ActorAddress
 from aliquot._client.client import Client
-from aliquot._core import ObjectRef
-from aliquot._wire import messages
+from aliquot._client.state.links import WorkerLink
+from aliquot._core import Channel, ObjectRef
 from aliquot._wire.calls import CallSpec
-from aliquot._wire.payloads import Payload, references_in
+from aliquot._wire.payloads import Payload
 
 CALLER = 0  # Among a value's readers, the process that runs the graph.
 
@@ -42,6 +42,18 @@ class Plan(NamedTuple):
     groups: dict[str, list[int]]  # For each backend that the graph needs a group of its own for, the actors.
 
 
+class Reader(NamedTuple):
+    """Another process, to which this one sends values."""
+
+    client: int
+    is_local: bool  # On this node.
+    channel: Channel
+
+    @classmethod
+    def at(cls, link: WorkerLink, own_node: str) -> Reader:
+        return cls(link.worker, link.node == own_node, link.channel)
+
+
 class ValueOf:
     """Unpickles as a reference's value, as a reference among a call's arguments arrives."""
 
@@ -56,13 +68,12 @@ def as_argument(value: object) -> object:
     return ValueOf(value) if type(value) is ObjectRef else value
 
 
-def pack_for(client: Client, value: object, readers: Sequence[int]) -> Payload:
-    """Pack a value for these clients, who each take over a hold on the references in it."""
-    payload, refs = client.values.pack(value)
-    if refs:
-        with client.lock:
-            for reader in readers:
-                client.post(messages.Hold(references_in(payload), reader))
-            client.requests.promises += 1
-        client.waiting.barrier()
+def hand_over(client: Client, payload: Payload, readers: Sequence[Reader], is_only_use: bool) -> Payload:
+    """Hold what is inside a payload in the readers' names, and return the payload to send them.
+
+    A large value that has just one use, on this node, changes hands without the controller.
+    """
+    for reader in readers:
+        payload = client.values.hand_over(payload, reader.client, reader.is_local and is_only_use)
+    client.waiting.barrier()
     return payload

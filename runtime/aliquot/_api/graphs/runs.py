@@ -6,18 +6,18 @@ Values travel as one-way frames on the links that calls use, and pass from actor
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
-from aliquot._api.graphs.plans import Output, Plan, as_argument, pack_for
+from aliquot._api.graphs.plans import Output, Plan, Reader, as_argument, hand_over
 from aliquot._api.tensors.parcels import on_device
 from aliquot._client.client import Client
 from aliquot._client.state.links import WorkerLink
 from aliquot._client.state.references import Contained, mark_seen
 from aliquot._core import Finalizer, ObjectRef
 from aliquot._wire import calls
-from aliquot._wire.payloads import Payload, failure
+from aliquot._wire.payloads import STORED, Payload, failure
 
 Ref = ObjectRef[Any]
 
@@ -25,8 +25,15 @@ Ref = ObjectRef[Any]
 class _Input(NamedTuple):
     take: Callable[[Any], Any]
     output: Output
-    links: list[WorkerLink]  # To its readers,
-    workers: list[int]  # and their ids as clients.
+    readers: list[Reader]
+
+    def part_of(self, given: object) -> object:
+        return on_device(as_argument(self.take(given)), self.output.device)
+
+
+class _Run(NamedTuple):
+    awaited: dict[int, Ref]  # By slot.
+    inputs: object  # Kept until the run ends, as a call's arguments are.
 
 
 class Runner:
@@ -65,7 +72,7 @@ class Circuit:
         self._id = client.requests.ids.take()
         self._links: dict[int, WorkerLink] = {}
         self._inputs: list[_Input] = []
-        self._unfinished: dict[int, dict[int, Ref]] = {}  # By run and slot.
+        self._unfinished: dict[int, _Run] = {}
         self._runs = 0
         self._is_closing = False
         self.failure: Payload = None
@@ -84,8 +91,8 @@ class Circuit:
         if self.failure is not None:
             return
         for take, output in plan.inputs:
-            links = [self._links[reader] for reader in output.readers]
-            self._inputs.append(_Input(take, output, links, [each.worker for each in links]))
+            readers = [Reader.at(self._links[actor], client.identity.node) for actor in output.readers]
+            self._inputs.append(_Input(take, output, readers))
         opening = {
             id: address.call("open_stage", self._id, plan.steps[id], plan.actors, plan.groups)
             for id, address in plan.actors.items()
@@ -98,17 +105,15 @@ class Circuit:
 
     def start(self, given: object) -> list[Ref]:
         client = self._client
-        parts = [
-            (each, on_device(as_argument(each.take(given)), each.output.device)) for each in self._inputs
-        ]
-        packed = [(each, pack_for(client, part, each.workers)) for each, part in parts]
+        packed = [client.values.pack_local(each.part_of(given)) for each in self._inputs]
+        payloads = list(map(self._ready_to_send, self._inputs, packed))
         with client.lock:
             refs = {slot: client.references.new() for slot in self._plan.results}
             run, self._runs = self._runs, self._runs + 1
-            self._unfinished[run] = dict(refs)
-            for each, payload in packed:
-                for link in each.links:
-                    link.channel.send((calls.VALUE, self._id, (run, each.output.slot, payload)))
+            self._unfinished[run] = _Run(dict(refs), packed)
+            for each, payload in zip(self._inputs, payloads, strict=True):
+                for reader in each.readers:
+                    reader.channel.send((calls.VALUE, self._id, (run, each.output.slot, payload)))
             if self.failure is not None:
                 self.on_break(self.failure)
         return [refs[slot] for slot in self._plan.results]
@@ -119,10 +124,10 @@ class Circuit:
             self._close()
 
     def on_value(self, run: int, slot: int, payload: Payload, contained: Contained) -> None:
-        refs = self._unfinished[run]
-        self._client.lock.keep(ref := refs.pop(slot))
-        if not refs:
-            del self._unfinished[run]
+        awaited = self._unfinished[run].awaited
+        self._client.lock.keep(ref := awaited.pop(slot))
+        if not awaited:
+            self._client.lock.keep(self._unfinished.pop(run))
         self._client.references.settle(ref, payload, contained)
         if self._is_closing and not self._unfinished:
             self._close()
@@ -131,14 +136,22 @@ class Circuit:
         self.failure = self.failure or cause
         unfinished, self._unfinished = self._unfinished, {}
         self._client.lock.keep(unfinished)
-        for refs in unfinished.values():
-            for ref in refs.values():
+        for run in unfinished.values():
+            for ref in run.awaited.values():
                 self._client.references.settle(ref, self.failure, self._refusals)
         self._close()
 
     def actors_behind(self, id: int) -> list[int]:
-        is_awaited = any(ref._id == id for refs in self._unfinished.values() for ref in refs.values())
+        is_awaited = any(ref._id == id for run in self._unfinished.values() for ref in run.awaited.values())
         return list(self._plan.actors) if is_awaited else []
+
+    def _ready_to_send(self, input: _Input, packed: tuple[Payload, Sequence[object]]) -> Payload:
+        payload, contained = packed
+        if not contained:
+            return payload
+        if len(contained) == 1 and payload[0] == STORED and all(each.is_local for each in input.readers):
+            return STORED, payload[1], ()  # They only borrow its blob, so nobody need be told.
+        return hand_over(self._client, payload, input.readers, is_only_use=False)
 
     def _await(self, answers: list[Ref]) -> None:
         """Until the first failure: the others may be waiting for that one to join a group."""

@@ -13,7 +13,7 @@ from aliquot._client.state.references import Contained, References
 from aliquot._client.state.streams import Stream
 from aliquot._core import Call, FrameDecoder, Link
 from aliquot._wire import calls, messages
-from aliquot._wire.payloads import Payload, failure
+from aliquot._wire.payloads import HANDED_OVER, Payload, failure
 
 # A closed socket does not say why. The controller does, once the worker's tree or node is known to be gone.
 NOTICE_SECONDS = 20.0
@@ -33,12 +33,21 @@ class Graph(Protocol):
         """The graph's actors, if this is the id of one of its unfinished results."""
 
 
+def deliver_value(references: References, graph: Graph | None, run: int, slot: int, payload: Payload) -> None:
+    """Take over what the sender held for this process, even if the graph has been closed meanwhile."""
+    if type(payload) is tuple and payload[0] == HANDED_OVER and references.local_blobs is not None:
+        payload = references.local_blobs.take_over(payload)
+    contained = references.receive(payload)
+    if graph is not None:
+        graph.on_value(run, slot, payload, contained)
+
+
 class WorkerLink(Link):
     def __init__(
-        self, references: References, deadlines: Deadlines, lineage: LineageKeeper, worker: int
+        self, references: References, deadlines: Deadlines, lineage: LineageKeeper, worker: int, node: str
     ) -> None:
         super().__init__()
-        self._lineage = lineage
+        self._lineage, self.node = lineage, node
         self._references, self._deadlines, self.worker = references, deadlines, worker
         self.owner: CallLane | None = None  # For an actor's worker, its lane, even while `lane` is None.
         self.notice: messages.WorkerGone | None = None
@@ -94,12 +103,9 @@ class WorkerLink(Link):
             unstarted[0].lane.requeue(unstarted)
 
     def _on_graph_frame(self, kind: int, id: int, detail: Any) -> None:
-        contained = self._references.receive(detail[2]) if kind == calls.VALUE else None
-        if (graph := self.graphs.get(id)) is None:
-            pass  # It was closed meanwhile.
-        elif kind == calls.VALUE:
-            graph.on_value(detail[0], detail[1], detail[2], contained)
-        else:
+        if kind == calls.VALUE:
+            deliver_value(self._references, self.graphs.get(id), *detail)
+        elif graph := self.graphs.get(id):
             graph.on_break(detail)
 
 
@@ -115,7 +121,8 @@ class Links:
         """The link to a worker. Calls can go on it at once; they leave when its socket arrives."""
         link = self._links.get(worker)
         if link is None:
-            link = self._links[worker] = WorkerLink(self._references, self._deadlines, self.lineage, worker)
+            link = WorkerLink(self._references, self._deadlines, self.lineage, worker, node)
+            self._links[worker] = link
             link.lead_to(node, self._references.local_blobs)
             self._ports.post(messages.Connect(worker, node, address))
         return link
