@@ -19,7 +19,7 @@ class Precedence:
         self.world, self.rng = world, random.Random(world.seed)
         self.is_used = world.seed % 2 == 1
         self.evictions = Counter()  # Of each actor.
-        self._victims = {}  # The workers that were preempted: the controller's record, and the process.
+        self._victims = {}  # The workers that were preempted.
         self._waiting = set()  # The requests that waited after the last settle.
         self._began = {}  # When and where each call with a timeout last began.
         self._moves = Counter()  # How often each group was preempted.
@@ -104,20 +104,21 @@ class Precedence:
         require(reasons, f"worker {worker.id} was preempted, though nothing outranks it or it may not be")
         order = messages.KillWorker(worker.id, notice.grace_period)
         require(any(message == order for _, _, message in actions), "a preempted worker has no deadline")
-        self._victims[worker.id] = worker, self.world.workers.get(worker.id)
+        self._victims[worker.id] = worker
         if worker.actor is not None:
             self.evictions[worker.actor.spec.id] += 1
 
-    def _credit(self, victim, notice):
+    def _credit(self, record, notice):
         """The calls that it cut short may run once more, and must not have paid for that."""
-        record, process = victim
         is_free = record.cause is None
         require(not is_free or notice.started == 0, "a preempted call was charged a retry")
+        if record.actor and not record.actor.spec.needs.bundles:  # It may come back in any bundle.
+            self.world.checker.births[record.actor.spec.id] = record.id, "", ()
         if is_free and record.actor and record.actor.death:
             require(f"(pid {record.id}," not in failure_text(record.actor.death), "preemption ended an actor")
         for caller in self.world.callers():
             for invocation in caller.unfinished.values():
-                if process is not None and invocation.worker is process:
+                if (process := invocation.worker) is not None and process.id == record.id:
                     invocation.retries += 1
                     invocation.may_lose_retries |= not is_free or invocation is not process.invocation
 
