@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 
 VALUES: dict[str, Any] = {"a number": 0, "8 kB": np.zeros(1_000), "1 MB": np.zeros(125_000)}
+ROWS = [*((name, 1) for name in VALUES), ("a number", 8), ("8 kB", 8)]
 ROUNDS = 5
 
 
@@ -23,15 +24,18 @@ class Stage:
         return value + 1
 
 
-def runs_per_second(run: Callable[[Any], Any], value: Any, seconds: float) -> float:
+def runs_per_second(
+    start: Callable[[], Any], get: Callable[[Any], Any], at_once: int, seconds: float
+) -> float:
     """The median of several rounds, after one run that checks the result."""
-    assert np.all(run(value) == 3)
+    assert np.all(get(start()) == 3)
     rates = []
     for _ in range(ROUNDS):
         runs, began = 0, time.perf_counter()
         while (elapsed := time.perf_counter() - began) < seconds / ROUNDS:
-            run(value)
-            runs += 1
+            for result in [start() for _ in range(at_once)]:
+                get(result)
+            runs += at_once
         rates.append(runs / elapsed)
     return statistics.median(rates)
 
@@ -49,18 +53,23 @@ def main() -> None:
     options = parser.parse_args()
     runtime, dag = (importlib.import_module(options.runtime + part) for part in ("", ".dag"))
     runtime.init(include_dashboard=False)
-    measure = partial(runs_per_second, seconds=options.seconds)
     stages = [runtime.remote(num_cpus=0)(Stage).remote() for _ in range(3)]
 
-    plain = [measure(lambda given: runtime.get(through(stages, "remote", given)), v) for v in VALUES.values()]
+    def measure(start: Callable[[Any], Any]) -> list[float]:
+        return [
+            runs_per_second(partial(start, VALUES[name]), runtime.get, at_once, options.seconds)
+            for name, at_once in ROWS
+        ]
+
+    plain = measure(partial(through, stages, "remote"))
     with dag.InputNode() as given:
         graph = through(stages, "bind", given).experimental_compile()
-    compiled = [measure(lambda given: runtime.get(graph.execute(given)), value) for value in VALUES.values()]
-    graph.teardown()
+    compiled = measure(graph.execute)
 
-    print(f"{'':10}{'compiled':>10}{'ordinary':>10}")
-    for name, fast, slow in zip(VALUES, compiled, plain, strict=True):
-        print(f"{name:10}{fast:10,.0f}{slow:10,.0f}")
+    print(f"{'':24}{'compiled':>10}{'ordinary':>10}")
+    for (name, at_once), first, second in zip(ROWS, compiled, plain, strict=True):
+        print(f"{f'{name}, {at_once} at a time':24}{first:10,.0f}{second:10,.0f}", flush=True)
+    graph.teardown()
 
 
 if __name__ == "__main__":

@@ -112,8 +112,6 @@ class Precedence:
         """The calls that it cut short may run once more, and must not have paid for that."""
         is_free = record.cause is None
         require(not is_free or notice.started == 0, "a preempted call was charged a retry")
-        if record.actor and not record.actor.spec.needs.bundles:  # It may come back in any bundle.
-            self.world.checker.births[record.actor.spec.id] = record.id, "", ()
         if is_free and record.actor and record.actor.death:
             require(f"(pid {record.id}," not in failure_text(record.actor.death), "preemption ended an actor")
         for caller in self.world.callers():
@@ -123,15 +121,16 @@ class Precedence:
                     invocation.may_lose_retries |= not is_free or invocation is not process.invocation
 
     def _follow_groups(self):
-        """A group that was preempted may come back on other devices."""
+        """A preempted group may move. So may an actor that named no bundle, if its own is taken first."""
         checker = self.world.checker
-        for id, group in checker.groups.items():
-            if group.preemptions > self._moves[id]:
-                self._moves[id] = group.preemptions
-                checker.seen_places = {key: at for key, at in checker.seen_places.items() if key[0] != id}
-                for actor, (worker, _, _) in checker.births.items():
-                    if checker.actors[actor][1] == id:
-                        checker.births[actor] = worker, "", ()
+        moved = {id for id, group in checker.groups.items() if group.preemptions > self._moves[id]}
+        for id in moved:
+            self._moves[id] = checker.groups[id].preemptions
+            checker.seen_places = {key: at for key, at in checker.seen_places.items() if key[0] != id}
+        for actor, (worker, node, _) in checker.births.items():
+            needs, group = checker.actors[actor]
+            if node and (group in moved or not needs.bundles):
+                checker.births[actor] = worker, "", ()
 
     def _check_nothing_is_left_to_take(self, pool, queue):
         lower = {

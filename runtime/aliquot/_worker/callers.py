@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from typing import Any, Protocol
 
-from aliquot._client.state.links import Graph
+from aliquot._client.state.links import Graph, deliver_value
+from aliquot._client.state.references import References
 from aliquot._core import Inbox, Lock, Received, Target
 from aliquot._wire import calls
 from aliquot._wire.calls import CallSpec
-from aliquot._wire.payloads import Payload
 
 
 class Stage(Graph, Protocol):
@@ -24,16 +24,15 @@ class Callee(Protocol):
 
     stages: dict[int, Stage]
 
-    def on_graph_value(self, graph: int, run: int, slot: int, payload: Payload) -> None: ...
     def accept(self, arrived: list[Received]) -> None: ...
     def cancel(self, call: Received, recursive: bool) -> None: ...
     def unload(self, function: int) -> None: ...
 
 
 class Caller(Inbox):
-    def __init__(self, worker: Callee, client: int, lock: Lock) -> None:
+    def __init__(self, worker: Callee, client: int, lock: Lock, references: References) -> None:
         super().__init__(client, worker.accept)
-        self._lock = lock
+        self._lock, self._references = lock, references
         self.worker = worker
 
     def on_end(self) -> None:
@@ -47,7 +46,7 @@ class Caller(Inbox):
 
     def on_other_frame(self, kind: int, number: int = 0, detail: Any = None) -> None:
         if kind == calls.VALUE:
-            self.worker.on_graph_value(number, *detail)
+            deliver_value(self._references, self.worker.stages.get(number), *detail)
         elif kind == calls.DEFINE:
             self.targets[number] = Target(CallSpec(*detail))
         elif kind == calls.FORGET:

@@ -34,7 +34,7 @@ class Stage:
         self._on_close, self._actor = on_close, worker.actor
         self.owner = call.caller
         self._links: list[WorkerLink] = []
-        self._readers = {CALLER: Reader(self.owner.client, self.owner.is_local, self.owner.channel)}
+        self._others: dict[int, list[Reader]] = {}  # Each slot's readers, but for this actor.
         self._arrived: dict[int, Values] = {}
         self._run = self._next_step = 0
         self._inbox = Inbox(self.owner.client, worker.accept)
@@ -45,18 +45,23 @@ class Stage:
 
     def connect(self, actors: dict[int, ActorAddress]) -> None:
         client = self._client
-        readers = {reader for step in self._steps for output in step.outputs for reader in output.readers}
-        lanes = {id: actors[id].lane() for id in readers - {CALLER, self._actor.id}}
+        outputs = [output for step in self._steps for output in step.outputs]
+        peers = {id for output in outputs for id in output.readers} - {CALLER, self._actor.id}
+        lanes = {id: actors[id].lane() for id in peers}
+        readers = {CALLER: Reader(self.owner.client, self.owner.is_local, self.owner.channel)}
         client.ask(queries.Barrier())  # They are all alive, so the controller has now said where.
         with client.lock:
             self._worker.stages[self._graph] = self
             for id, lane in lanes.items():
                 if link := client.links.to_actor(lane):
-                    self._readers[id], link.graphs[self._graph] = Reader.at(link, client.identity.node), self
+                    readers[id], link.graphs[self._graph] = Reader.at(link, client.identity.node), self
                     self._links.append(link)
             if self.owner.channel.ended or len(self._links) < len(lanes):
                 self.close()
                 raise ActorUnavailableError("An actor of the graph has just died.")
+            self._others = {
+                each.slot: [readers[id] for id in each.readers if id in readers] for each in outputs
+            }
 
     # These need the lock.
 
@@ -118,7 +123,10 @@ class Stage:
             raise
 
     def _pass_on(self, step: Step, run: int, result: Any) -> None:
-        count, pack = len(step.outputs), self._client.values.pack_local
+        count, pack, first = len(step.outputs), self._client.values.pack_local, step.outputs[0]
+        if count == 1 and not (first.transport or first.device):  # The common case.
+            self._send(run, first, *pack(result))
+            return
         results = list(result) if count > 1 and isinstance(result, Iterable) else [result]
         if len(results) != count:
             name = step.spec.name
@@ -157,7 +165,7 @@ class Stage:
     def _send(self, run: int, output: Output, payload: Payload, contained: Contained) -> None:
         if self._worker.exiting:
             return
-        others = [self._readers[reader] for reader in output.readers if reader != self._actor.id]
+        others = self._others[output.slot]
         if contained:
             payload = hand_over(self._client, payload, others, is_only_use=len(output.readers) == 1)
         for reader in others:

@@ -14,7 +14,6 @@ from aliquot._client import current
 from aliquot._client.client import Client
 from aliquot._client.shell.remote_values import ArgumentLostError
 from aliquot._client.state.lanes import completion_of
-from aliquot._client.state.links import deliver_value
 from aliquot._core import RESULT, Board, ObjectRef, Received, Target, Waiter, is_scalar
 from aliquot._store import errors
 from aliquot._wire import calls, messages
@@ -70,9 +69,6 @@ class Worker:
     def accept(self, arrived: list[Received]) -> None:
         self.ready += arrived
         self.news.wake()
-
-    def on_graph_value(self, graph: int, run: int, slot: int, payload: Payload) -> None:
-        deliver_value(self.client.references, self.stages.get(graph), run, slot, payload)
 
     def running(self) -> Received | None:
         return current.running_call.get() or self.main_call
@@ -314,7 +310,7 @@ class Worker:
                 message.client, "The worker has too many open files. Close some, or raise `ulimit -n`."
             )
             return
-        caller = Caller(self, message.client, self.client.lock)
+        caller = Caller(self, message.client, self.client.lock, self.client.references)
         caller.is_local = message.is_local
         self.callers.add(caller)
 

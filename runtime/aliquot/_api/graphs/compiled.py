@@ -83,15 +83,18 @@ class CompiledDAG:
     def _start(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if self._run is None:
             raise RayChannelError("This graph was torn down. Compile it again.")
+        if self._most_in_flight is not None:
+            self._check_capacity(self._most_in_flight)
+        outputs = self._run(args, kwargs)
+        is_list = type(outputs) is list
+        if self._most_in_flight is not None:
+            self._in_flight.append(outputs if is_list else [outputs])
+        return list(map(CompiledDAGRef, outputs)) if is_list else CompiledDAGRef(outputs)
+
+    def _check_capacity(self, most: int) -> None:
         self._in_flight = [run for run in self._in_flight if not all(ref._done for ref in run)]
-        if self._most_in_flight is not None and len(self._in_flight) >= self._most_in_flight:
+        if len(self._in_flight) >= most:
             raise RayCgraphCapacityExceeded(
-                f"The graph already has {self._most_in_flight} unfinished runs. "
+                f"The graph already has {most} unfinished runs. "
                 f"Wait for one, or raise _max_inflight_executions."
             )
-        outputs = self._run(args, kwargs)
-        refs = outputs if isinstance(outputs, list) else [outputs]
-        if self._most_in_flight is not None:
-            self._in_flight.append(refs)
-        wrapped = [CompiledDAGRef(ref) for ref in refs]
-        return wrapped if isinstance(outputs, list) else wrapped[0]

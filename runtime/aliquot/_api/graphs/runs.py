@@ -27,9 +27,6 @@ class _Input(NamedTuple):
     output: Output
     readers: list[Reader]
 
-    def part_of(self, given: object) -> object:
-        return on_device(as_argument(self.take(given)), self.output.device)
-
 
 class _Run(NamedTuple):
     awaited: dict[int, Ref]  # By slot.
@@ -104,16 +101,21 @@ class Circuit:
                     answer._listen(partial(self._close_on, self._links[id]))
 
     def start(self, given: object) -> list[Ref]:
-        client = self._client
-        packed = [client.values.pack_local(each.part_of(given)) for each in self._inputs]
-        payloads = list(map(self._ready_to_send, self._inputs, packed))
+        client, packed = self._client, []
+        for take, output, readers in self._inputs:
+            part = as_argument(take(given))
+            payload, contained = client.values.pack_local(on_device(part, output.device))
+            packed.append((output.slot, readers, payload, contained))
+        for position, (slot, readers, payload, contained) in enumerate(packed):
+            if contained:  # Only now, so that an input which cannot be pickled leaves nothing held.
+                packed[position] = slot, readers, self._lend(payload, contained, readers), contained
         with client.lock:
-            refs = {slot: client.references.new() for slot in self._plan.results}
             run, self._runs = self._runs, self._runs + 1
+            for slot, readers, payload, _ in packed:
+                for reader in readers:
+                    reader.channel.send((calls.VALUE, self._id, (run, slot, payload)))
+            refs = {slot: client.references.new() for slot in self._plan.results}
             self._unfinished[run] = _Run(dict(refs), packed)
-            for each, payload in zip(self._inputs, payloads, strict=True):
-                for reader in each.readers:
-                    reader.channel.send((calls.VALUE, self._id, (run, each.output.slot, payload)))
             if self.failure is not None:
                 self.on_break(self.failure)
         return [refs[slot] for slot in self._plan.results]
@@ -145,13 +147,10 @@ class Circuit:
         is_awaited = any(ref._id == id for run in self._unfinished.values() for ref in run.awaited.values())
         return list(self._plan.actors) if is_awaited else []
 
-    def _ready_to_send(self, input: _Input, packed: tuple[Payload, Sequence[object]]) -> Payload:
-        payload, contained = packed
-        if not contained:
-            return payload
-        if len(contained) == 1 and payload[0] == STORED and all(each.is_local for each in input.readers):
-            return STORED, payload[1], ()  # They only borrow its blob, so nobody need be told.
-        return hand_over(self._client, payload, input.readers, is_only_use=False)
+    def _lend(self, payload: Payload, contained: Sequence[object], readers: list[Reader]) -> Payload:
+        if len(contained) == 1 and payload[0] == STORED and all(each.is_local for each in readers):
+            return STORED, payload[1], ()  # The run keeps its blob alive, so nobody need be told.
+        return hand_over(self._client, payload, readers, is_only_use=False)
 
     def _await(self, answers: list[Ref]) -> None:
         """Until the first failure: the others may be waiting for that one to join a group."""

@@ -35,9 +35,11 @@ class Graph(Protocol):
 
 def deliver_value(references: References, graph: Graph | None, run: int, slot: int, payload: Payload) -> None:
     """Take over what the sender held for this process, even if the graph has been closed meanwhile."""
-    if type(payload) is tuple and payload[0] == HANDED_OVER and references.local_blobs is not None:
-        payload = references.local_blobs.take_over(payload)
-    contained = references.receive(payload)
+    contained = None
+    if type(payload) is tuple and payload[2]:
+        if payload[0] == HANDED_OVER and references.local_blobs is not None:
+            payload = references.local_blobs.take_over(payload)
+        contained = references.receive(payload)
     if graph is not None:
         graph.on_value(run, slot, payload, contained)
 
@@ -64,8 +66,12 @@ class WorkerLink(Link):
 
     def on_other_frame(self, frame: tuple[Any, ...]) -> None:
         kind, call = frame[0], self.in_flight.get(frame[1])
-        if kind in (calls.VALUE, calls.GRAPH_BROKE):
-            self._on_graph_frame(*frame)
+        if kind == calls.VALUE:
+            deliver_value(self._references, self.graphs.get(frame[1]), *frame[2])
+            return
+        if kind == calls.GRAPH_BROKE:
+            if graph := self.graphs.get(frame[1]):
+                graph.on_break(frame[2])
             return
         if kind == calls.BEGAN:
             if call is not None:
@@ -101,12 +107,6 @@ class WorkerLink(Link):
             del self.in_flight[call.id]
         if unstarted:
             unstarted[0].lane.requeue(unstarted)
-
-    def _on_graph_frame(self, kind: int, id: int, detail: Any) -> None:
-        if kind == calls.VALUE:
-            deliver_value(self._references, self.graphs.get(id), *detail)
-        elif graph := self.graphs.get(id):
-            graph.on_break(detail)
 
 
 class Links:
