@@ -62,6 +62,14 @@ async def test_a_preload_may_load_the_cuda_driver_but_not_start_it(node, tmp_pat
     assert ("starts CUDA" in (exit.start_error or ""), exit.code) == ((True, None) if refused else (False, 0))
 
 
+async def test_at_its_exit_a_worker_tidies_up_after_itself_and_not_after_a_preload(node, tmp_path):
+    hooks = "weakref.finalize(os, print, '{0}'); multiprocessing.util.Finalize(None, print, ['{0}'], None, 0)"
+    imports = "import atexit, multiprocessing.util, os, weakref; "
+    how = preloading(tmp_path, imports + hooks.format("theirs") + "; atexit.register(print, 'theirs')")
+
+    assert await node.run(imports + hooks.format("own") + "; atexit._run_exitfuncs()", how) == ["own"] * 2
+
+
 async def test_workers_with_numpy_preloaded_draw_their_own_random_numbers(node):
     how = launch(preload=("random", "numpy.random"))
     source = "import numpy, random; print(random.random()); print(numpy.random.rand())"

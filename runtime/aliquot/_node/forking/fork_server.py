@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import fcntl
 import gc
 import importlib
@@ -9,9 +10,11 @@ import os
 import signal
 import socket
 import sys
-from typing import NoReturn
+import weakref
+from typing import Any, NoReturn
 
 from aliquot._node.forking import channel
+from aliquot._node.forking.hot_pages import HotPages
 from aliquot._node.forking.keeper import Keeper
 from aliquot._node.forking.preload import PreloadError, import_preloads
 from aliquot._node.forking.worker_start import Program, flush_output
@@ -59,14 +62,29 @@ def _take_standard_streams() -> socket.socket:
 def _load(entry: str, preload: tuple[str, ...]) -> Program:
     gc.disable()  # A collection now would only leave holes, which every worker would then dirty.
     module, _, function = entry.partition(":")
-    program = Program(getattr(importlib.import_module(module), function), import_preloads(preload))
+    program = Program(
+        getattr(importlib.import_module(module), function), import_preloads(preload), HotPages()
+    )
     for path, finder in list(sys.path_importer_cache.items()):
         if finder is None:  # The directory may exist by the time a worker looks.
             del sys.path_importer_cache[path]
+    _reset_exit_hooks()
     flush_output()
     gc.freeze()
     gc.enable()
     return program
+
+
+def _reset_exit_hooks() -> None:
+    """What this process registered is not a worker's to run, except where it tidies up after the worker."""
+    atexit._clear()
+    finalize: Any = weakref.finalize
+    for finalizer in list(finalize._registry):
+        finalizer.atexit = False
+    finalize._registered_with_atexit = False
+    for module, hook in (("logging", "shutdown"), ("multiprocessing.util", "_exit_function")):
+        if module in sys.modules:
+            atexit.register(getattr(sys.modules[module], hook))
 
 
 def _fork_keepers(control: socket.socket, program: Program) -> None:

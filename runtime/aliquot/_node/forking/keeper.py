@@ -65,6 +65,7 @@ class Keeper:
         if packet[0] == channel.FORK:
             self._fork_worker()
         elif packet[1] == self._worker:  # Otherwise the order crossed our report of that worker's end.
+            self._program.hot_pages.learn_from(self._worker)
             linux.kill(-self._worker)
             linux.kill(self._worker)
         return True

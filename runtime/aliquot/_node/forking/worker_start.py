@@ -11,6 +11,7 @@ from collections.abc import Callable
 from typing import NamedTuple, NoReturn
 
 from aliquot._node.forking import channel
+from aliquot._node.forking.hot_pages import HotPages
 from aliquot._node.forking.preload import Preloaded
 from aliquot._node.machine import linux
 
@@ -18,6 +19,7 @@ from aliquot._node.machine import linux
 class Program(NamedTuple):
     entry: Callable[[bytes, list[int]], object]
     preloaded: Preloaded | None
+    hot_pages: HotPages
 
 
 class _SetupError(Exception):
@@ -28,6 +30,7 @@ def become_worker(program: Program, keeper: int, agent: socket.socket, requests:
     code = 1
     try:
         _leave_keeper(keeper)
+        program.hot_pages.copy(requests.fileno())
         if program.preloaded:
             program.preloaded.reseed()
         try:
@@ -47,6 +50,7 @@ def become_worker(program: Program, keeper: int, agent: socket.socket, requests:
     finally:
         try:
             flush_output()
+            program.hot_pages.learn_from(os.getpid())
         finally:
             os._exit(code)
 

@@ -153,13 +153,13 @@ class Pool:
 
     def _start_oldest(self) -> None:
         worker = next(iter(self._waiting.values()))
-        keeper = self._spares[-1]
+        keeper = self._spares[0]  # It has had the longest to get ready.
         try:
             started = keeper.start(worker)
         except OSError as error:
             self._fail(worker, linux.explain(error))
             return
-        self._spares.pop()
+        self._spares.pop(0)
         if started:
             del self._waiting[worker.id]
             self._running += 1
@@ -225,7 +225,7 @@ class Pool:
     def _trim(self) -> None:
         self._trim_timer = None
         while len(self._spares) > 1:
-            self._spares.pop(0).dismiss()
+            self._spares.pop().dismiss()
 
     def _dismiss_idle(self) -> None:
         for keeper in (*self._spares, *self._forking):
