@@ -35,7 +35,6 @@ def main(payload: bytes, fds: list[int]) -> None:
     current.worker = client.waiting.host = worker
     client.start(Channel(control), [])
     client.post(messages.Started(os.getpid()))
-    atexit._clear()  # What the fork server registered is not this process's to run.
     try:
         if _prepare(worker, runtime_env):
             worker.serve()
