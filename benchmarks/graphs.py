@@ -69,7 +69,7 @@ def main() -> None:
     print(f"{'':24}{'compiled':>10}{'ordinary':>10}")
     for (name, at_once), first, second in zip(ROWS, compiled, plain, strict=True):
         print(f"{f'{name}, {at_once} at a time':24}{first:10,.0f}{second:10,.0f}", flush=True)
-    graph.teardown()
+    graph.teardown(kill_actors=True)
 
 
 if __name__ == "__main__":

@@ -105,6 +105,25 @@ def test_a_preempted_actor_finishes_its_calls_saves_its_state_and_serves_the_res
     aliquot.kill(counter)
 
 
+def test_a_preempted_group_comes_back_with_an_actor_that_is_not_preemptible_itself():
+    @aliquot.remote(num_gpus=1, num_cpus=0)
+    class Member:
+        def __init__(self, words):
+            self.words = words
+
+        def describe(self):
+            return self.words, aliquot.get_runtime_context().was_current_actor_reconstructed
+
+    group = placement_group([{"GPU": 1}] * 2, preemptible=True)
+    member = Member.options(placement_group=group).remote(aliquot.put("kept"))
+    assert aliquot.get(member.describe.remote()) == ("kept", False)
+
+    assert aliquot.get(urgent.remote(), timeout=30) == "urgent"
+
+    assert aliquot.get(member.describe.remote(), timeout=30) == ("kept", True)
+    aliquot.util.remove_placement_group(group)
+
+
 @pytest.mark.parametrize(
     ("options", "error", "complaint"),
     [

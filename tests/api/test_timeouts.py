@@ -31,6 +31,7 @@ def test_a_task_past_its_timeout_is_interrupted_and_not_retried(tmp_path):
     wait_for(tmp_path / "cleaned")
 
 
+@pytest.mark.slow
 def test_a_task_that_cannot_be_interrupted_loses_its_worker_and_its_share():
     @aliquot.remote(timeout=0.05, num_cpus=4)
     def stuck(forever):

@@ -12,6 +12,7 @@ class Stage:
         return value + 1
 
 
+@pytest.mark.slow
 def test_a_compiled_graph_spans_nodes_and_reports_the_loss_of_one(cluster):
     nodes = [cluster.add_node(num_cpus=1, resources={name: 2}) for name in "ab"]
     first, second, third = (Stage.options(resources={name: 1}).remote() for name in "aba")
