@@ -23,7 +23,8 @@ from aliquot._wire.payloads import RAISED, Payload, failure, references_in
 from aliquot._worker.worker import Worker
 from aliquot.exceptions import ActorUnavailableError
 
-Values = dict[int, tuple[Payload, Contained]]  # One run's, by slot.
+Value = tuple[Payload, Contained]
+Values = dict[int, Value]  # One run's, by slot.
 
 
 class Stage:
@@ -110,7 +111,8 @@ class Stage:
         except SystemExit:
             raise
         except BaseException as error:
-            self._pass_on_error(step, run, error)
+            failed = (values[slot] for slot in step.inputs.values() if _has_failed(values[slot]))
+            self._pass_on_error(step, run, next(failed, None) or self._packed(step, error))
             raise
 
     async def _finish_later(self, step: Step, run: int, coroutine: Any) -> None:
@@ -119,7 +121,7 @@ class Stage:
         except (SystemExit, GeneratorExit):
             raise
         except BaseException as error:
-            self._pass_on_error(step, run, error)
+            self._pass_on_error(step, run, self._packed(step, error))
             raise
 
     def _pass_on(self, step: Step, run: int, result: Any) -> None:
@@ -140,19 +142,20 @@ class Stage:
         for output, (payload, contained) in packed:
             self._send(run, output, payload, contained)
 
-    def _pass_on_error(self, step: Step, run: int, error: BaseException) -> None:
-        """Each later step raises it in turn, as it unpacks its argument."""
+    def _pass_on_error(self, step: Step, run: int, error: Value) -> None:
         call = self._worker.running()
         assert call is not None
         call.cancelled = True  # The worker only records that the call failed, and packs no error.
+        for output in step.outputs:
+            self._send(run, output, *error)
+
+    def _packed(self, step: Step, error: BaseException) -> Value:
         try:
             inner, contained = self._client.values.pack(self._worker.capture(error, step.spec.name))
-            payload: Payload = (RAISED, inner, references_in(inner))
         except Exception as trouble:  # It was too large to send inline, and the store is full.
             text = f"{step.spec.name} raised {type(error).__name__}, which could not be sent: {trouble}"
-            payload, contained = failure("RaySystemError", text), ()
-        for output in step.outputs:
-            self._send(run, output, payload, contained)
+            return failure("RaySystemError", text), None
+        return (RAISED, inner, references_in(inner)), contained
 
     def _for_transport(self, output: Output, value: object) -> object:
         if not output.transport:
@@ -174,3 +177,7 @@ class Stage:
             with self._client.lock:
                 if self._graph in self._worker.stages:
                     self.on_value(run, output.slot, payload, contained)
+
+
+def _has_failed(value: Value) -> bool:
+    return type(value[0]) is tuple and value[0][0] >= RAISED

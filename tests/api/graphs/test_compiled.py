@@ -96,7 +96,7 @@ def test_an_error_fails_only_what_depends_on_it_and_only_in_its_run(stages):
 
     failed, *rest = compiled.execute(0)
 
-    with pytest.raises(ZeroDivisionError, match=r"Stage\.apply"):
+    with pytest.raises(ZeroDivisionError, match=r"^Stage\.apply\(\) failed"):
         failed.get()
     assert aliquot.get(rest) == [0, 7]
     with pytest.raises(TypeError, match="pickle"):
