@@ -1,4 +1,4 @@
-"""What only a real GPU can show: `pytest -m gpu`. It needs 8 GiB free, and skips frameworks that are absent."""
+"""What only a real GPU can show: `pytest -m gpu`. It needs 8 GiB free, and skips absent frameworks."""
 
 import ctypes
 import os
