@@ -6,15 +6,21 @@ import atexit
 import json
 import os
 import secrets
+import shutil
+import signal
 import subprocess
 import sys
+import tempfile
 import time
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 import aliquot
 from aliquot._api.startup_options import node_options, web_options
 from aliquot._spelling import hint
+from aliquot._wire import local
+from aliquot._wire.addresses import LONGEST_LEASE, SHORTEST_LEASE, split_address
 
 _DEFAULTS: dict[str, Any] = {"num_cpus": 1, "num_gpus": 0, "object_store_memory": 150 << 20}
 _RENAMED = {
@@ -69,8 +75,8 @@ class Node:
         """Whether the node's agent is running."""
         return self._process.poll() is None
 
-    def _end(self, gracefully: bool) -> None:
-        (self._process.terminate if gracefully else self._process.kill)()
+    def _end(self, number: int) -> None:
+        self._process.send_signal(number)
         try:
             self._process.wait(10)
         except subprocess.TimeoutExpired:
@@ -107,6 +113,8 @@ class Cluster:
         self.worker_nodes: set[Node] = set()
         self.connected = False
         given = os.environ.get("ALIQUOT_TOKEN") or os.environ.get("ALIQUOT_TOKEN_FILE")
+        self._journal = os.path.join(tempfile.gettempdir(), f"aliquot-journal-{secrets.token_hex(8)}")
+        self._killed_head = ""  # Its address, at which the next head carries on.
         self._token = {} if given else {"ALIQUOT_TOKEN": secrets.token_hex(32)}
         if shutdown_at_exit:
             atexit.register(self.shutdown)
@@ -140,14 +148,16 @@ class Cluster:
         It takes `num_cpus` (1), `num_gpus` (0), `memory`, `object_store_memory` (150 MiB),
         `object_spilling_directory`, `resources`, `labels`, `node_name`, `port`, `metrics_export_port`,
         and `env_vars` for its agent. The head also takes `include_dashboard`, `dashboard_host` and
-        `dashboard_port`. Ray's other port settings have no effect.
+        `dashboard_port`, and `node_lease` in seconds (45). Ray's other port settings have no effect.
+
+        After the head has been killed, the next node is a head at the same address, and carries on.
 
         Raises:
             TypeError: For any other keyword.
             RuntimeError: If the node cannot start.
         """
         given = _DEFAULTS | {_RENAMED.get(name, name): value for name, value in offered.items()}
-        known = (*_OF_THE_NODE, *_OF_THE_WEB, "port", "env_vars")
+        known = (*_OF_THE_NODE, *_OF_THE_WEB, "port", "env_vars", "node_lease")
         for name, value in given.items():
             if name not in known and name not in _WITHOUT_EFFECT and value not in (None, {}):
                 raise TypeError(f"{name!r} is not an option of add_node. {hint(name, known)}")
@@ -156,16 +166,18 @@ class Cluster:
         web = web_options(**{name: given.get(name) for name in _OF_THE_WEB})
         if web and self.head_node is None:
             self._token = {}  # HTTP clients in this process must find it, so it is the user's own.
-        settings = {
+        settings: dict[str, Any] = {
             "options": node_options(**{name: given.get(name) for name in _OF_THE_NODE}),
             "web": web,
             "head": self.address or "",
             "host": node_ip_address,
             "port": given.get("port") or 0,
         }
+        if self.head_node is None:
+            settings |= self._for_the_head(settings["port"], given.get("node_lease"))
         node = Node(settings, os.environ | self._token | (given.get("env_vars") or {}))
         if self.head_node is None:
-            self.head_node = node
+            self.head_node, self._killed_head = node, ""
         else:
             self.worker_nodes.add(node)
         return node
@@ -174,11 +186,13 @@ class Cluster:
         """Stop a node, or with `allow_graceful=False` kill it as a crash would."""
         if node is self.head_node:
             self.head_node = None
+            is_killed = not (allow_graceful and node.remaining_processes_alive())
+            self._killed_head = node.address if is_killed else ""
         elif node in self.worker_nodes:
             self.worker_nodes.remove(node)
         else:
             raise ValueError(f"{node!r} is not a node of this cluster. Pass what add_node returned, once.")
-        node._end(allow_graceful)
+        node._end(signal.SIGTERM if allow_graceful else signal.SIGKILL)
 
     def wait_for_nodes(self, timeout: float = 30) -> None:
         """Wait until the runtime counts exactly this cluster's nodes as alive."""
@@ -206,8 +220,25 @@ class Cluster:
         if self.connected:
             self.connected = False
             aliquot.shutdown()
-        for node in self.list_all_nodes():  # The head dismisses the others, all at once.
-            self.remove_node(node)
+        address, nodes = self.address or self._killed_head, self.list_all_nodes()
+        self.head_node, self.worker_nodes, self._killed_head = None, set(), ""
+        for node in nodes:  # The head dismisses the others, all at once.
+            node._end(signal.SIGINT)
+        for found in local.find_started(address) if address else ():  # A killed head may have left its front.
+            with suppress(OSError), local.connect(found) as sock:
+                if (role := local.role_of(found)) and role.kind == "front" and (pid := local.peer_pid(sock)):
+                    os.kill(pid, signal.SIGINT)
+        shutil.rmtree(self._journal, ignore_errors=True)
+
+    def _for_the_head(self, port: int, lease: float | None) -> dict[str, Any]:
+        settings: dict[str, Any] = {"journal": self._journal, "port": port}
+        if self._killed_head and not port:
+            settings["port"] = split_address(self._killed_head)[1]
+        if lease is not None and not SHORTEST_LEASE <= lease <= LONGEST_LEASE:
+            raise ValueError(
+                f"node_lease is {lease}, but must be from {SHORTEST_LEASE} to {LONGEST_LEASE} seconds."
+            )
+        return settings | ({} if lease is None else {"lease": lease})
 
     def __enter__(self) -> Cluster:
         return self

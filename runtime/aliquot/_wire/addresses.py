@@ -2,6 +2,7 @@
 
 import socket
 
+SHORTEST_LEASE, LONGEST_LEASE = 2, 86_400  # In seconds, for a node.
 DEFAULT_PORT = 7379
 DEFAULT_HTTP_PORT = 8265
 

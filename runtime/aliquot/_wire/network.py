@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import errno
 import os
 import socket
 import ssl
@@ -37,10 +38,12 @@ def software() -> str:
     return f"aliquot {__version__} on Python {sys.version_info.major}.{sys.version_info.minor}"
 
 
-async def dial(address: str, security: Security, hello: Hello) -> socket.socket:
+async def dial(
+    address: str, security: Security, hello: Hello, connect_seconds: float | None = None
+) -> socket.socket:
     """Connect to the agent at `address`. Every failure is a ConnectionError that says what to do."""
     try:
-        return await asyncio.wait_for(_dial(address, security, hello), HANDSHAKE_DEADLINE)
+        return await asyncio.wait_for(_dial(address, security, hello, connect_seconds), HANDSHAKE_DEADLINE)
     except (AuthenticationError, VersionMismatchError):
         raise
     except asyncio.TimeoutError:
@@ -57,15 +60,17 @@ async def dial(address: str, security: Security, hello: Hello) -> socket.socket:
     )
 
 
-async def _dial(address: str, security: Security, hello: Hello) -> socket.socket:
-    sock = await _connect(*split_address(address))
+async def _dial(
+    address: str, security: Security, hello: Hello, connect_seconds: float | None
+) -> socket.socket:
+    sock = await _connect(*split_address(address), connect_seconds)
     try:
         await respond(sock, security, address)
         if security.tls:
             sock = await relay.encrypt(_handed_over(sock), security.tls, listening=False)
-        await _send(sock, [software(), hello])
+        await send_value(sock, [software(), hello])
         try:
-            theirs = await _receive(sock)
+            theirs = await receive_value(sock)
         except ConnectionError:
             if security.tls:  # In TLS 1.3 a dialer learns only now that its certificate was refused.
                 raise ssl.SSLError("it closed the connection") from None
@@ -80,7 +85,7 @@ async def _dial(address: str, security: Security, hello: Hello) -> socket.socket
     return sock
 
 
-async def _connect(host: str, port: int) -> socket.socket:
+async def _connect(host: str, port: int, seconds: float | None) -> socket.socket:
     loop = asyncio.get_running_loop()
     failure = OSError(f"{host} has no address")
     for family, kind, protocol, _, target in await loop.getaddrinfo(host, port, type=socket.SOCK_STREAM):
@@ -88,7 +93,10 @@ async def _connect(host: str, port: int) -> socket.socket:
             try:
                 sock = on_failure.enter_context(socket.socket(family, kind, protocol))
                 _tune(sock)
-                await loop.sock_connect(sock, target)
+                await asyncio.wait_for(loop.sock_connect(sock, target), seconds)
+            except asyncio.TimeoutError:
+                failure = OSError(errno.ETIMEDOUT, "timed out")
+                continue
             except OSError as error:
                 failure = error
                 continue
@@ -154,8 +162,8 @@ class Listener:
                 if self._security.tls:
                     sock = await relay.encrypt(sock, self._security.tls, listening=True)
                 on_failure.enter_context(sock)
-                theirs, hello = await _receive(sock)
-                await _send(sock, software())
+                theirs, hello = await receive_value(sock)
+                await send_value(sock, software())
             except (OSError, ValueError, TypeError):
                 return  # The dialer reports it. A log here would be a stranger's to fill.
             if theirs == software():
@@ -175,16 +183,17 @@ def _tune(sock: socket.socket) -> None:
     sock.setblocking(False)
     sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-    for option, value in ((socket.TCP_KEEPIDLE, 10), (socket.TCP_KEEPINTVL, 5), (socket.TCP_KEEPCNT, 4)):
+    # An idle connection outlasts any break in the network that a node's usual lease does.
+    for option, value in ((socket.TCP_KEEPIDLE, 10), (socket.TCP_KEEPINTVL, 5), (socket.TCP_KEEPCNT, 10)):
         sock.setsockopt(socket.IPPROTO_TCP, option, value)
 
 
-async def _send(sock: socket.socket, value: object) -> None:
+async def send_value(sock: socket.socket, value: object) -> None:
     data = msgpack.packb(value)
     await asyncio.get_running_loop().sock_sendall(sock, _LENGTH.pack(len(data)) + data)
 
 
-async def _receive(sock: socket.socket) -> Any:
+async def receive_value(sock: socket.socket) -> Any:
     (size,) = _LENGTH.unpack(await read_exactly(sock, _LENGTH.size))
     if size > _MAX_HELLO:
         raise ConnectionError(f"its hello has {size} bytes")

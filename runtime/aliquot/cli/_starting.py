@@ -13,14 +13,16 @@ import click
 import uvloop
 
 from aliquot._api.startup_options import node_options, web_options
-from aliquot._folders import state_folder
 from aliquot._node.agent.agent import Agent
 from aliquot._node.machine.resources import NodeOptions
-from aliquot._node.start.networked import Plan, serve
+from aliquot._node.start.logs import log_to_file
+from aliquot._node.start.networked import serve
+from aliquot._node.start.plan import Plan
 from aliquot._node.start.web import WebOptions
 from aliquot._ray import for_commands
 from aliquot._wire.addresses import DEFAULT_HTTP_PORT
 from aliquot._wire.security import Security
+from aliquot._wire.specs import NodeSpec
 
 
 def make_plan(
@@ -33,6 +35,8 @@ def make_plan(
     dashboard_port: int | None = None,
     metrics_export_port: int | None = None,
     temp_dir: str | None = None,
+    journal: str | None = None,
+    node_lease: float | None = None,
     **offered: Any,
 ) -> Plan:
     """With no `address`, the plan is for a head."""
@@ -45,18 +49,19 @@ def make_plan(
     except (TypeError, ValueError) as error:
         raise click.UsageError(str(error)) from None
     for_jobs = WebOptions(**web, log_folder=folder, environ=for_commands(os.environ))
-    return Plan(options, address or "", host or "", port, web=for_jobs)
+    plan = Plan(options, address or "", host or "", port, web=for_jobs)
+    return plan._replace(journal=os.path.abspath(journal) if journal else "", lease=node_lease or plan.lease)
 
 
 def run_agent(plan: Plan, block: bool, command: str) -> NoReturn:
     """`command` is "aliquot" or "ray", as the user wrote it."""
-    on_ready = (lambda: None) if block else _go_to_background(plan.web.log_folder or state_folder())
+    on_ready = (lambda: None) if block else _go_to_background(plan.web.log_folder)
 
-    def announce(agent: Agent) -> None:
+    def announce(agent: Agent, spec: NodeSpec) -> None:
         for warning in agent.inventory.warnings:
             click.echo(f"Warning: {warning}", err=True)
         joined = f"This node has joined the cluster at {plan.head}."
-        click.echo(joined if plan.head else _invitation(agent, plan, command))
+        click.echo(joined if plan.head else _invitation(spec, plan, command))
         on_ready()
 
     async def serve_and_exit() -> None:
@@ -72,8 +77,8 @@ def run_agent(plan: Plan, block: bool, command: str) -> NoReturn:
     raise AssertionError("unreachable")
 
 
-def _invitation(agent: Agent, plan: Plan, command: str) -> str:
-    security, address, url = Security.from_environment(), agent.spec.address, agent.spec.dashboard_url
+def _invitation(spec: NodeSpec, plan: Plan, command: str) -> str:
+    security, address, url = Security.from_environment(), spec.address, spec.dashboard_url
     lines = [
         f"The head is running at {address}. Its token is in {security.source}.",
         f"  Add a node:  {command} start --address {address}",
@@ -85,7 +90,7 @@ def _invitation(agent: Agent, plan: Plan, command: str) -> str:
     lines.append(f"  End it:      {command} stop")
     if url and plan.web.dashboard_port is None and not url.endswith(f":{DEFAULT_HTTP_PORT}"):
         lines.append(f"Port {DEFAULT_HTTP_PORT} was taken, so jobs and the dashboard use the one above.")
-    if ipaddress.ip_address(agent.spec.host).is_loopback:  # As Debian makes a machine's own name.
+    if ipaddress.ip_address(spec.host).is_loopback:  # As Debian makes a machine's own name.
         flag = "--node-ip-address" if command == "ray" else "--host"
         lines.append(
             f"No other machine can reach that address. For them, give {flag} this machine's IP address."
@@ -93,7 +98,7 @@ def _invitation(agent: Agent, plan: Plan, command: str) -> str:
     return "\n".join(lines)
 
 
-def _go_to_background(log_folder: str) -> Callable[[], None]:
+def _go_to_background(log_folder: str | None) -> Callable[[], None]:
     """Return in a child. The parent exits when the child calls the result, or fails if it never does."""
     waiting, ready = os.pipe()
     if child := os.fork():
@@ -110,19 +115,11 @@ def _go_to_background(log_folder: str) -> Callable[[], None]:
     os.setsid()
 
     def detach() -> None:
-        nothing, log = os.open(os.devnull, os.O_RDONLY), _open_log(log_folder)
-        for source, target in ((nothing, 0), (log, 1), (log, 2)):
-            os.dup2(source, target)
+        nothing = os.open(os.devnull, os.O_RDONLY)
+        os.dup2(nothing, 0)
+        log_to_file(log_folder)
         os.write(ready, b"1")
-        for fd in (nothing, log, ready):
-            os.close(fd)
+        os.close(nothing)
+        os.close(ready)
 
     return detach
-
-
-def _open_log(folder: str) -> int:
-    try:
-        os.makedirs(folder, exist_ok=True)
-        return os.open(os.path.join(folder, "agents.log"), os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
-    except OSError:
-        return os.open(os.devnull, os.O_WRONLY)

@@ -22,6 +22,7 @@ def leave(state: State, asker: Asker, query: queries.Leave) -> object:
 def enter(state: State, asker: Asker, query: queries.Enter) -> bool:
     if query.group in state.groups:
         asker.client.job.pool = state.groups[query.group].inside
+        state.changed(asker.client.job)
     return query.group in state.groups
 
 
@@ -33,6 +34,7 @@ def request_resources(state: State, asker: Asker, query: queries.RequestResource
             "additive": query.additive,
         }
         asker.client.job.capacity_request = request if query.bundles else None
+        state.changed(asker.client.job)
 
 
 def report_plan(state: State, asker: Asker, query: queries.ReportPlan) -> None:

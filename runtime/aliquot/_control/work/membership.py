@@ -15,6 +15,7 @@ def add_node(state: State, message: messages.NodeJoined) -> None:
         node = state.nodes[spec.id] = Node(spec, -1 if spec.guest else state.ledger.add_node(spec.amounts))
     except (TypeError, ValueError) as error:
         raise FrameError(str(error)) from None
+    state.changed(node)
     if state.agents_keep_small_values:
         state.tell_agent(node, messages.KeepSmallValues(True))
     if spec.guest:
@@ -29,6 +30,7 @@ def add_node(state: State, message: messages.NodeJoined) -> None:
 
 def on_node_lost(state: State, node: Node, message: messages.NodeLost) -> None:
     node.death = message.reason
+    state.changed(node)
     for client in list(node.clients.values()):
         if isinstance(client, Worker):
             endings.forget_worker(state, client, f"was lost with its node {node.spec.host}: {message.reason}")
@@ -59,6 +61,7 @@ def add_driver(state: State, node: Node, client_id: int, message: messages.Join)
     job = state.jobs[number] = Job(number, number, message.job, state.cluster)
     driver = job.driver = Client(client_id, node, job, state.time_of_day, message.job.pid)
     state.clients[client_id] = node.clients[client_id] = driver
+    state.changed(job)
     if not job.spec.observer:
         workers.introduce(state, job, node)
     spec = job.spec

@@ -22,14 +22,15 @@ Deliver = Callable[[int, Any], None]  # Takes a client, or 0 for the agent, and 
 
 
 class Head:
-    def __init__(self) -> None:
+    def __init__(self, make_controller: Callable[[int, float], Controller] = Controller) -> None:
         # Random, so that a reference pickled in one runtime does not name another object in the next.
         first_block = 1 + int.from_bytes(os.urandom(8), "big") % FIRST_ID_BLOCKS
         self._loop = asyncio.get_running_loop()
-        self.controller = Controller(first_block, time.time() - self._loop.time())
+        self.controller = make_controller(first_block, time.time() - self._loop.time())
         self.failure = ""  # Why the runtime is ending, if the controller has raised.
         self._nodes: dict[str, Deliver] = {}
         self._settle_due = False
+        self.has_stopped = False  # It decides nothing more.
         self._timer: asyncio.TimerHandle | None = None
         self._timer_at: float | None = None
 
@@ -44,13 +45,16 @@ class Head:
 
     def submit(self, node: str, client: int, message: Any) -> None:
         """Raises FrameError if the message is refused: close its sender's connection."""
-        if self.failure:
+        self._attempt(self.controller.handle, node, client, message)
+
+    def _attempt(self, event: Callable[..., None], *arguments: Any) -> None:
+        if self.has_stopped:
             return
         if not self._settle_due:
             self._settle_due = True
             self._loop.call_soon(self._settle)
         try:
-            self.controller.handle(self._loop.time(), node, client, message)
+            event(self._loop.time(), *arguments)
         except FrameError:
             raise
         except Exception as error:
@@ -58,10 +62,10 @@ class Head:
 
     def _settle(self, not_before: float = 0.0) -> None:
         self._settle_due = False
-        if self.failure:
+        if self.has_stopped:
             return
         try:
-            actions = self.controller.settle(max(self._loop.time(), not_before))
+            actions = self._decide(max(self._loop.time(), not_before))
         except Exception as error:
             self._fail(error)
             return
@@ -74,6 +78,9 @@ class Head:
             # The loop's clock is coarse, and can read just short of the time that a timer was set for.
             self._timer = None if wake_at is None else self._loop.call_at(wake_at, self._settle, wake_at)
 
+    def _decide(self, now: float) -> list[Send]:
+        return self.controller.settle(now)
+
     def _perform(self, actions: list[Send]) -> None:
         for node, client, message in actions:
             try:
@@ -85,7 +92,7 @@ class Head:
     def _fail(self, error: Exception) -> None:
         """A ledger that is half changed could grant a GPU twice, so nothing more is decided from it."""
         log.error("aliquot: the controller has failed, and the runtime is ending", exc_info=error)
-        self.failure = f"its controller failed with {error!r}"
+        self.failure, self.has_stopped = f"its controller failed with {error!r}", True
         notice = messages.HeadFailed(
             f"The runtime has ended, because {self.failure}. This is a bug in aliquot: please report it, "
             f"with the traceback that the head printed. Call shutdown(), then init(), to start again."

@@ -1,28 +1,28 @@
 """How a node and its head each find out that the other is gone, and why the node always knows first.
 
-The node sends its own clock, and the head echoes it. An echo lets the node run until `LEASE` after that
-beat was *sent*; the head gives the node's shares away no sooner than `LOST_AFTER` from when the beat
+The node sends its own clock, and the head echoes it. An echo lets the node run for one *lease* from when that
+beat was *sent*. The head gives the node's shares away no sooner than a lease and `MARGIN` from when the beat
 *arrived*. Beats have a connection to themselves, so no backlog of other messages can delay them.
 """
 
 from __future__ import annotations
 
 import asyncio
-import ctypes
-import os
-import signal
+import selectors
 import socket
 import struct
+import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import dataclass
 
 from aliquot._wire.security import read_exactly
 
 INTERVAL = 0.5
-LEASE = 6.5
-KILLED_AFTER = 7.5  # By the kernel, should the agent be frozen or slow to leave.
-LOST_AFTER = 9.0
+DEFAULT_LEASE = 45.0  # Longer than a stall of 30 s, with the time that it takes to connect again.
+MARGIN = 2.5  # For a node whose lease has ended to kill its workers.
+PATIENCE = 3.0  # With no echo for this long, a node tries a new connection: the head may have moved.
 
 _BEAT = struct.Struct("<d")
 
@@ -31,54 +31,100 @@ def now() -> float:
     return time.clock_gettime(time.CLOCK_BOOTTIME)  # It runs on while the machine sleeps, as the head's does.
 
 
-async def echo(sock: socket.socket, on_beat: Callable[[], None]) -> None:
-    """The head's side. Returns when the connection ends."""
-    with sock, suppress(OSError):
+async def beat(sock: socket.socket, on_echo: Callable[[float], None]) -> None:
+    """The node's side. `on_echo` gets the time of the beat. Returns when the connection is of no more use."""
+    with suppress(OSError, asyncio.TimeoutError):
         while True:
-            beat = await read_exactly(sock, _BEAT.size)
-            on_beat()
-            await asyncio.get_running_loop().sock_sendall(sock, beat)
+            await asyncio.get_running_loop().sock_sendall(sock, _BEAT.pack(now()))
+            on_echo(*_BEAT.unpack(await asyncio.wait_for(read_exactly(sock, _BEAT.size), PATIENCE)))
+            await asyncio.sleep(INTERVAL)
 
 
-async def keep_lease(sock: socket.socket, granted: float, watchdog: Watchdog | None) -> str:
-    """The node's side. Returns, with the reason, when the node must end its workers."""
-    loop = asyncio.get_running_loop()
-    while True:
-        if watchdog is not None:
-            watchdog.kill_at(granted + KILLED_AFTER)
-        try:
-            await loop.sock_sendall(sock, _BEAT.pack(now()))
-            reply = await asyncio.wait_for(read_exactly(sock, _BEAT.size), granted + LEASE - now())
-        except asyncio.TimeoutError:
-            return f"its head has not answered for {LEASE:g} s"
-        except OSError:
-            return "its head is gone"
-        (granted,) = _BEAT.unpack(reply)
-        await asyncio.sleep(INTERVAL)
+@dataclass(eq=False)
+class Pulse:
+    """One node's beats, as its head hears them."""
+
+    lease: float
+    heard_at: float
+    on_silence: Callable[[], None]
+    renews: bool = True
+    closed_in_order: bool = False  # The node's kernel ended the latest connection, and not a firewall.
+    sock: socket.socket | None = None
 
 
-class _SignalEvent(ctypes.Structure):
-    _fields_ = (
-        ("value", ctypes.c_void_p),
-        ("signal", ctypes.c_int),
-        ("notify", ctypes.c_int),  # 0 is SIGEV_SIGNAL.
-        ("padding", ctypes.c_char * 48),
-    )
+class Pulses:
+    """The head's side. A thread echoes the beats, so a busy controller costs no node its lease.
 
-
-class Watchdog:
-    """A kernel timer that SIGKILLs this process, even a stopped one. The keepers then end the workers."""
-
-    _TIMER_ABSTIME = 1
+    Silence is measured on a clock that stops while the head's loop does, since beats may be waiting unread.
+    """
 
     def __init__(self) -> None:
-        self._library = ctypes.CDLL("librt.so.1", use_errno=True)
-        self._timer = ctypes.c_void_p()
-        event = _SignalEvent(signal=signal.SIGKILL)
-        if self._library.timer_create(time.CLOCK_BOOTTIME, ctypes.byref(event), ctypes.byref(self._timer)):
-            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+        self._loop = asyncio.get_running_loop()
+        self._lock = threading.Lock()  # No beat is echoed after its node has been given up.
+        self._pulses: set[Pulse] = set()
+        self._selector = selectors.EpollSelector()
+        self._clock, self._ticked_at = 0.0, now()
+        self._loop.call_later(INTERVAL, self._tick)
+        threading.Thread(target=self._echo, name="aliquot-heartbeats", daemon=True).start()
 
-    def kill_at(self, moment: float) -> None:
-        """0 disarms it."""
-        interval_and_expiry = (ctypes.c_long * 4)(0, 0, int(moment), int(moment % 1 * 1e9))
-        self._library.timer_settime(self._timer, self._TIMER_ABSTIME, interval_and_expiry, None)
+    def watch(self, lease: float, on_silence: Callable[[], None]) -> Pulse:
+        pulse = Pulse(lease, self._clock, on_silence)
+        self._pulses.add(pulse)
+        return pulse
+
+    def attach(self, pulse: Pulse, sock: socket.socket) -> None:
+        """Echo this connection, in place of the node's last."""
+        with self._lock:
+            self._detach(pulse)
+            if pulse in self._pulses:
+                pulse.sock, pulse.closed_in_order = sock.dup(), False
+                self._selector.register(pulse.sock, selectors.EVENT_READ, pulse)
+
+    def forget(self, pulse: Pulse) -> None:
+        with self._lock:
+            self._pulses.discard(pulse)
+            self._detach(pulse)
+
+    def stop_renewing(self) -> None:
+        for pulse in list(self._pulses):
+            self.forget(pulse)
+
+    def _tick(self) -> None:
+        self._loop.call_later(INTERVAL, self._tick)
+        self._clock += min(now() - self._ticked_at, INTERVAL)
+        self._ticked_at = now()
+        with self._lock:
+            silent = [each for each in self._pulses if self._clock - each.heard_at > each.lease + MARGIN]
+            for pulse in silent:
+                pulse.renews = False
+        for pulse in silent:
+            self.forget(pulse)
+            pulse.on_silence()
+
+    def _echo(self) -> None:
+        while True:
+            for key, _ in self._selector.select():
+                with self._lock:
+                    self._answer(key.data)
+
+    def _answer(self, pulse: Pulse) -> None:
+        if pulse.sock is None:
+            return
+        try:
+            beats = pulse.sock.recv(4096)
+            if not beats:
+                pulse.closed_in_order = True
+                self._detach(pulse)
+            elif pulse.renews:
+                pulse.heard_at = self._clock
+                pulse.sock.sendall(beats)
+        except BlockingIOError:
+            pass
+        except OSError:
+            self._detach(pulse)
+
+    def _detach(self, pulse: Pulse) -> None:
+        if pulse.sock is not None:
+            self._selector.unregister(pulse.sock)
+            pulse.sock.close()
+            pulse.sock = None

@@ -12,6 +12,7 @@ from aliquot._node.agent.agent import Agent
 from aliquot._node.agent.peer import Peer
 from aliquot._node.cluster import heartbeat
 from aliquot._node.code import shipping
+from aliquot._node.code.exchange import DialHead
 from aliquot._node.store.transfer import Transfers
 from aliquot._wire import messages
 from aliquot._wire.network import Hello, Listener, dial
@@ -21,15 +22,13 @@ from aliquot.exceptions import ObjectFetchTimedOutError, ObjectLostError, RayErr
 _MOST_DIALS = 32  # At once to one agent, which gives each unproved connection only so much room.
 _MOST_PREFETCHES = 16  # At once for one request.
 _FETCH_PAUSE = 0.25  # Between attempts to reach a holder that is silent, but not yet known to be lost.
-# Before each attempt to reach a worker. By the last, a node that is lost has been declared so.
-_DIAL_PAUSES = (0.0, 0.2, heartbeat.LOST_AFTER + 0.5)
+_FIRST_DIAL_PAUSE, _LONGEST_DIAL_PAUSE = 0.2, 5.0
 
 
 class Neighbours:
     """Binds at once, because the agent's description holds the port. `serve` completes it."""
 
     agent: Agent
-    verdict_seconds = heartbeat.LOST_AFTER + 1  # By then, the head has declared a silent node lost.
 
     def __init__(self, host: str, port: int, security: Security) -> None:
         self.security = security
@@ -43,10 +42,10 @@ class Neighbours:
         self._locating: dict[int, asyncio.Future[messages.Located]] = {}
         self._copies: dict[asyncio.Task[None], str] = {}
 
-    def serve(self, agent: Agent, head: str) -> None:
-        self.agent, agent.remote = agent, self
+    def serve(self, agent: Agent, dial_head: DialHead, lease: Callable[[], float]) -> None:
+        self.agent, agent.remote, self._lease = agent, self, lease
         self.transfers = Transfers(agent.store, lambda address: self.dial(address, {"purpose": "blobs"}))
-        agent.workers.setups.dial_head = lambda hello: self.dial(head, hello)
+        agent.workers.setups.dial_head = dial_head
         agent.from_controller |= {
             messages.Located: self._on_located,
             messages.CopyBlob: lambda message: agent.spawn(self._take_over(message.blob)),
@@ -58,14 +57,21 @@ class Neighbours:
         async with self._dials.setdefault(address, asyncio.Semaphore(_MOST_DIALS)):
             return await dial(address, self.security, hello)
 
+    @property
+    def verdict_seconds(self) -> float:
+        """By then, a node that has stopped answering has been declared lost."""
+        return self._lease() + heartbeat.MARGIN + 2 * heartbeat.INTERVAL
+
     async def dial_worker(self, address: str, worker: int, caller: int) -> socket.socket:
-        for pause in _DIAL_PAUSES:
-            await asyncio.sleep(pause)
+        deadline, pause = heartbeat.now() + self.verdict_seconds, _FIRST_DIAL_PAUSE
+        while True:
             try:
                 return await self.dial(address, {"purpose": "worker", "worker": worker, "caller": caller})
-            except ConnectionError as error:
-                failure = error
-        raise failure
+            except ConnectionError:
+                if heartbeat.now() > deadline:
+                    raise
+            await asyncio.sleep(pause)
+            pause = min(2 * pause, _LONGEST_DIAL_PAUSE)
 
     async def fetch(self, blob: int) -> None:
         """Asks again after each failure: another node may have a copy by now, or the holder been lost."""

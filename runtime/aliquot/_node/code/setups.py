@@ -90,17 +90,11 @@ class Setups:
             self._scratch.close()
 
     @cached_property
-    def own_archives(self) -> Archives:
-        from aliquot._node.code.snapshots import Archives
-
-        return Archives()
-
-    @cached_property
     def archives(self) -> Archives | HeadsArchives:
-        """Where the cluster keeps its snapshots."""
-        from aliquot._node.code.snapshots import HeadsArchives
+        """Where the cluster keeps its snapshots. The head of a cluster sets this itself."""
+        from aliquot._node.code.snapshots import Archives, HeadsArchives
 
-        return self.own_archives if self._node.head or not self.dial_head else HeadsArchives(self.dial_head)
+        return HeadsArchives(self.dial_head) if self.dial_head else Archives()
 
     @cached_property
     def _scratch(self) -> Scratch:

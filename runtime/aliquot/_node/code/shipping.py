@@ -11,12 +11,13 @@ import os
 import socket
 import tempfile
 from collections.abc import Awaitable, Callable, Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from typing import IO, Any
 
 from aliquot._control.state.state import State
 from aliquot._core import decode_message, encode_message
 from aliquot._node.code import exchange, scratch
+from aliquot._node.code.shelf import Shelf
 from aliquot._node.code.snapshots import Archives
 from aliquot._runtime_env import archives
 from aliquot._runtime_env.archives import Source
@@ -72,9 +73,14 @@ def _read(source: Source, archive: bool) -> IO[bytes]:
 class CodeCache:
     """The head answers the nodes, and lets go of what only ended jobs used."""
 
-    def __init__(self, state: State, dial: Dial, snapshots: Archives) -> None:
+    def __init__(self, state: State, dial: Dial, snapshots: Archives, shelf: Shelf) -> None:
         self._state, self._dial, self._snapshots = state, dial, snapshots
-        self._answers: dict[tuple[int, int, Source, bool], asyncio.Task[IO[bytes]]] = {}
+        self._shelf = shelf  # For what cannot be asked for again: the code of detached actors.
+        self._answers: dict[tuple[int, int, Source, bool], asyncio.Future[IO[bytes]]] = {}
+        self._shelving: dict[tuple[int, int, Source, bool], asyncio.Task[None]] = {}
+        for (job, reloads, source, archive), file in shelf.entries():
+            known = self._answers[job, reloads, Source(*source), archive] = asyncio.Future()
+            known.set_result(file)
         self.services = {
             "cached code": self._serve,
             "keep snapshot": snapshots.serve_keep,
@@ -90,11 +96,18 @@ class CodeCache:
         job, env = client.job.spec, decode_message(runtime_env)
         for source in modules_of(job, env) + ([uv_project_of(job, env)] if job.uv_run else []):
             for archive in (False, True):
-                self._answer(client.job.public_id, job.origin, DriverCode.of(env).reloads, source, archive)
+                key = client.job.public_id, DriverCode.of(env).reloads, source, archive
+                answer = self._answer(key[0], job.origin, *key[1:])
+                if key not in self._shelving:
+                    self._shelving[key] = asyncio.create_task(self._shelve(key, answer))
 
     async def settled(self) -> None:
         if pending := [answer for answer in self._answers.values() if not answer.done()]:
             await asyncio.wait(pending)
+
+    async def _shelve(self, key: object, answer: Awaitable[IO[bytes]]) -> None:
+        with suppress(RuntimeEnvSetupError, OSError):
+            await self._shelf.put(key, await answer)
 
     async def _serve(self, sock: socket.socket, hello: Hello) -> None:
         source = Source(*hello["source"])
@@ -108,7 +121,7 @@ class CodeCache:
 
     def _answer(
         self, job: int, origin: str, reloads: int, source: Source, archive: bool
-    ) -> asyncio.Task[IO[bytes]]:
+    ) -> asyncio.Future[IO[bytes]]:
         known = self._answers.get((job, reloads, source, archive))
         if known is None or (known.done() and isinstance(known.exception(), OSError)):
             hello = {"purpose": "code", "source": source, "archive": archive}
@@ -122,8 +135,11 @@ class CodeCache:
         living = {job.public_id for job in self._state.jobs.values()}
         self._snapshots.drop_unused(living)
         for key, answer in list(self._answers.items()):
-            if key[0] not in living and answer.done() and not self._answers.pop(key).exception():
-                answer.result().close()
+            if key[0] not in living and answer.done():
+                self._shelving.pop(key, None)
+                self._shelf.remove(key)
+                if not self._answers.pop(key).exception():
+                    answer.result().close()
 
 
 class ShippedCode:

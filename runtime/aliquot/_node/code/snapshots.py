@@ -15,6 +15,7 @@ from dataclasses import dataclass, field
 from typing import IO
 
 from aliquot._node.code import exchange, scratch
+from aliquot._node.code.shelf import Shelf
 from aliquot._runtime_env.uris import original_path
 from aliquot._wire.network import Hello
 from aliquot._wording import series
@@ -28,16 +29,27 @@ log = logging.getLogger("aliquot")
 class Archives:
     """On the head. An archive stays for as long as any job that has named it."""
 
-    def __init__(self) -> None:
-        self._kept: dict[str, tuple[IO[bytes], set[int]]] = {}
+    def __init__(self, shelf: Shelf | None = None) -> None:
+        self._shelf = shelf or Shelf()  # It has each archive under job 0, and an empty file for each user.
+        shelved = dict(self._shelf.entries())
+        self._kept = {uri: (file, set[int]()) for (uri, job), file in shelved.items() if not job}
+        for (uri, job), file in shelved.items():
+            if job:
+                file.close()
+                if uri in self._kept:
+                    self._kept[uri][1].add(job)
 
     async def keep(self, job: int, uri: str, archive: IO[bytes] | None) -> None:
-        if archive is not None and uri not in self._kept:
+        is_new = archive is not None and uri not in self._kept
+        if archive is not None and is_new:
             self._kept[uri] = archive, set()
         elif archive is not None:
             archive.close()
         self._find(uri)
         self._kept[uri][1].add(job)
+        if is_new:
+            await self._shelf.put((uri, 0), archive)
+        await self._shelf.put((uri, job), None)
 
     async def open(self, uri: str) -> IO[bytes]:
         return open(os.dup(self._find(uri).fileno()), "rb")
@@ -47,6 +59,8 @@ class Archives:
             if not any(job in living_jobs for job in jobs):
                 del self._kept[uri]
                 archive.close()
+                for job in (0, *jobs):
+                    self._shelf.remove((uri, job))
 
     async def serve_keep(self, sock: socket.socket, hello: Hello) -> None:
         try:

@@ -77,13 +77,16 @@ def _serve_as_guest(driver: socket.socket, head: str) -> NoReturn:
     import uvloop
 
     from aliquot._node.machine.resources import NodeOptions
-    from aliquot._node.start.networked import Plan, serve
+    from aliquot._node.start.networked import serve
+    from aliquot._node.start.plan import Plan
     from aliquot._wire import local
 
     async def run() -> None:
         plan, pid = Plan(NodeOptions(num_gpus=0), head, guest=True), local.peer_pid(driver) or 0
         try:
-            if trouble := await serve(plan, lambda agent: agent.add_driver(driver, pid, agent.finished.set)):
+            if trouble := await serve(
+                plan, lambda agent, _: agent.add_driver(driver, pid, agent.finished.set)
+            ):
                 print(f"aliquot: this program left the cluster at {head}: {trouble}.", file=sys.stderr)
         except (ValueError, OSError) as error:
             await _refuse(driver, error)

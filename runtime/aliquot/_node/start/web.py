@@ -58,9 +58,9 @@ class WebPorts:
         return spec
 
     @contextmanager
-    def serving(self, agent_address: str, node_id: str) -> Iterator[None]:
+    def serving(self, agent_address: str, node_id: str, cluster_name: str = "") -> Iterator[None]:
         """Answer requests while the block runs, and close the ports after it."""
-        cluster_name = f"{time.strftime('%Y%m%d-%H%M%S')}-{node_id[:6]}"
+        cluster_name = cluster_name or f"{time.strftime('%Y%m%d-%H%M%S')}-{node_id[:6]}"
         self._settings = {
             "address": agent_address,
             "node_id": node_id,

@@ -7,6 +7,7 @@ from typing import Any
 import click
 
 from aliquot._wire.addresses import split_address
+from aliquot.cli._head_options import head_options, note_unused_head_flags
 from aliquot.cli._options import (
     PORT,
     JsonObject,
@@ -43,6 +44,7 @@ def _labels(ctx: click.Context, param: click.Parameter, text: str | None) -> dic
 @click.option("--labels", metavar="KEY=VALUE,...", callback=_labels, help="Labels for selectors.")
 @click.option("--labels-file", type=YamlFile(), help="More labels, in a YAML file.")
 @node_options
+@head_options
 @without_effect(
     "a node has one port, and its workers have none",
     "--min-worker-port --max-worker-port --worker-port-list --object-manager-port --runtime-env-agent-port "
@@ -81,6 +83,7 @@ def start(
     if head == bool(address):
         raise click.UsageError("Give --head to start a cluster, or --address HOST:PORT to join one.")
     note_unused_dashboard_flags(flags, head)
+    note_unused_head_flags(head)
     flags["labels"] = {**(labels_file or {}), **flags["labels"]}
     flags["metrics_export_port"] = flags["metrics_export_port"] or 0  # As on Ray, every node has one.
     if address:

@@ -1,0 +1,167 @@
+"""A head's life: it opens its journal, carries on where the last head stopped, and leads until it ends.
+
+A head's own agent ends with it, and so do the drivers and workers that use that agent. So a head that offers
+no CPU and no GPU leaves its machine's node to a second process, the *front*, which outlives it as any node
+does. The head's own agent is then a guest, through which `stop` and the HTTP server reach it.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import gc
+import logging
+import os
+import signal
+import socket
+import subprocess
+import zlib
+from contextlib import suppress
+from pathlib import Path
+
+from aliquot._folders import state_folder
+from aliquot._interpreter import command_for
+from aliquot._node.agent.agent import Agent
+from aliquot._node.cluster import journal as journals
+from aliquot._node.cluster.journal import Journal
+from aliquot._node.cluster.lasting_head import LastingHead
+from aliquot._node.cluster.members import KEEPER_SECONDS, Member, Members
+from aliquot._node.cluster.recollection import Recollection
+from aliquot._node.code.shelf import Shelf
+from aliquot._node.code.shipping import CodeCache
+from aliquot._node.code.snapshots import Archives
+from aliquot._node.machine.resources import survey
+from aliquot._node.start import joining
+from aliquot._node.start.plan import OnReady, Plan, end_with, listen, stop_on_signals
+from aliquot._node.start.web import WebOptions, WebPorts
+from aliquot._wire import local
+from aliquot._wire.specs import NodeSpec
+
+_LOOK_SECONDS = 0.2
+
+log = logging.getLogger("aliquot")
+
+
+async def serve_head(plan: Plan, on_ready: OnReady) -> str:
+    """Return when stopped, or with the reason if the head has failed."""
+    neighbours, host, address = listen(plan.host or "127.0.0.1", plan.port, create_token=True)
+    offer = survey(plan.options, host, address, head=True)
+    ports = WebPorts(plan.web, neighbours.security, host)
+    spec = ports.describe(offer.spec)
+    has_front = not (spec.amounts.get("CPU") or spec.amounts.get("GPU"))
+    offer = offer._replace(spec=spec._replace(amounts={}, head=False, guest=True) if has_front else spec)
+    journal = _open_journal(plan, address)
+    last_own = journal.rows["head"].get("node")
+    head = LastingHead(journal)
+
+    recollection = Recollection(lambda client, message: agent.deliver(client, message))
+    recollection.send = lambda client, message, serial: head.submit(spec.id, client, message)
+    agent = Agent(offer, plan.options.spill_directory, recollection.from_node, plan.role("head", address))
+    neighbours.serve(agent, lambda hello: neighbours.dial(address, hello), lambda: plan.lease)
+    shelves = journal.folder and journal.folder / "journal-code"
+    archives = agent.workers.setups.archives = Archives(Shelf(shelves and shelves / "snapshots"))
+    code = CodeCache(head.controller.state, neighbours.dial, archives, Shelf(shelves and shelves / "modules"))
+    members = Members(head, neighbours, code, plan.lease)
+    head.on_stop += members.pulses.stop_renewing, agent.finished.set
+    agent.spawn(head.keep_journal())
+    await _outlive(members.nodes.get(last_own or ""))
+    journal.write({("head", "node"): spec.id})
+    head.add_node(offer.spec, recollection.from_head)
+    if has_front:
+        front = _Front(plan, spec, members)
+        spec = spec._replace(id=await front.start())
+        agent.spawn(front.replace_when_lost(agent.finished))
+
+    stop_on_signals(agent.finished.set)
+    if plan.journal and plan.owner != local.TEST_OWNER:  # An engine sends it before it starts the next head.
+        asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, head.stop)
+    if plan.parent:
+        end_with(plan.parent)
+    gc.freeze()
+    on_ready(agent, spec)
+    running = asyncio.create_task(agent.run())
+    with ports.serving(agent.address, spec.id, journal.epoch.cluster):
+        await agent.finished.wait()
+    if not head.has_stopped:
+        journal.discard()
+        await members.dismiss_all()
+    neighbours.listener.close()
+    await running
+    return head.failure
+
+
+async def _outlive(last_own: Member | None) -> None:
+    """The journal's lock shows that the last head on this machine is dead. Its workers may have our GPUs."""
+    if last_own is not None and (last_own.spec.guest or last_own.spec.hostname == socket.gethostname()):
+        await asyncio.sleep(0 if last_own.spec.guest else KEEPER_SECONDS)
+        last_own.lose("it ended with the last head")
+
+
+def _open_journal(plan: Plan, address: str) -> Journal:
+    if plan.journal:
+        return Journal(plan.journal, plan.lease)
+    if not plan.port:  # The next head would get another, where no node would find it.
+        return Journal(None, plan.lease)
+    # A home folder may serve several machines, and a machine several networks.
+    whose = f"{plan.host} {os.readlink('/proc/self/ns/net')} {os.environ.get('ALIQUOT_SCOPE', '')}"
+    name = f"{socket.gethostname()}-{plan.port}-{zlib.crc32(os.fsencode(whose)):08x}"
+    folder = Path(state_folder(), "journals", name)
+    with suppress(OSError):
+        for other in folder.parent.iterdir():  # With no node left to report, nobody expects the old cluster.
+            if journals.age_of(other) > (plan.lease if other == folder else 86_400):
+                journals.remove(other)
+    try:
+        return Journal(str(folder), plan.lease)
+    except ValueError as error:
+        log.warning("Warning: this cluster will not outlive its head. %s", error)
+        return Journal(None, plan.lease)
+
+
+class _Front:
+    def __init__(self, plan: Plan, spec: NodeSpec, members: Members) -> None:
+        self._members, self._spec = members, spec
+        self._plan = Plan(
+            plan.options,
+            spec.address,
+            plan.host or "127.0.0.1",
+            web=WebOptions(log_folder=plan.web.log_folder),
+            owner=plan.owner,
+            parent=plan.parent,
+            front={"dashboard_url": spec.dashboard_url, "metrics_port": spec.metrics_port},
+        )
+        self._process: subprocess.Popen[bytes] | None = None
+
+    async def start(self) -> str:
+        """Return the front's id once it serves. The last head's is kept, if it is still running."""
+        roles = map(local.role_of, local.find_started(self._spec.address))
+        if (last := self._member()) and not any(role and role.kind == "front" for role in roles):
+            await asyncio.sleep(KEEPER_SECONDS)
+            last.lose("it ended with the last head")
+        while (member := self._member()) is None or not member.is_serving:
+            if member is None and self._process is None:
+                self._spawn()
+            elif self._process is not None and self._process.poll() is not None:
+                self._process = None
+                raise ValueError("The node of the head's own machine could not start. Its error is above.")
+            self._members.changed.clear()
+            with suppress(asyncio.TimeoutError):
+                await asyncio.wait_for(self._members.changed.wait(), _LOOK_SECONDS)
+        return member.spec.id
+
+    async def replace_when_lost(self, finished: asyncio.Event) -> None:
+        while True:
+            await asyncio.sleep(KEEPER_SECONDS)
+            if self._process is not None and self._process.poll() is not None:
+                self._process = None
+            elif self._process is None and self._member() is None and not finished.is_set():
+                self._spawn()
+
+    def _member(self) -> Member | None:
+        here = (each for each in self._members.nodes.values() if each.spec.hostname == self._spec.hostname)
+        return next((member for member in here if member.spec.head), None)
+
+    def _spawn(self) -> None:
+        with open(self._plan.as_file(), "rb") as plan:
+            command = command_for(joining.__name__, "aliquot-agent")
+            self._process = subprocess.Popen(
+                command, stdin=plan, stdout=subprocess.DEVNULL, start_new_session=True
+            )
