@@ -149,7 +149,10 @@ def _check_wait(world, driver, caller, name, needs, group):
     if not driver.alive or (record and record.state is not GroupState.CREATED):
         return
     said = sum(f" {name} cannot start" in line for line in driver.warnings)
-    require(said <= max(1, len(world.checker.lanes_named[name])), f"{name} was warned of {said} times")
+    heads = 1 + world.outages.restarts  # Each warns anew.
+    require(
+        said <= heads * max(1, len(world.checker.lanes_named[name])), f"{name} was warned of {said} times"
+    )
     others = holdings.keys() - _blocked_ancestors(world, caller)
     anywhere = needs._replace(bundles=())  # Bundles may trade indices.
     is_deadlock = (

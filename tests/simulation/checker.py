@@ -3,8 +3,11 @@
 from collections import defaultdict
 from dataclasses import dataclass
 
+from aliquot._control.restart.rows import group_of
+from aliquot._control.work.workers import describe_grant
 from aliquot._core import CLUSTER, WHOLE
 from aliquot._wire import messages
+from aliquot._wire.specs import Needs
 from tests.simulation.violations import require
 
 
@@ -22,7 +25,7 @@ class Holding:
 
 class Checker:
     def __init__(self, world):
-        self.world, self.state = world, world.controller.state
+        self.world = world
         self.nodes = {}
         self.started = {}  # Worker: its node, and the devices that it sees.
         self.holdings = {}  # By worker. With a GPU, until the news that its tree is gone.
@@ -34,6 +37,61 @@ class Checker:
         self.sealed = set()
         self.lanes_named = defaultdict(set)
         self._fresh = []
+
+    @property
+    def state(self):
+        return self.world.controller.state
+
+    def note(self, message):
+        """A message that reaches an agent may reach the controller only in a report."""
+        if self.world.outages.is_used and type(message) is messages.CreateActor:
+            self.actors.setdefault(message.spec.id, (message.spec.needs, message.spec.needs.group))
+        elif self.world.outages.is_used and type(message) is messages.Want:
+            self.lanes_named[message.name].add(message.lane)
+
+    def take_over(self):
+        """Begin the account again from a new head's state. `outages` holds that to what the nodes run."""
+        state, ledger = self.state, self.state.ledger
+        self.nodes = {id: node.spec for id, node in state.nodes.items()}
+        self.groups = {
+            group.spec.id: group
+            for group in state.find_groups(0)
+            if not group.inside.removed or group.inside.number is not None
+        }
+        self.started, self.holdings, self.leases, self.births, self._fresh = {}, {}, {}, {}, []
+        self.seen_places = {key: at for key, at in self.seen_places.items() if at[0] in state.nodes}
+        self.sealed.update(id for id, record in state.objects.items() if record.size)
+        for id, actor in state.actors.items():
+            self.actors[id] = actor.spec.needs, group_of(actor.pool)
+        for client in state.clients.values():
+            self.lanes |= {
+                number: (lane.spec.needs, group_of(lane.pool)) for number, lane in client.lanes.items()
+            }
+        for id, worker in state.workers.items():
+            devices = sorted({device for grant in worker.grants for device, _ in ledger.grant_devices(grant)})
+            self.started[id] = worker.node.spec.id, tuple(devices)
+            if worker.pool is None:
+                continue
+            lease = worker.lease
+            needs = worker.actor.spec.needs if worker.actor else lease.lane.spec.needs if lease else Needs(())
+            if worker.actor is None and lease is None and devices and worker.key:
+                needs = Needs(*worker.key[1][0])
+            grant = describe_grant(state, needs, worker.grants)
+            holding = self.holdings[id] = Holding(worker.node.spec.id, group_of(worker.pool), grant)
+            holding.cpus_lent = self._is_lent(worker)
+            if lease is not None:
+                holding.lease, holding.caller, self.leases[lease.id] = lease.id, lease.lane.client.id, id
+
+    def _is_lent(self, worker):
+        ledger, grant = self.state.ledger, worker.grants[0]
+        if worker.actor or worker.lease or not worker.ending:
+            return not worker.actor and (worker.blocked or worker.idle_since is not None)
+        member = worker.node.number if worker.pool.group is None else ledger.grant_bundle(grant)
+        before = ledger.free(worker.pool.number, member)
+        ledger.lend(grant)  # Only the ledger knows whether it was idle when it was told to end.
+        if is_new := ledger.free(worker.pool.number, member) != before:
+            ledger.reclaim(grant)
+        return not is_new
 
     def before(self, node, client, message):
         kind = type(message)
@@ -116,7 +174,7 @@ class Checker:
         for index in charged:
             devices = [device for device, _, _ in ledger.devices(group.inside.number, index)]
             owned.update(devices)
-            if asked:
+            if asked and not (self.world.outages.restarts and self.world.precedence.is_used):
                 place = self.seen_places.setdefault((holding.group, index), (holding.node, devices))
                 require(place == (holding.node, devices), f"bundle {index} moved after it was seen")
         require(owned >= dict(holding.grant.gpus).keys(), "work is on a device that its bundle lacks")
@@ -127,6 +185,9 @@ class Checker:
         last_worker, last_node, last_devices = self.births.get(spec.id, (0, "", ()))
         require(last_worker not in self.started, "an actor has two processes")
         restarts = birth.restarts - self.world.precedence.evictions[spec.id]
+        if self.world.outages.restarts:  # The evictions are no longer counted.
+            restarts = self.state.workers[worker].actor.restarts
+            last_node = "" if self.world.precedence.is_used else last_node
         require(spec.max_restarts < 0 or restarts <= spec.max_restarts, "an actor restarted too often")
         devices = self._bundle_devices(worker, group) if needs.group else ()
         if needs.group and last_node in self.nodes:

@@ -12,16 +12,19 @@ class Agent:
 
     def __init__(self, world, spec):
         self.world, self.spec = world, spec
-        self.up, self.down = Wire(world.network, self._reach_head), Wire(world.network, self._deliver)
+        self.up, self.down = Wire(world.network, self._reach_head), Wire(world.network, self.deliver)
         self.uplink = self._reach_head if spec.head else self.up.send
-        self.downlink = self._deliver if spec.head else self.down.send
+        self.downlink = self.deliver if spec.head else self.down.send
         self.chores = Wire(world.network, self.reap)
         self.clients, self.jobs, self.blobs = {}, {}, set()
         self.ended = set()  # Workers.
         self.early_connects = {}  # By the worker that is yet to be started.
         self.alive = True
+        if world.outages.is_used:
+            world.outages.connect(self)
 
     def from_client(self, client, message):
+        self.world.checker.note(message)
         if type(message) is not messages.Connect:
             self.uplink(client, message)
         elif caller := self.clients.get(client):
@@ -70,7 +73,7 @@ class Agent:
     def _reach_head(self, client, message):
         self.world.submit(self.spec.id, client, message)
 
-    def _deliver(self, id, message):
+    def deliver(self, id, message):
         kind = type(message)
         if not id:
             getattr(self, "on_" + kind.__name__)(message)

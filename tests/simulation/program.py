@@ -137,7 +137,7 @@ class Program:
             if answer[1]:
                 caller.keep(handle)
             else:
-                del client.routes.actor_lanes[spec.id]
+                client.routes.actor_lanes.pop(spec.id, None)
 
         with caller.lock:
             client.references.note_held(handle)
@@ -288,7 +288,7 @@ class Program:
 
     def add_node(self, caller):
         world = self.world
-        if len(world.agents) >= MOST_NODES:
+        if len(world.agents) >= MOST_NODES or world.outages.is_down:
             return
         id, gpus = f"node{world.new_id()}" if world.agents else "head", self.pick((0, 1, 2, 2, 4))
         amounts = {
@@ -301,6 +301,8 @@ class Program:
         spec = NodeSpec(id, id, id, id, amounts, {"zone": self.pick(("x", "y"))}, devices, id == "head")
         world.agents[id] = Agent(world, spec)
         world.submit(id, 0, messages.NodeJoined(spec))
+        if world.outages.is_used and spec.head:
+            world.settle()  # Or a restart could forget it.
 
     def lose_node(self, caller):
         if agent := self.pick(list(self.world.agents.values())[1:]):

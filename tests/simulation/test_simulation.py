@@ -145,8 +145,8 @@ def test_a_planted_fault_is_caught_and_its_seed_replays_it(monkeypatch, plant, c
 
     with pytest.raises(Violation, match=complaint) as caught:
         for seed in range(LIKELY_SEEDS.get(plant, 0), 300):
-            World(seed).run()
+            World(seed, outages=False).run()
     with pytest.raises(Violation) as replayed:
-        World(int(re.search(r"--seed (\d+)", str(caught.value))[1])).run()
+        World(int(re.search(r"--seed (\d+)", str(caught.value))[1]), outages=False).run()
 
     assert str(replayed.value) == str(caught.value)

@@ -2,6 +2,7 @@
 
 import itertools
 import random
+from contextlib import suppress
 
 from aliquot._control.controller import Controller
 from aliquot._wire import messages
@@ -9,6 +10,7 @@ from tests.simulation import audits
 from tests.simulation.checker import Checker
 from tests.simulation.losses import Losses
 from tests.simulation.network import Network, Wire
+from tests.simulation.outages import Outages
 from tests.simulation.precedence import Precedence
 from tests.simulation.program import Program
 from tests.simulation.violations import Violation, require
@@ -18,13 +20,15 @@ MOST_EVENTS_TO_REST = 100_000
 
 
 class World:
-    def __init__(self, seed, trace=None):
+    def __init__(self, seed, trace=None, outages=None):
+        """Every third seed has outages, unless `outages` says otherwise."""
         self.seed, self.trace = seed, trace
         self.rng = random.Random(seed)
         self.random = self.rng.random
         self.new_id = itertools.count(1 << 20).__next__
         self.network = Network(self.rng)
-        self.controller = Controller()
+        self.outages = Outages(self, seed % 3 == 2 if outages is None else outages)
+        self.controller = self.outages.new_controller() if self.outages.is_used else Controller()
         self.now, self.events, self.handled = 0.0, 0, 0
         self.agents, self.drivers, self.workers = {}, {}, {}
         self.drivers_by_namespace = {}
@@ -44,12 +48,14 @@ class World:
             self.program.begin()
             for _ in range(ROUNDS):
                 self._live(self.rng.choice((100, 400, 1000)))
+                self.outages.mend_all()
                 self.pause()
                 audits.every_waiting_task_is_asked_for(self)
                 self.rest()
                 audits.at_rest(self)
                 self.precedence.at_rest()
                 self.losses.at_rest()
+                self.outages.at_rest()
             self.program.drop_everything()
             self.rest()
             audits.nothing_is_held_for_no_reason(self)
@@ -58,6 +64,7 @@ class World:
             audits.only_detached_work_is_left(self)
             self.program.end_detached_work()
             audits.everything_is_forgotten(self)
+            self.outages.at_rest()
         except Exception as error:
             raise Violation(
                 f"Seed {self.seed}, event {self.events}: {error!r}\n"
@@ -65,32 +72,67 @@ class World:
             ) from error
         return self
 
-    def submit(self, node, client, message):
+    def run_with_two_heads(self):
+        """Messages are lost for good here, so calls may go wrong. No GPU may be granted twice."""
+        self.program.begin()
+        for _ in range(ROUNDS):
+            self._live(300)
+            self.outages.usurp()
+            with suppress(Violation):
+                self._live(600)
+                self.outages.mend_all()
+                self.rest()
+                continue
+            break
+        return self
+
+    @property
+    def is_checked(self):
+        """Whether the controller has the whole truth, and can be held to it."""
+        return not (self.outages.is_down or self.outages.is_recovering or self.outages.rival)
+
+    def submit(self, node, client, message, *serial):
         """As the head does: handle the message now, and settle after those that arrive with it."""
+        if self.outages.is_down:
+            return
         if self.trace:
             self.trace(f"{self.events:6} {node}/{client} -> {message}")
         self.handled += 1
-        self.checker.before(node, client, message)
-        self.controller.handle(self.now, node, client, message)
-        self.checker.after(node, client, message)
+        if self.is_checked:
+            self.checker.before(node, client, message)
+        self.controller.handle(self.now, node, client, message, *serial)
+        if self.is_checked:
+            self.checker.after(node, client, message)
+        self.settle_soon()
+
+    def settle_soon(self):
         if not self._settling.queue:
             self._settling.send()
 
     def settle(self):
+        if self.outages.is_down:
+            return
         actions = self.controller.settle(self.now)
         if self.trace:
             for node, client, message in actions:
                 self.trace(f"{self.events:6} {node}/{client} <- {message}")
-        self.precedence.settled(actions)
-        self.checker.settled(actions)
+        if self.is_checked:
+            self.checker.settled(actions)
+        if not self.outages.restarts:
+            self.precedence.settled(actions)
+        if self.outages.is_used:
+            self.outages.settled()
+            self.outages.check_again_if_recovered()
         for node, client, message in actions:
             if agent := self.agents.get(node):
                 agent.downlink(client, message)
 
     def pass_time(self, seconds):
         until = self.now + seconds
-        while (wake_at := self.controller.wake_at) is not None and wake_at <= until:
-            self.now = wake_at
+        while (
+            not self.outages.is_down and (wake_at := self.controller.wake_at) is not None and wake_at <= until
+        ):
+            self.now = max(self.now, wake_at)
             self.settle()
         self.now = until
 
@@ -154,7 +196,8 @@ class World:
         self.readers = {reader: None for reader in self.readers if reader.caller.alive}
 
     def lose(self, agent):
-        agent.vanish()
+        if agent.alive:
+            agent.vanish()
         self.submit(agent.spec.id, 0, messages.NodeLost("it vanished"))
 
     def _live(self, events):
@@ -166,6 +209,7 @@ class World:
         )
         for _ in range(events):
             self.events += 1
+            self.outages.maybe_act()
             if self.timers and self.random() < 0.05:
                 self.fire(self.timers)
             elif busy and self.random() > pace:
