@@ -3,6 +3,8 @@
 The work forks, takes signals, runs finalizers and suspends drivers, and checks every array that it holds.
 The run has ten rounds. Each ends with a pause, in which the ledger must be whole and the store empty, and
 the memory and descriptors of the driver and the agent are read. The exit status is 1 if anything is wrong.
+
+With --kill-head, the work runs on a node of a cluster, whose head is also killed and started again.
 """
 
 import argparse
@@ -17,7 +19,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import psutil
 from chaos_stories import arrays, calls, drivers
@@ -27,6 +29,7 @@ import aliquot
 from aliquot._client import current
 from aliquot._control.state.state import HISTORY
 from aliquot._wire import queries
+from aliquot.cluster_utils import Cluster
 from aliquot.util import placement_group, remove_placement_group
 from aliquot.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
@@ -88,6 +91,26 @@ def killing(agent: psutil.Process, rng: random.Random, counts: Counter[str]) -> 
         killer.join()
 
 
+@contextlib.contextmanager
+def restarting_head(cluster: Cluster | None, rng: random.Random, counts: Counter[str]) -> Iterator[None]:
+    stop = threading.Event()
+
+    def strike() -> None:
+        while cluster and cluster.head_node and not stop.wait(rng.uniform(0, 4)):
+            cluster.remove_node(cluster.head_node, allow_graceful=False)
+            time.sleep(rng.uniform(0, 1))
+            cluster.add_node(num_cpus=0)
+            counts["heads"] += 1
+
+    with ThreadPoolExecutor(1) as pool:
+        killer = pool.submit(strike)
+        try:
+            yield
+        finally:
+            stop.set()
+            killer.result()
+
+
 def repeat(story: Story, seed: float, folder: Path, until: float) -> int:
     rng, checked = random.Random(seed), 0
     while time.monotonic() < until:
@@ -105,9 +128,10 @@ def sample_at_rest(agent: psutil.Process, folder: Path) -> Sample:
     gc.collect()
     time.sleep(5)  # Surplus workers and spare processes end.
     client = current.client()
-    store = client.ask(queries.Inquire(client.identity.node, queries.NodeLoad()))["store"]
-    if store["used"] or store["objects"]:
-        raise AssertionError(f"The store is not empty: {store}")
+    for node in aliquot.nodes():
+        store = client.ask(queries.Inquire(node["NodeID"], queries.NodeLoad()))["store"]
+        if store["used"] or store["objects"]:
+            raise AssertionError(f"The store is not empty: {store}")
     processes = psutil.Process(), agent
     private = [(info.rss - info.shared) / 1e6 for info in (process.memory_info() for process in processes)]
     return Sample(*private, *(process.num_fds() for process in processes))  # type: ignore[arg-type]
@@ -132,21 +156,36 @@ def growth(samples: list[Sample]) -> list[str]:
     ]
 
 
-def run(stories: list[Story], minutes: float, rounds: int, rng: random.Random, folder: Path) -> list[str]:
-    (agent,) = psutil.Process().children()
+def run(
+    stories: list[Story],
+    minutes: float,
+    rounds: int,
+    rng: random.Random,
+    folder: Path,
+    cluster: Cluster | None,
+) -> list[str]:
+    (agent,) = (
+        [psutil.Process(node.pid) for node in cluster.worker_nodes]
+        if cluster
+        else psutil.Process().children()
+    )
     counts: Counter[str] = Counter()
     samples = []
     if rounds == ROUNDS:
         fill_histories()
-    print("round  results  kills  driver MB  agent MB  driver fds  agent fds")
+    print("round  results  kills  heads  driver MB  agent MB  driver fds  agent fds")
     for number in range(1, rounds + 1):
         until = time.monotonic() + minutes * 60 / rounds
-        with killing(agent, rng, counts), ThreadPoolExecutor(len(stories)) as pool:
+        with (
+            killing(agent, rng, counts),
+            restarting_head(cluster, rng, counts),
+            ThreadPoolExecutor(len(stories)) as pool,
+        ):
             running = [pool.submit(repeat, story, rng.random(), folder, until) for story in stories]
             counts["results"] += sum(story.result() for story in running)
         samples.append(sample_at_rest(agent, folder))
-        row = number, counts["results"], counts["kills"], *samples[-1]
-        print("{:5} {:8} {:6} {:10.1f} {:9.1f} {:11} {:10}".format(*row), flush=True)
+        row = number, counts["results"], counts["kills"], counts["heads"], *samples[-1]
+        print("{:5} {:8} {:6} {:6} {:10.1f} {:9.1f} {:11} {:10}".format(*row), flush=True)
     overfull = [path.name.split("-")[1:] for path in folder.glob("over-*")]
     faults = [f"GPU {device} reached {int(held) / 10_000}" for device, held in overfull]
     return faults + growth(samples) if rounds == ROUNDS else faults
@@ -157,13 +196,24 @@ def main() -> None:
     parser.add_argument("--minutes", type=float, default=10, help="of work and kills, without the pauses")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--quick", action="store_true", help="one round, which does not look for leaks")
+    parser.add_argument("--kill-head", action="store_true", help="on a cluster, whose head is killed too")
     parser.add_argument("--stories", nargs="+", choices=STORIES, default=list(STORIES), metavar="STORY")
     options = parser.parse_args()
     stories, rounds = [STORIES[name] for name in options.stories], 1 if options.quick else ROUNDS
-    aliquot.init(address="local", num_cpus=4, num_gpus=4, object_store_memory=300_000_000)
+    offer: dict[str, Any] = {"num_cpus": 4, "num_gpus": 4, "object_store_memory": 300_000_000}
+    cluster = (
+        Cluster(initialize_head=True, head_node_args=offer | {"num_cpus": 0, "num_gpus": 0})
+        if options.kill_head
+        else None
+    )
+    if cluster:
+        cluster.add_node(**offer)
+        cluster.connect()
+    else:
+        aliquot.init(address="local", **offer)
     with tempfile.TemporaryDirectory() as folder:
         try:
-            faults = run(stories, options.minutes, rounds, random.Random(options.seed), Path(folder))
+            faults = run(stories, options.minutes, rounds, random.Random(options.seed), Path(folder), cluster)
         finally:
             aliquot.shutdown()
     flat = "" if options.quick else ", memory and descriptors flat"

@@ -19,9 +19,11 @@ def three_nodes():
 
 
 @pytest.fixture
-def cluster():
+def cluster(request):
+    """A head with no CPU. An indirect parameter gives it more options."""
     aliquot.shutdown()
-    with Cluster(initialize_head=True, connect=True, head_node_args={"num_cpus": 0}) as cluster:
+    options = {"num_cpus": 0, **getattr(request, "param", {})}
+    with Cluster(initialize_head=True, connect=True, head_node_args=options) as cluster:
         yield cluster
 
 

@@ -179,8 +179,8 @@ def test_a_driver_with_no_agent_brings_one_and_its_detached_actor_keeps_its_code
 
 
 @pytest.mark.slow
-def test_a_cut_off_node_ends_its_workers_before_they_restart_elsewhere(here, there):
-    here.start_agent("--head", "--host=10.99.0.1", "--num-cpus=0")
+def test_a_cut_off_node_ends_its_workers_before_they_restart_elsewhere_and_then_rejoins(here, there):
+    here.start_agent("--head", "--host=10.99.0.1", "--num-cpus=0", "--node-lease=4")
     node = there.start_agent("--address", HEAD)
     source = """
         import os, socket, aliquot
@@ -209,9 +209,10 @@ def test_a_cut_off_node_ends_its_workers_before_they_restart_elsewhere(here, the
     there.check("ip", "link", "set", "wire", "down")
 
     assert driver.communicate("\n", timeout=60)[0] == "lost here False\n"
-    assert node.wait() == 1
-    assert "its head has not answered" in node.stderr.read()
-    assert not there.processes()
+    assert "its head has not answered" in node.stderr.readline()
+    assert [each.pid for each in there.processes()] == [node.pid]
+    there.check("ip", "link", "set", "wire", "up")
+    assert "has joined the cluster at 10.99.0.1:7379 again" in node.stderr.readline()
 
 
 @pytest.mark.slow
