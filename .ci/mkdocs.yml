@@ -47,6 +47,7 @@ nav:
       - observability.md
   - Clusters:
       - cluster.md
+      - head-restart.md
       - jobs.md
       - security.md
       - autoscaler.md

@@ -104,9 +104,11 @@ def observe(address: str | None) -> Iterator[Client]:
 def _reach(address: str, job: JobSpec) -> tuple[EmbeddedAgent | None, socket.socket]:
     """Connect to this machine's agent of the runtime at `address`, starting a guest one if it has none."""
     role = local.role_of(address)
-    if address.startswith(local.SCHEME) and (role is None or address in local.find_all()):
+    if address.startswith(local.SCHEME) and (
+        role is None or (role.kind != "head" and address in local.find_all())
+    ):
         return None, local.connect(address)
-    head = role.head if role else address  # A worker's address, passed on to another machine.
+    head = role.head if role else address  # It is another machine's, or a head's, which may have a front.
     for found in local.find_started(head):
         with suppress(ConnectionError):
             return None, local.connect(found)

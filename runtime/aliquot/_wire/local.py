@@ -23,7 +23,7 @@ _THIS_MACHINE = {"127.0.0.1", "::1", "0.0.0.0", "127.0.1.1"}  # Debian gives the
 class Role(NamedTuple):
     """What an agent of a cluster is. It is part of the socket's name, so no file can go stale."""
 
-    kind: str  # "head", "node" or "guest".
+    kind: str  # "front", "head", "node" or "guest". A front is the node of a head that runs no work.
     head: str
     owner: str = ""  # The id of the Slurm job that it runs in, if any, or TEST_OWNER.
 
@@ -83,7 +83,7 @@ def role_of(address: str) -> Role | None:
 
 
 def find_started(head: str | None = None) -> list[str]:
-    """The agents that outlive programs, heads first: all in our scope, or those of the cluster at `head`."""
+    """The agents that outlive programs: all in our scope, or the cluster's at `head`. Fronts, then heads."""
     roles = {address: role for address in find_all() if (role := role_of(address)) and role.kind != "guest"}
     found = sorted(roles, key=roles.__getitem__)
     if head is None:
@@ -93,7 +93,7 @@ def find_started(head: str | None = None) -> list[str]:
     hosts = {address: at[0] for address in found if (at := split_address(roles[address].head))[1] == port}
     exact = [address for address, ip in hosts.items() if ip in ips]
     if not exact and _THIS_MACHINE & set(ips):  # A head that listens on every interface.
-        return [address for address in hosts if roles[address].kind == "head"]
+        return [address for address in hosts if roles[address].kind in ("front", "head")]
     return exact
 
 

@@ -565,6 +565,7 @@ class Lent(NamedTuple):
     lane: Any  # The frame of the caller's OpenLane.
     name: str
     group: int  # The one that is charged, which for a job inside a reservation the lane does not name.
+    place: Any  # What the ledger needs to charge the same devices again.
     depth: int
     key: Any
 

@@ -112,6 +112,7 @@ def give_back(state: State, group: Group) -> None:
 def announce(state: State, group: Group) -> None:
     queues.dequeue(state, group)
     group.state = GroupState.CREATED
+    state.changed(group)
     priorities.add_holder(group, group)
     if group.inside.queues:
         group.inside.waitlist.wake_all()

@@ -71,6 +71,8 @@ def charge(state: State, worker: Worker, request: Request, grants: list[int]) ->
     request.pool.holders[worker.id] = worker
     priorities.add_holder(request, worker)
     worker.node.uses += 1
+    if worker.actor is not None:
+        state.changed(worker.actor)
     _list_in(state, worker, request.pool.running if worker.actor is None else None)
 
 
@@ -155,6 +157,8 @@ def mark_ending(state: State, worker: Worker, cause: Payload = None, retriable: 
     if cause is not None and (worker.cause is None or not retriable):
         worker.cause = cause
     worker.ending, worker.retriable = True, worker.retriable and retriable
+    if worker.actor is not None:
+        state.changed(worker.actor)
     relist(state, worker)
 
 
