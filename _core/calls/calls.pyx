@@ -334,13 +334,27 @@ cdef class Invoker:
         lock.enter()
         try:
             ref._call = call
-            self.client.inputs.submit(call)
+            if self.lane.direct and self.are_at_hand(inputs):
+                call.inputs = [(place, (<ObjectRef>argument)._payload) for place, argument in inputs]
+                self.lane.submit(call)
+            else:
+                self.client.inputs.submit(call)
         except Exception:  # It was refused.
             call.returns = None  # The collector cannot see this cycle, which would keep the arguments.
             raise
         finally:
             lock.release()
         return ref
+
+    cdef bint are_at_hand(self, list inputs) except -1:
+        """Whether they are few, all have values, and none would draw the call to another node."""
+        cdef ObjectRef ref
+        for _, ref in inputs:
+            if not ref._done or ref._failed:
+                return False
+            if is_of_kind(ref._payload, STORED_KIND) and ref._payload[1][1] != self.client.identity.node:
+                return False
+        return len(inputs) <= SCALAR_ARGUMENTS_LIMIT
 
     cdef Call new_call(self, tuple args, dict kwargs):
         cdef ObjectRef ref = new_reference(self.client, self.ids.take())
@@ -349,6 +363,8 @@ cdef class Invoker:
         call.returns, call.pins, call.retries = ref, self.pins, self.template.retries
         if are_scalars(args, kwargs):
             call.arguments = args
+        elif (packed := inline_plain_payload((args, kwargs))) is not None:
+            call.packed = packed
         else:
             call.packed, carried = self.pack((args, kwargs))
             if carried:

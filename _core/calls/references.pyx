@@ -10,12 +10,13 @@ from types import GenericAlias
 cdef enum:
     SCALAR_LIMIT = 16 * 1024
     # The kinds of payload that compiled code tells apart; _wire/payloads.py lists them all.
+    PICKLED_KIND = 0
     STORED_KIND = 1
     HANDED_OVER_KIND = 3
     FIRST_FAILURE_KIND = 8
     ID_BYTES = 8
 
-STORED, HANDED_OVER, FIRST_FAILURE = STORED_KIND, HANDED_OVER_KIND, FIRST_FAILURE_KIND
+PICKLED, STORED, HANDED_OVER, FIRST_FAILURE = PICKLED_KIND, STORED_KIND, HANDED_OVER_KIND, FIRST_FAILURE_KIND
 
 # A thread that sleeps behind the reader can miss a signal, and any thread `_thread.interrupt_main`.
 cdef double SIGNAL_CHECK_SECONDS = 0.25

@@ -1,4 +1,4 @@
-# The worker's side of a call: from the socket to the queue, and from a scalar result to the socket.
+# The worker's side of a call: from the socket to the queue, and from a plain result to the socket.
 
 @cython.final
 cdef class Target:
@@ -36,18 +36,45 @@ cdef class Received:
     def begin(self, Board board):
         self.begun = True
         self.slot = board.begin(self.id, self.caller.client, self.target.label)
-        return self.frame[3] if self.target.function is not None and not self.frame[5] else None
+        if self.target.function is None:
+            return None
+        if self.frame[4] is None and not self.frame[5]:
+            return self.frame[3]
+        try:
+            return self.plain_arguments()
+        except MemoryError:  # It is met again where it can be reported.
+            return None
+
+    cdef plain_arguments(self):
+        arguments, packed, inputs = self.frame[3:]
+        for place, payload in inputs or ():
+            if type(place) is not int or (type(payload) is tuple and not loads_in_silence(payload)):
+                return None
+        if arguments is None:
+            if not loads_in_silence(packed):
+                return None
+            arguments, keywords = unpack(packed[1])
+            if keywords:
+                return None
+        if inputs:
+            arguments = list(arguments)
+            for place, payload in inputs:
+                arguments[place] = unpack(payload[1]) if type(payload) is tuple else payload
+        return arguments
 
     cpdef int64_t end(self, Board board, bint failed) except -2:
         cdef int64_t microseconds = board.end(self.slot, failed)
         return -1 if self.caller.unanswered.pop(self.id, None) is None else microseconds
 
-    def answer_if_scalar(self, Board board, value, bint more_follow):
-        if not self.target.returns_one or not is_scalar(value):
+    def answer_if_plain(self, Board board, value, bint more_follow):
+        if not self.target.returns_one:
+            return False
+        payload = value
+        if not is_scalar(value) and (payload := inline_plain_payload(value)) is None:
             return False
         cdef int64_t microseconds = self.end(board, False)
         if microseconds >= 0:
-            board.reply(self.caller.channel, (RESULT_FRAME, self.id, value, microseconds), more_follow)
+            board.reply(self.caller.channel, (RESULT_FRAME, self.id, payload, microseconds), more_follow)
         return True
 
 

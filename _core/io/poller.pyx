@@ -29,9 +29,10 @@ cdef extern from "<sys/eventfd.h>" nogil:
 cdef enum:
     EVENTS_AT_ONCE = 64
     LONGEST_SLEEP_MS = 3_600_000
-    # Waking a sleeping core costs more than a short call. So a reader whose last wait was this
-    # short looks again, for at most as long, before it sleeps.
-    SPIN_NS = 50_000
+    # Waking a sleeping core costs more than a short call. So a reader whose last wait was short keeps
+    # looking before it sleeps: for twice as long as it has just worked, within these bounds.
+    SHORTEST_SPIN_NS = 50_000
+    LONGEST_SPIN_NS = 500_000
 
 
 cdef int checked_syscall(int result) except -1:
@@ -79,7 +80,8 @@ cdef class Poller:
     cdef int outer, reader_bell, background_bell, pacer_bell
     cdef Pacer* pacer
     cdef dict channels
-    cdef bint has_reader, waits_are_short
+    cdef bint has_reader
+    cdef int64_t woke_at, last_wait
     cdef set sleepers
     cdef readonly bint closed
     cdef object chores
@@ -92,6 +94,7 @@ cdef class Poller:
         self.channels = {}
         self.sleepers = set()
         self.chores = deque()
+        self.last_wait = 2 * LONGEST_SPIN_NS
         self.fd = self.outer = self.reader_bell = self.background_bell = self.pacer_bell = -1
         self.fd = checked_syscall(epoll_create1(EPOLL_CLOEXEC))
         self.outer = checked_syscall(epoll_create1(EPOLL_CLOEXEC))
@@ -234,14 +237,17 @@ cdef class Poller:
 
     cdef int await_events(self, epoll_event* events, int milliseconds) noexcept nogil:
         cdef int64_t began = monotonic_ns()
-        cdef int count
-        while self.waits_are_short and monotonic_ns() - began < SPIN_NS:
+        cdef int64_t spin = min(max(2 * (began - self.woke_at), <int64_t>SHORTEST_SPIN_NS), <int64_t>LONGEST_SPIN_NS)
+        cdef int count = 0
+        while self.last_wait < 2 * spin and monotonic_ns() - began < spin:
             count = epoll_wait(self.fd, events, EVENTS_AT_ONCE, 0)
             if count:
-                return count
+                break
             sched_yield()  # The peer may be waiting for this very core.
-        count = epoll_wait(self.fd, events, EVENTS_AT_ONCE, milliseconds)
-        self.waits_are_short = monotonic_ns() - began < 2 * SPIN_NS
+        if not count:
+            count = epoll_wait(self.fd, events, EVENTS_AT_ONCE, milliseconds)
+        self.woke_at = monotonic_ns()
+        self.last_wait = self.woke_at - began
         return count
 
     cdef list dispatch(self, epoll_event* events, int count, bint answers_bell):

@@ -49,7 +49,7 @@ pthread_atfork(NULL, NULL, count_fork)
 cdef class Region:
     cdef char* start
     cdef readonly Py_ssize_t size
-    cdef bint mapped
+    cdef bint mapped, shared
     cdef void* allocation
     cdef Windows windows
     cdef object on_release
@@ -64,6 +64,7 @@ cdef class Region:
         if start == MAP_FAILED:
             PyErr_SetFromErrno(OSError)
         region.start, region.size, region.mapped, region.on_release = <char*>start, size, True, on_release
+        region.shared = shared
         return region
 
     @staticmethod
@@ -78,8 +79,12 @@ cdef class Region:
 
     def stop_sharing(self, int fd, off_t offset):
         cdef int flags = MAP_FIXED | MAP_NORESERVE | MAP_PRIVATE
+        if not self.shared:
+            return False
         if mmap(self.start, self.size, PROT_READ | PROT_WRITE, flags, fd, offset) == MAP_FAILED:
             PyErr_SetFromErrno(OSError)
+        self.shared = False
+        return True
 
     def make_private(self):
         with nogil:

@@ -2,7 +2,7 @@
 #
 #   header | one entry per buffer | pickle stream | buffers
 #
-# A buffer that is read in place begins on a 64-byte boundary.
+# A buffer that is read in place begins on a 64-byte boundary. A small value with no buffers is its stream alone.
 
 from cpython.buffer cimport PyBUF_ANY_CONTIGUOUS, PyBUF_READ
 from cpython.memoryview cimport PyMemoryView_FromMemory
@@ -11,9 +11,12 @@ from libc.string cimport memset
 import pickle
 
 cdef enum:
-    BARE_PICKLE = 0x80  # The first byte of a value that is a pickle stream and nothing else.
+    # The first byte of each kind of stream.
+    PICKLE_STREAM = 0x80
+    PLAIN_STREAM = 0x01
     LAYOUT_MAGIC = 0x324F5141  # "AQO2". The digit is the format's version.
     INLINE_BYTES = 100 * 1024
+    TINY_BYTES = 512  # Cheaper to copy than to keep track of, however many there are.
 
 cdef enum Access:  # What the reader gets of a buffer.
     READ_ONLY_VIEW
@@ -30,6 +33,18 @@ cdef struct LayoutEntry:
 INLINE_LIMIT = INLINE_BYTES
 
 cdef object unpickle = pickle.loads
+
+
+cdef bint admit_copy(Py_ssize_t* copied, Py_ssize_t size) noexcept:
+    """Say whether the reader gets a copy of `size` more bytes of one value, and count them if so."""
+    if size > TINY_BYTES and copied[0] + size > INLINE_BYTES:
+        return False
+    copied[0] += size
+    return True
+
+
+cdef inline Access access_in_place(Py_ssize_t size) noexcept:
+    return WRITABLE_VIEW if size <= INLINE_BYTES else READ_ONLY_VIEW
 
 
 @cython.no_gc
@@ -103,22 +118,26 @@ cdef class Pickled:
         self.size = end
         return 0
 
+    def can_build_around(self, Region region not None, Py_ssize_t offset):
+        cdef Py_ssize_t covered = sum([part.size for part in self.buffers_in(region)])
+        return 2 * covered >= region.size and self.size - covered + CACHE_LINE * len(self.buffers) <= offset
+
     def build_around(self, Region region not None, Py_ssize_t offset):
         cdef Part part
-        cdef Py_ssize_t at, covered = 0, others = self.size
+        for part in self.buffers_in(region):
+            part.is_in_place, part.offset = True, offset + (part.start - region.start)
+        self.lay_out()
+        self.size = offset + region.size
+
+    cdef list buffers_in(self, Region region):
+        cdef Part part
+        cdef Py_ssize_t at
         cdef list inside = []
         for part in self.buffers:
             at = part.start - region.start
             if part.size > INLINE_BYTES and 0 <= at <= region.size - part.size and at % CACHE_LINE == 0:
                 inside.append(part)
-                covered += part.size
-        if not inside or 2 * covered < region.size or others - covered + CACHE_LINE * len(self.buffers) > offset:
-            return False
-        for part in inside:
-            part.is_in_place, part.offset = True, offset + (part.start - region.start)
-        self.lay_out()
-        self.size = offset + region.size
-        return True
+        return inside
 
     cpdef bytes tobytes(self):
         cdef bytes data = PyBytes_FromStringAndSize(NULL, self.size)
@@ -140,10 +159,22 @@ cdef class Pickled:
         run_copy(&copy)
 
 
-def unpack(data):
+cdef assemble(list stream, list buffers):
+    """Bytes, if the value fits in a message."""
+    if len(stream) == 1 and not buffers and len(stream[0]) <= INLINE_BYTES:
+        return stream[0]
+    cdef Pickled pickled = Pickled.__new__(Pickled)
+    pickled.stream, pickled.buffers = [part_of(chunk) for chunk in stream], buffers
+    pickled.lay_out()
+    return pickled.tobytes() if pickled.size <= INLINE_BYTES else pickled
+
+
+cpdef unpack(data):
     cdef Part whole = part_of(data)
-    if whole.size and <unsigned char>whole.start[0] == BARE_PICKLE:
+    if whole.size and <unsigned char>whole.start[0] == PICKLE_STREAM:
         return unpickle(data)
+    if whole.size and whole.start[0] == PLAIN_STREAM:
+        return read_plain(whole.start, whole.size, [])
     cdef LayoutHeader header
     cdef LayoutEntry entry
     cdef size_t size = whole.size, end = sizeof(header)
@@ -166,4 +197,6 @@ def unpack(data):
             view = memoryview(copy_to_region(whole.start, size) if whole.view.readonly else data)
         buffer = view[entry.offset : entry.offset + entry.size]
         buffers.append(buffer if entry.access == WRITABLE_VIEW else buffer.toreadonly())
+    if header.stream_size and whole.start[end] == PLAIN_STREAM:
+        return read_plain(whole.start + end, header.stream_size, buffers)
     return unpickle(PyMemoryView_FromMemory(whole.start + end, header.stream_size, PyBUF_READ), buffers=buffers)

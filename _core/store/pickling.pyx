@@ -7,11 +7,11 @@ cdef extern from "Python.h":
     object PyPickleBuffer_FromObject(object source)
     const Py_buffer* PyPickleBuffer_GetBuffer(object buffer) except NULL
 
-cdef enum:
-    TINY_BYTES = 512  # Cheaper to copy than to keep track of, however many there are.
-
 cdef object ndarray = None  # Known from the first array on.
 cdef dict dtype_names = {}  # By id, of NumPy's built-in dtypes, which live for ever.
+cdef dict serializers = {}
+
+SERIALIZERS = serializers
 
 
 @cython.final
@@ -21,11 +21,10 @@ cdef class Buffers:
     cdef readonly dict storages
     cdef Py_ssize_t copied
     cdef list stream, out_of_band, deferred
-    cdef dict serializers
     cdef object reduce_other
 
-    def __init__(self, dict serializers, reduce_other):
-        self.serializers, self.reduce_other = serializers, reduce_other
+    def __init__(self, reduce_other):
+        self.reduce_other = reduce_other
         self.stream, self.out_of_band, self.deferred, self.storages = [], [], [], {}
 
     def write(self, chunk):
@@ -33,7 +32,7 @@ cdef class Buffers:
 
     def reduce(self, value):
         self.latest = value
-        if not self.serializers or type(value) not in self.serializers:
+        if not serializers or type(value) not in serializers:
             if type(value) is ndarray:
                 return self.reduce_array(value)
             if value is ndarray:
@@ -62,10 +61,7 @@ cdef class Buffers:
         return ndarray, (array.shape, name, PyPickleBuffer_FromObject(part))
 
     cpdef bint admit(self, Py_ssize_t size) noexcept:
-        if size > TINY_BYTES and self.copied + size > INLINE_BYTES:
-            return False
-        self.copied += size
-        return True
+        return admit_copy(&self.copied, size)
 
     def offer(self, buffer):
         cdef const Py_buffer* view = PyPickleBuffer_GetBuffer(buffer)
@@ -87,20 +83,14 @@ cdef class Buffers:
         return PyPickleBuffer_FromObject(part)
 
     def finish(self):
-        stream, self.stream = self.stream, []
-        self.latest, self.copied = None, 0
+        stream, buffers = self.stream, self.out_of_band
+        self.stream, self.out_of_band, self.latest, self.copied = [], [], None, 0
         if self.storages:
             self.storages.clear()
-        if len(stream) == 1 and not self.out_of_band and len(stream[0]) <= INLINE_BYTES:
-            return stream[0]
         while self.deferred:
             part, contents = self.deferred.pop()
             (<Part>part).point_at(contents(), PyBUF_SIMPLE)
-        cdef Pickled pickled = Pickled.__new__(Pickled)
-        pickled.stream = [part_of(chunk) for chunk in stream]
-        pickled.buffers, self.out_of_band = self.out_of_band, []
-        pickled.lay_out()
-        return pickled.tobytes() if pickled.size <= INLINE_BYTES else pickled
+        return assemble(stream, buffers)
 
     cdef Access access_to(self, Py_ssize_t size) noexcept:
-        return WRITABLE_VIEW if size <= INLINE_BYTES or self.capturing else READ_ONLY_VIEW
+        return WRITABLE_VIEW if self.capturing else access_in_place(size)

@@ -63,6 +63,19 @@ class StoreFile:
             self._touched.update(granules)
         pickled.write_into(region, offset)
 
+    def map_for_writing(self, offset: int, size: int, on_release: Callable[[], None]) -> Region:
+        """Memory whose writes reach the file, until `stop_sharing`, a fork, or `detach`."""
+        if (file := self._file) is None:
+            raise DetachedError
+        region = files.map_range(file.fd, offset, size, shared=True, on_release=on_release)
+        self._begin_use(region, offset, size)
+        region.populate(0, size)
+        return region
+
+    def stop_sharing(self, region: Region, offset: int) -> bool:
+        """False if that had happened already."""
+        return (file := self._file) is not None and region.stop_sharing(file.fd, offset)
+
     def is_claimed(self, offset: int, size: int) -> bool:
         if (file := self._file) is None:
             raise DetachedError
@@ -121,7 +134,7 @@ class StoreFile:
         if (file := self._file) is None or self._detached:
             raise DetachedError
         for claim in self._forks.copy():
-            _protect(claim, {region: (offset, size)})
+            self._protect(claim, {region: (offset, size)})
         return file
 
     def _views(self) -> dict[Region, Range]:
@@ -132,7 +145,7 @@ class StoreFile:
         self._claimed, self._dropped = sum(size for _, size in views.values()), 0
         if file is not None:
             claim = Claim(file.fd)
-            _protect(claim, views)
+            self._protect(claim, views)
             self._anchors = [claim.anchor]
             trim_if_abandoned(file.fd)
         if not views:
@@ -154,7 +167,7 @@ class StoreFile:
         if (file := self._file) is not None:
             claim = Claim(file.fd)
             self._forks.append(claim)
-            _protect(claim, self._views())
+            self._protect(claim, self._views())
 
     def _after_fork_in_parent(self) -> None:
         del self._forks[:1]
@@ -169,13 +182,16 @@ class StoreFile:
             self._renew_claim()
             self._follow_views()
 
-
-def _protect(claim: Claim, views: dict[Region, Range]) -> None:
-    try:
-        claim.add(views.values())
-    except OSError:  # No descriptor is free, or this system has no such locks. Private copies are as safe.
-        for region in views:
-            region.make_private()
+    def _protect(self, claim: Claim, views: dict[Region, Range]) -> None:
+        for region, (offset, _) in views.items():
+            self.stop_sharing(region, offset)
+        try:
+            claim.add(views.values())
+        except (
+            OSError
+        ):  # No descriptor is free, or this system has no such locks. Private copies are as safe.
+            for region in views:
+                region.make_private()
 
 
 def _for_each_file(action: Callable[[StoreFile], None]) -> Callable[[], None]:

@@ -12,7 +12,7 @@ from typing import Any
 
 import cloudpickle
 
-from aliquot._core import INLINE_LIMIT, Buffers, Pickled
+from aliquot._core import INLINE_LIMIT, Buffers, Pickled, pack_plain
 from aliquot._core import unpack as loads
 from aliquot._runtime_env.driver_code import late_folders, reduce_with_folder
 from aliquot._store import arrays, unpicklable
@@ -30,7 +30,7 @@ class _Pickler(cloudpickle.Pickler):
     def __init__(self) -> None:
         # With no cycle, a pickler that has failed lets go of its value at once.
         weak_self: Any = weakref.proxy(self)
-        self.buffers = Buffers(registered, partial(_Pickler._reduce_other, weak_self))
+        self.buffers = Buffers(partial(_Pickler._reduce_other, weak_self))
         self.reducer_override = self.buffers.reduce
         super().__init__(self.buffers, protocol=5, buffer_callback=self.buffers.offer)
 
@@ -96,6 +96,8 @@ def _reduce_code(code: types.CodeType) -> tuple[Any, tuple[Any, ...]]:
 
 def dumps(value: object) -> bytes | Pickled:
     """Pickle `value`: as bytes if it fits `INLINE_LIMIT`, else ready to be written to the arena."""
+    if (data := pack_plain(value)) is not None:
+        return data
     try:
         pickler = _idle.pop()
     except IndexError:

@@ -15,6 +15,8 @@ from typing import Any, TypeVar
 
 import cloudpickle
 
+from aliquot._core import SERIALIZERS
+
 T = TypeVar("T")
 
 _PICKLED_NATIVELY = (type(None), bool, int, float, str, bytes, bytearray, tuple, list, dict, set, frozenset)
@@ -43,7 +45,7 @@ class _Registration:
         return _learn, (self.id, self.pickled)
 
 
-registered: dict[type, _Registration] = {}
+registered: dict[type, _Registration] = SERIALIZERS
 _met: set[bytes] = set()  # Each registration is learned once, so one that was withdrawn does not come back.
 _withdrawn: set[bytes] = set()
 

@@ -6,11 +6,12 @@ from typing import Annotated, Any, TypeAlias
 
 from aliquot._core import FIRST_FAILURE, MAX_FRAME, encode_message
 from aliquot._core import HANDED_OVER as HANDED_OVER
+from aliquot._core import PICKLED as PICKLED
 from aliquot._core import STORED as STORED
 
 Payload: TypeAlias = Annotated[Any, "payload"]
 
-PICKLED = 0  # Data is the pickle.
+# PICKLED: data is what `_store.serialization.loads` takes.
 # STORED: data is what `blob_in` returns. The blob's id is also the last of the references.
 # HANDED_OVER: the same in a reply whose blob is local. The caller's link turns it into STORED.
 PLAIN = 2  # Data is the value: the controller's answers.

@@ -8,6 +8,7 @@ from __future__ import annotations
 import _thread
 import gc
 import os
+import weakref
 from collections.abc import Iterable
 from functools import partial
 from typing import Any, NoReturn
@@ -17,13 +18,26 @@ from aliquot._client.shell.local_blobs import LocalBlobs
 from aliquot._client.shell.waiting import Waiting
 from aliquot._client.state.references import References
 from aliquot._client.state.requests import Requests
-from aliquot._core import Finalizer, LocalBlob, ObjectRef, Pickled
+from aliquot._core import Finalizer, LocalBlob, ObjectRef, Pickled, Region
 from aliquot._store.layout import ON_DISK
 from aliquot._store.mapping import DetachedError, StoreFile
 from aliquot._wire import local, messages
 from aliquot._wire.payloads import Payload, blob_in
 from aliquot._wire.specs import Identity
+from aliquot._wire.tuples import NamedTuple
 from aliquot.exceptions import RaySystemError
+
+_LEAD = 64 << 10  # A whole number of pages on any machine.
+
+
+class _Draft(NamedTuple):
+    """A blob that is allocated and not sealed. The program has its memory from `lead` on."""
+
+    blob: ObjectRef[Any]
+    file: StoreFile
+    offset: int
+    lead: int  # Room for the rest of the value.
+    keeps: list[object]  # Cleared when the program lets go of the memory.
 
 
 class Blobs:
@@ -44,9 +58,12 @@ class Blobs:
         self._spilled: StoreFile | None = None
         self.local = references.local_blobs = LocalBlobs(connection, requests, references, identity, arena_fd)
         self._slots = self.local.slots
+        self._drafts: weakref.WeakKeyDictionary[Region, _Draft] = weakref.WeakKeyDictionary()
 
     def store(self, pickled: Pickled) -> LocalBlob | ObjectRef[Any]:
         """The blob lasts for as long as what this returns."""
+        if self._drafts and (built := self._store_around_draft(pickled)) is not None:
+            return built
         if (blob := self._slots.take(self._requests.ids.take(), pickled.size)) is None:
             return self._store_through_agent(pickled)
         try:
@@ -77,30 +94,21 @@ class Blobs:
         """Whether `load` would have to wait for nothing, as things stand."""
         return self._slots.pin(blob) is not None
 
-    def _store_through_agent(self, pickled: Pickled) -> ObjectRef[Any]:
-        requests, size = self._requests, pickled.size
+    def draft(self, size: int) -> Region:
+        """Memory in the store. The first value that is mostly made of it is stored around it."""
+        lead = _LEAD + size // 256 // _LEAD * _LEAD
         blob = self._references.new()
-        id = blob._id
+        keeps: list[object] = [Finalizer(self._connection.defer, partial(self.local.discard, blob._id))]
         try:
-            with self._connection.lock:
-                self._connection.background.run_chores()  # What was just dropped makes room, in warm pages.
-                allocated = requests.request(lambda reply: messages.Allocate(reply, id, size))
-            file, offset = self._locate(self._waiting.answer(allocated))
-            file.write(offset, pickled)
-            with self._connection.lock:
-                self._references.note_held(blob)
-                promises = requests.promises
-                sealed = requests.request(lambda reply: messages.Seal(reply, id, size))
-            self._waiting.answer(sealed)
-            requests.confirm(promises)
+            file, offset = self._allocate(blob._id, lead + size)
+            memory = file.map_for_writing(offset + lead, size, keeps.clear)
         except BaseException as error:
-            # Unsealed, it is freed by this. Sealed, by its reference, which no traceback may keep.
-            self._connection.defer(partial(self._connection.post, messages.Discard(id)))
-            blob._hold = None
+            keeps.clear()
             if isinstance(error, DetachedError):
                 self._raise_detached()
             raise
-        return blob
+        self._drafts[memory] = _Draft(blob, file, offset, lead, keeps)
+        return memory
 
     def prefetch(self, payloads: Iterable[Payload]) -> None:
         """Have the agent start copying from other nodes what is about to be read one by one."""
@@ -149,6 +157,55 @@ class Blobs:
         self._arena.detach()
         if self._spilled is not None:
             self._spilled.detach()
+
+    def _store_through_agent(self, pickled: Pickled) -> ObjectRef[Any]:
+        blob = self._references.new()
+        try:
+            file, offset = self._allocate(blob._id, pickled.size)
+            self._write_and_seal(blob, file, offset, pickled)
+        except BaseException:
+            self._connection.defer(
+                partial(self.local.discard, blob._id)
+            )  # It does nothing once that is sealed.
+            raise
+        return blob
+
+    def _store_around_draft(self, pickled: Pickled) -> ObjectRef[Any] | None:
+        for memory in filter(None, (each() for each in self._drafts.keyrefs())):
+            if (draft := self._drafts.get(memory)) is None or not pickled.can_build_around(
+                memory, draft.lead
+            ):
+                continue
+            blob, file, offset, lead, keeps = draft
+            self._drafts.pop(memory, None)
+            if file.stop_sharing(memory, offset + lead):
+                keeps.append(self.pin(blob._id))  # Before the Seal, after which it could be spilled.
+                pickled.build_around(memory, lead)
+                self._write_and_seal(blob, file, offset, pickled)
+                return blob
+        return None
+
+    def _allocate(self, blob: int, size: int) -> tuple[StoreFile, int]:
+        with self._connection.lock:
+            self._connection.background.run_chores()  # What was just dropped makes room, in warm pages.
+            allocated = self._requests.request(lambda reply: messages.Allocate(reply, blob, size))
+        return self._locate(self._waiting.answer(allocated))
+
+    def _write_and_seal(self, blob: ObjectRef[Any], file: StoreFile, offset: int, pickled: Pickled) -> None:
+        requests, id, size = self._requests, blob._id, pickled.size
+        try:
+            file.write(offset, pickled)
+            with self._connection.lock:
+                self._references.note_held(blob)
+                promises = requests.promises
+                sealed = requests.request(lambda reply: messages.Seal(reply, id, size))
+            self._waiting.answer(sealed)
+            requests.confirm(promises)
+        except BaseException as error:
+            blob._hold = None  # A traceback may keep the reference for long.
+            if isinstance(error, DetachedError):
+                self._raise_detached()
+            raise
 
     def _collect_garbage(self) -> None:
         gc.collect()

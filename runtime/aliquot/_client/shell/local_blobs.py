@@ -30,7 +30,7 @@ class LocalBlobs:
         self._connection, self._requests, self._references = connection, requests, references
         self.node = identity.node
         self.slots = ClientSlots(
-            fd, identity.arena_size, identity.client, connection.defer, self._discard, self._export
+            fd, identity.arena_size, identity.client, connection.defer, self.discard, self._export
         )
         self.find: Callable[[int], Any] = self.slots.find
 
@@ -77,7 +77,7 @@ class LocalBlobs:
             self._references.note_held(ref)
             self._connection.post(messages.Seal(0, blob._id, blob.size))
 
-    def _discard(self, blob: int) -> None:
+    def discard(self, blob: int) -> None:
         self._connection.post(messages.Discard(blob))
 
     def _export(self, blob: LocalBlob) -> Any:
