@@ -42,6 +42,7 @@ include "store/windows.pyx"
 include "store/slots.pyx"
 include "store/layout.pyx"
 include "store/pickling.pyx"
+include "store/plain.pyx"
 
 # The autoscaler's search.
 include "planner/node_model.pyx"

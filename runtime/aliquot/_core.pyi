@@ -512,6 +512,7 @@ class Invoker:
 ITEM: Final[int]
 RESULTS: Final[int]
 STORED: Final[int]
+PICKLED: Final[int]
 HANDED_OVER: Final[int]
 
 def put_if_tiny(client: object, ids: Ids, most_bytes: int, value: object) -> ObjectRef[Any] | None:
@@ -575,13 +576,13 @@ class Received:
     interrupt: Callable[[Received], object] | None  # Set while a cancellation can stop it.
     resume: Callable[[], object] | None  # Wakes its stream, which may be waiting for the reader.
 
-    def begin(self, board: Board) -> tuple[Any, ...] | None:
-        """Record the start. Return the arguments, if neither they nor the function need loading."""
+    def begin(self, board: Board) -> Sequence[Any] | None:
+        """Record the start. Return the arguments, if they are plain and the function is loaded."""
 
     def end(self, board: Board, failed: bool) -> int:
         """Record the end. Return the microseconds taken, or -1 if it has been answered already."""
 
-    def answer_if_scalar(self, board: Board, value: object, more_follow: bool) -> bool: ...
+    def answer_if_plain(self, board: Board, value: object, more_follow: bool) -> bool: ...
 
 class Inbox:
     """A worker's connection from one caller. A subclass adds `on_other_frame(*frame)`."""
@@ -622,8 +623,8 @@ class Region:
     def allocate(size: int) -> Region:
         """Private memory on a 64-byte boundary, not cleared."""
 
-    def stop_sharing(self, fd: int, offset: int) -> None:
-        """Map the same range at the same address again, so that later writes do not reach the file."""
+    def stop_sharing(self, fd: int, offset: int) -> bool:
+        """Map the same range again, so that later writes do not reach the file. False if they did not."""
 
     def make_private(self) -> None:
         """Copy each page of a mapping that is not shared, so that changes to the file no longer show."""
@@ -667,16 +668,23 @@ class Pickled:
     def of_bytes(data: bytes) -> Pickled:
         """For a value that was to be sent inline."""
 
-    def build_around(self, region: Region, offset: int) -> bool:
-        """Leave in place the buffers inside `region`, which lies at `offset`, if they fill half of it and
-        the other parts fit before it."""
+    def can_build_around(self, region: Region, offset: int) -> bool:
+        """Whether the buffers inside `region` fill half of it, and the other parts fit in `offset` bytes."""
+
+    def build_around(self, region: Region, offset: int) -> None:
+        """Leave in place the buffers inside `region`, which lies at `offset`."""
 
     def tobytes(self) -> bytes: ...
     def write_into(self, region: Region, offset: int) -> None:
         """Copy it in: without the GIL if it is large, and on several cores if it is huge."""
 
+def pack_plain(value: object) -> bytes | Pickled | None:
+    """None unless it is a few scalars and NumPy arrays, in tuples, lists and dictionaries."""
+
 def unpack(data: bytes | Region) -> Any:
     """Rebuild a value. Its large buffers are views of a `Region`, which must be the reader's own."""
+
+SERIALIZERS: Final[dict[type, Any]]  # Those that the program has registered.
 
 class Buffers:
     """A pickler's file, `reducer_override` and `buffer_callback`."""
@@ -685,7 +693,7 @@ class Buffers:
     latest: Final[object]  # The last thing that `reduce` was given.
     storages: Final[dict[tuple[int, int], Any]]  # Of torch, by address and size.
 
-    def __init__(self, serializers: dict[type, Any], reduce_other: Callable[[Any], Any]) -> None: ...
+    def __init__(self, reduce_other: Callable[[Any], Any]) -> None: ...
     def write(self, chunk: Any) -> None: ...
     def reduce(self, value: Any) -> Any: ...
     def reduce_array(self, array: Any) -> Any: ...

@@ -105,7 +105,7 @@ class EventLoopGroup:
             more_follow = len(self._running) > 1 or bool(self._waiting)
             requests = client.requests
             is_settled = requests.promises == requests.promises_confirmed and not worker.exiting
-            if not (is_settled and call.answer_if_scalar(worker.board, value, more_follow)):
+            if not (is_settled and call.answer_if_plain(worker.board, value, more_follow)):
                 frame = worker.result_frame(call, value)
         except BaseException as error:
             if isinstance(error, SystemExit) or (isinstance(error, GeneratorExit) and worker.retiring):

@@ -90,7 +90,7 @@ class Worker:
                 raise KeyboardInterrupt
             requests = client.requests
             is_settled = requests.promises == requests.promises_confirmed and not self.exiting
-            if is_settled and call.answer_if_scalar(self.board, value, bool(self.ready)):
+            if is_settled and call.answer_if_plain(self.board, value, bool(self.ready)):
                 return
             frame = self.result_frame(call, value)
         except SystemExit:

@@ -21,6 +21,7 @@ from aliquot.util.placement_group import (
 )
 
 if TYPE_CHECKING:
+    from aliquot.util._in_store import empty_in_store
     from aliquot.util._progress import progress
     from aliquot.util._span import span
     from aliquot.util.actor_pool import ActorPool
@@ -38,6 +39,7 @@ __all__ = [
     "actor_is_alive",
     "as_completed",
     "deregister_serializer",
+    "empty_in_store",
     "get_current_placement_group",
     "get_node_ip_address",
     "get_placement_group",
@@ -58,6 +60,7 @@ _HOMES = {
     "ActorPool": "actor_pool",
     "Executor": "executor",
     "as_completed": "helpers",
+    "empty_in_store": "_in_store",
     "inspect_serializability": "check_serialize",
     "map_unordered": "helpers",
     "progress": "_progress",
