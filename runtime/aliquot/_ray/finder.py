@@ -14,6 +14,7 @@ from aliquot._api.context import RuntimeContext
 from aliquot._ray import absent, installed, names
 from aliquot._ray.hooks.table import BORROWED, COMPLETED
 
+_PREPARED = {*(f"ray.{library}" for library in installed.LIBRARIES), "ray.train.torch"}
 _BORROWED = tuple(f"{module}." for module in BORROWED)
 
 
@@ -100,7 +101,7 @@ def _is_from_ray(name: str) -> bool:
 
 def _rays_spec(name: str) -> ModuleSpec | None:
     spec = installed.spec_of(name)
-    if spec is not None and spec.origin and name.removeprefix("ray.") in installed.LIBRARIES:
+    if spec is not None and spec.origin and name in _PREPARED:
         spec.loader = _LibraryLoader(name, spec.origin)
     return spec
 
@@ -109,7 +110,7 @@ class _LibraryLoader(SourceFileLoader):
     def exec_module(self, module: ModuleType) -> None:
         from aliquot._ray import libraries
 
-        libraries.prepare(self.name.removeprefix("ray."))
+        libraries.prepare(self.name)
         super().exec_module(module)
 
 
@@ -154,14 +155,17 @@ class _TwinLoader:
 
             tune_choice.hold_for_job(is_rays=False)
         if name in names.MOVED and name not in names.MODULES:
+            if (usual := self.twin.replace("aliquot", "ray", 1)) in names.MODULES:
+                import_module(usual)
             return
         _extend(module, name)
         # Importing a submodule binds it in its package, which would replace a function of the same name,
         # such as `util.placement_group`. One that is already registered is not imported.
         for child, value in list(vars(module).items()):
-            if not isinstance(value, ModuleType) and f"{self.twin}.{child}" in sys.modules:
-                hidden = sys.modules[f"{name}.{child}"] = sys.modules[f"{self.twin}.{child}"]
-                _extend(hidden, f"{name}.{child}")
+            loaded = sys.modules.get(f"{self.twin}.{child}")
+            if loaded and (not isinstance(value, ModuleType) or f"{name}.{child}" in names.MODULES):
+                sys.modules[f"{name}.{child}"] = loaded
+                _extend(loaded, f"{name}.{child}")
         sys.modules.update({moved: module for moved, twin in names.MOVED.items() if twin == self.twin})
 
 

@@ -36,7 +36,7 @@ def lacking(library: str) -> str:
     """What must be installed before the library can be imported, in words. Empty if nothing."""
     if folder() is None:
         return "Ray"
-    return ", ".join(name for name in LIBRARIES[library] if name not in sys.modules and not find_spec(name))
+    return ", ".join(name for name in LIBRARIES[library] if not (sys.modules.get(name) or find_spec(name)))
 
 
 def version() -> str:

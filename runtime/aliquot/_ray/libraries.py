@@ -8,15 +8,17 @@ from importlib import import_module
 from pkgutil import resolve_name
 
 from aliquot._client import current
-from aliquot._ray import installed, sources, tune_choice
+from aliquot._ray import installed, preloading, sources, tune_choice
 from aliquot._ray.hooks import objects
 from aliquot._ray.hooks.table import MEMBERS
 
 
-def prepare(library: str) -> None:
+def prepare(module: str) -> None:
+    library = module.removeprefix("ray.")
     if library in ("train", "rllib"):
         tune_choice.refuse_if_ours(f"ray.{library}")
     _prepare_for_any()
+    preloading.wish_for(module)
     if library == "tune":
         tune_choice.hold_for_job(is_rays=True)
     if library == "data":
@@ -30,7 +32,7 @@ def prepare(library: str) -> None:
 
 @functools.cache
 def _prepare_for_any() -> None:
-    if installed.is_untested() and "aliquot._worker.main" not in sys.modules:  # The driver has said it.
+    if installed.is_untested() and preloading.is_driver():
         warnings.warn(
             f"aliquot has been tested with the libraries of Ray {installed.TESTED}x, and this is Ray "
             f"{installed.version()}. {installed.INSTALL}",

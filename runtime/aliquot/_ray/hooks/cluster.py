@@ -4,6 +4,7 @@ from importlib import import_module
 from types import SimpleNamespace
 from typing import Any
 
+from aliquot._api.cluster import cluster_resources
 from aliquot._client.queries import ask
 from aliquot._ids import NodeID
 from aliquot._observe.observer import observing
@@ -70,11 +71,29 @@ def get_draining_nodes() -> dict[str, int]:
 
 
 def get_cluster_config() -> SimpleNamespace | None:
-    return None
+    """The kinds of node that the autoscaler can start, or None if none is running."""
+    plan = ask(queries.Status({}))["autoscaler"]
+    if not plan:
+        return None
+    kinds = [
+        SimpleNamespace(
+            name=kind["name"], resources=kind["resources"], min_count=kind["min"], max_count=kind["max"]
+        )
+        for kind in plan["node_types"]
+    ]
+    return SimpleNamespace(node_group_configs=kinds)
 
 
 def get_max_resources_from_cluster_config() -> dict[str, float] | None:
-    return None
+    """What the cluster could grow to. Nodes that are here now count too, since some were started by hand."""
+    config = get_cluster_config()
+    if config is None:
+        return None
+    most = cluster_resources()
+    for kind in config.node_group_configs:
+        for name, amount in kind.resources.items():
+            most[name] = most.get(name, 0) + amount * kind.max_count
+    return most
 
 
 def get_state_from_address(address: str | None = None) -> list[str]:

@@ -1,6 +1,6 @@
 """Every name that Ray's libraries take from outside themselves and that is not aliquot's public API.
 
-`tests/libraries/test_hooks.py` holds these tables against the installed source.
+`scan_for_hooks.py` in the tests holds these tables against the installed source.
 """
 
 from collections.abc import Mapping
@@ -63,11 +63,6 @@ def _in(file: str, *names: str) -> dict[str, Source]:
     return from_module(f"aliquot._ray.hooks.{file}", *names)
 
 
-_POST_MORTEM = {
-    **_in("small", "_is_ray_debugger_post_mortem_enabled"),
-    "_post_mortem": Source("aliquot.util.pdb:post_mortem"),
-}
-
 HOOKS: Mapping[str, Mapping[str, Any]] = {
     "ray": {
         "__commit__": Computed("aliquot._ray.installed:commit"),
@@ -123,15 +118,32 @@ HOOKS: Mapping[str, Mapping[str, Any]] = {
     },
     "ray.util.client": {"ray": Source("aliquot._ray.hooks.small:ray_client")},
     "ray.util.client.common": absent("ray.util.client.common", "ClientObjectRef"),
-    "ray.util.pdb": _POST_MORTEM,
+    "ray.util.pdb": {
+        **_in("small", "_is_ray_debugger_post_mortem_enabled"),
+        "_post_mortem": Source("aliquot.util.pdb:post_mortem"),
+    },
     "ray.util.placement_group": _in("small", "_valid_resource_shape", "validate_placement_group"),
-    "ray.util.rpdb": _POST_MORTEM,
     "ray.util.scheduling_strategies": {"LabelMatchExpressionsT": dict},
     "ray.util.state.common": {
         "RAY_MAX_LIMIT_FROM_API_SERVER": 10_000,
         "TaskState": Source("aliquot.util.state:Record"),
     },
 }
+
+# What the libraries mention and aliquot does not provide. docs/libraries.md says what that means to a user.
+NOT_PROVIDED = (
+    # Using one of these raises an error that names it.
+    "ray.JobID.from_int",  # Java, like the next.
+    "ray.cross_language",
+    "ray.llm",
+    "ray.util.dask",
+    "ray.util.spark",
+    # The libraries set these, to ask Ray's core for other messages, and nothing here reads them.
+    "ray._private.worker.blocking_get_inside_async_warned",
+    "ray._private.worker.global_worker._filter_logs_by_job",
+    "ray.actor._actor_launch_hook",
+    "ray.remote_function._task_launch_hook",
+)
 
 # The private members that the libraries use on the core's classes. They are added with the first library.
 MEMBERS: Mapping[str, Mapping[str, Source]] = {

@@ -1,0 +1,95 @@
+"""How the alias loads libraries from an installed Ray. The Ray here is a few lines that each test writes."""
+
+import os
+import subprocess
+import sys
+import textwrap
+
+import pytest
+
+from aliquot._ray import with_alias
+
+FILES = {
+    "ray/__init__.py": "raise SystemExit('the core of the installed Ray was loaded')",
+    "ray/_version.py": "version = '2.61.3'",
+    "ray/_private/log.py": "def generate_logging_config(): pass",
+    "ray/train/__init__.py": "from ray import remote",
+    "ray/tune/__init__.py": "",
+    "ray/rllib/__init__.py": "import ray.tune",
+    **{f"{package}.py": "" for package in ("pandas", "pyarrow", "fsspec", "gymnasium", "tree")},
+}
+
+
+@pytest.fixture
+def run(tmp_path):
+    def run(program, files=(), **variables):
+        for name, text in {**FILES, **dict(files)}.items():
+            (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+            (tmp_path / name).write_text(text)
+        path = os.pathsep.join(filter(None, [str(tmp_path), os.environ.get("PYTHONPATH")]))
+        environ = with_alias({**os.environ, "PYTHONPATH": path, **variables})
+        command = [sys.executable, "-c", textwrap.dedent(program)]
+        done = subprocess.run(command, env=environ, capture_output=True, text=True)
+        return done.stdout.split(), done.stderr
+
+    return run
+
+
+def test_a_library_comes_from_the_installed_ray_and_its_core_from_aliquot(run, tmp_path):
+    printed = run("import ray.train, aliquot; print(ray.train.__file__, ray.train.remote is aliquot.remote)")
+
+    assert printed == ([str(tmp_path / "ray/train/__init__.py"), "True"], "")
+
+
+def test_an_untested_ray_warns_once_and_a_hook_that_it_lacks_is_named(run):
+    newer = {"ray/_version.py": "version = '3.0'", "ray/rllib/__init__.py": "from ray._raylet import Novelty"}
+
+    _, errors = run("import ray.train, ray.tune, ray.rllib", newer)
+
+    assert errors.count("tested with the libraries of Ray 2.61.x, and this is Ray 3.0") == 1
+    assert "Novelty" in errors.splitlines()[-1]
+
+
+def test_a_library_whose_packages_are_missing_imports_as_before_and_names_them(run):
+    printed, errors = run(
+        "import sys; sys.modules['uvicorn'] = None; from ray import serve; print(1); serve.run()"
+    )
+
+    assert printed == ["1"]
+    assert "uvicorn" in errors and "pip install 'aliquot[ray]'" in errors
+
+
+@pytest.mark.parametrize(
+    ("rest", "variables", "whose"),
+    [
+        ("", {}, "aliquot.tune"),
+        ("", {"ALIQUOT_TUNE": "ray"}, "ray.tune"),
+        ("import ray.rllib", {}, "ray.tune"),
+        ("def later(): from ray import train", {}, "ray.tune"),
+    ],
+)
+def test_tune_is_aliquots_unless_rays_is_asked_for_or_needed(run, rest, variables, whose):
+    assert run(f"from ray import tune\nprint(tune.__name__)\n{rest}", **variables) == ([whose], "")
+
+
+def test_a_library_that_needs_rays_tune_is_refused_once_tune_is_aliquots(run):
+    _, errors = run("from ray import tune; __import__('ray.rllib')")
+
+    assert "ImportError: ray.rllib is built on Ray's Tune" in errors and "--tune ray" in errors
+
+
+def test_workers_follow_a_driver_that_imports_a_library_after_init(run):
+    program = """
+        import ray, sys
+        ray.init(num_cpus=1, object_store_memory=80_000_000)
+        from ray import tune, train
+
+        def look():
+            was_preloaded = "ray.train" in sys.modules
+            return was_preloaded, __import__("ray.tune").tune.__name__
+
+        print(*ray.get(ray.remote(look).remote()))
+    """
+
+    assert run(program) == (["True", "ray.tune"], "")
+    assert run(program, ALIQUOT_AUTO_PRELOAD="0") == (["False", "ray.tune"], "")
