@@ -1,0 +1,108 @@
+import os
+import signal
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy
+import ray
+import ray.data
+from common import NODES, STORE_BYTES, here, story, tell_stories
+from ray._private.internal_api import get_memory_info_reply, get_state_from_address
+from ray.util import state
+
+ROWS = 600
+
+
+def numbers():
+    return ray.data.range(ROWS, override_num_blocks=6)
+
+
+def ids(dataset):
+    return [row["id"] for row in dataset.take_all()]
+
+
+@story
+def files_come_back_as_they_were_written():
+    with tempfile.TemporaryDirectory() as folder:
+        numbers().map(lambda row: {**row, "word": f"é,{row['id']}"}).write_parquet(f"{folder}/parquet")
+        ray.data.read_parquet(f"{folder}/parquet").write_csv(f"{folder}/csv")
+        rows = ray.data.read_csv(f"{folder}/csv").take_all()
+    assert {row["id"]: row["word"] for row in rows} == {id: f"é,{id}" for id in range(ROWS)}
+
+
+@story
+def a_pool_of_actors_shares_gpus():
+    class Model:
+        def __call__(self, batch):
+            held = ray.get_runtime_context().get_assigned_resources()["GPU"]
+            listed = state.get_actor(ray.get_runtime_context().get_actor_id()).class_name
+            place = f"{here()} {os.environ['CUDA_VISIBLE_DEVICES']}"
+            return {name: [value] * len(batch["id"]) for name, value in locals().items() if name in columns}
+
+    columns = ("held", "listed", "place")
+    pool = ray.data.ActorPoolStrategy(size=4)
+    rows = numbers().map_batches(Model, batch_size=50, num_gpus=0.5, num_cpus=0, compute=pool).take_all()
+    assert len(rows) == ROWS
+    assert {(row["held"], row["listed"]) for row in rows} == {(0.5, "MapWorker(MapBatches(Model))")}
+    assert len({row["place"] for row in rows}) <= 2
+
+
+@story
+def rows_are_shuffled_sorted_and_grouped():
+    shuffled = numbers().random_shuffle(seed=1).materialize()
+    assert ids(shuffled) != list(range(ROWS))
+    assert ids(shuffled.sort("id")) == list(range(ROWS))
+    sums = shuffled.map(lambda row: {**row, "key": row["id"] % 3}).groupby("key").sum("id").take_all()
+    assert {row["key"]: row["sum(id)"] for row in sums} == {key: sum(range(key, ROWS, 3)) for key in range(3)}
+
+
+@story
+def a_split_gives_each_row_to_one_reader():
+    @ray.remote(num_cpus=0, scheduling_strategy="SPREAD")
+    def read(shard):
+        return [id for batch in shard.iter_batches() for id in batch["id"].tolist()]
+
+    shards = numbers().streaming_split(2, equal=True)
+    with ThreadPoolExecutor() as threads:
+        first, second = threads.map(lambda shard: ray.get(read.remote(shard)), shards)
+    assert len(first) == len(second)
+    assert sorted(first + second) == list(range(ROWS))
+
+
+@story
+def a_killed_worker_loses_no_row():
+    def die_once(batch):
+        if 300 in batch["id"] and not mark.exists():
+            mark.touch()
+            os.kill(os.getpid(), signal.SIGKILL)
+        return batch
+
+    class DiesOnce:
+        def __call__(self, batch):
+            return die_once(batch)
+
+    for step, options in [(die_once, {}), (DiesOnce, {"compute": ray.data.ActorPoolStrategy(size=1)})]:
+        with tempfile.TemporaryDirectory() as folder:
+            mark = Path(folder, "died")
+            assert sorted(ids(numbers().map_batches(step, **options))) == list(range(ROWS))
+            assert mark.exists()
+
+
+@story
+def five_times_the_store_streams_through():
+    blocks, block_bytes = 80 * NODES, STORE_BYTES // 16
+
+    def fill(batch):
+        return {"id": batch["id"], "x": numpy.full((1, block_bytes // 8), batch["id"][0])}
+
+    wide, seen = ray.data.range(blocks, override_num_blocks=blocks).map_batches(fill), []
+    for batch in wide.iter_batches(batch_size=1):
+        assert batch["x"][0, -1] == batch["id"][0]
+        seen.append(batch["id"][0])
+    assert sorted(seen) == list(range(blocks))
+    spilled = get_memory_info_reply(get_state_from_address()).store_stats.spilled_bytes_total
+    assert spilled < blocks * block_bytes / 5, spilled
+
+
+tell_stories(cpus=4, gpus=2)
