@@ -6,7 +6,7 @@ import atexit
 import os
 import sys
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -103,6 +103,15 @@ def end() -> None:
             context = _session = None
             _runtime_env.leave_job()
             ending.close()
+
+
+def set_for_workers(variables: Mapping[str, str]) -> None:
+    """In a driver: give later calls' workers these variables, as if they had been set before `init`."""
+    changed = {name: value for name, value in variables.items() if os.environ.get(name) != value}
+    os.environ.update(changed)
+    if changed and context is not None:
+        _runtime_env.add_late_variables(changed)
+        _route_anew()
 
 
 def _route_anew() -> None:

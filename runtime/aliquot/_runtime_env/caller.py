@@ -23,6 +23,7 @@ class _Caller:
 
     def __init__(self) -> None:
         self.watch: ImportWatch | None = None  # Only a driver has one.
+        self.late_variables: dict[str, str] = {}
         self._snapshots: Snapshots | None = None
         self._reloads: dict[str, int] = {}  # For each folder, those of its modules before its snapshot.
         self._lock = threading.RLock()
@@ -103,6 +104,11 @@ def watch_imports(on_change: Callable[[], None]) -> None:
     _caller.watch.start()
 
 
+def add_late_variables(variables: Mapping[str, str]) -> None:
+    """They join the `env_vars` of later calls, unless those have their own value."""
+    _caller.late_variables.update(variables)
+
+
 def leave_job() -> None:
     global _caller
     if _caller.watch is not None:
@@ -115,6 +121,8 @@ def for_call(
 ) -> dict[str, Any]:
     """The environment of a task or an actor, whose snapshots the cluster has once this returns."""
     env, watch = merge(parent, given), _caller.watch
+    if _caller.late_variables:
+        env["env_vars"] = {**_caller.late_variables, **env.get("env_vars", {})}
     if watch is not None:
         watch.catch_up()
         if any(watch.changes):
