@@ -52,6 +52,11 @@ def of_id(observer: Observer, id: int) -> str:
     return str(_WaitTracer(observer).follow({"elsewhere": id}))
 
 
+def trace(observer: Observer, id: int, caller: int = 0) -> Explanation:
+    """As `of_id`, but in parts. If a call's `caller` is given, no other process is asked for it."""
+    return _WaitTracer(observer).follow({"elsewhere": id} | ({"caller": caller} if caller else {}))
+
+
 class _WaitTracer:
     def __init__(self, observer: Observer) -> None:
         self._observer = observer
