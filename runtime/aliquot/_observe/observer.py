@@ -77,7 +77,7 @@ def observing(address: str | None = None, timeout: float = CONTROLLER_SECONDS) -
         current.context.client.report_exactly()
         yield Observer(current.context.client, timeout)
         return
-    with session.observe(address) as client:
+    with session.observe(address, timeout) as client:
         yield Observer(client, timeout)
 
 

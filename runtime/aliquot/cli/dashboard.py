@@ -5,7 +5,8 @@ import re
 import secrets
 import signal
 import socket
-from contextlib import closing
+import threading
+from contextlib import closing, suppress
 
 import click
 
@@ -35,10 +36,14 @@ def dashboard(port: int | None, address: str | None) -> None:
         pass
     app, source = App(), Source(address)
     add_page(app, source, [token])
-    with _listen(port) as listener, closing(source):
+    listener = _listen(port)
+    with closing(source), suppress(KeyboardInterrupt):
         signal.signal(signal.SIGTERM, signal.default_int_handler)
         click.echo(f"http://127.0.0.1:{listener.getsockname()[1]}/#{token}")
-        serve(app, listener)
+        # On this thread, the server would answer Ctrl-C by waiting for the requests that it has begun.
+        server = threading.Thread(target=serve, args=(app, listener), daemon=True)
+        server.start()
+        server.join()
 
 
 def _listen(port: int | None) -> socket.socket:

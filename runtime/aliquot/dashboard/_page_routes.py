@@ -1,39 +1,46 @@
-"""The routes that only read. The page's own three files are open to all, and every fact takes a token."""
+"""The routes that only read. The page's own files are open to all, and every fact takes a token."""
 
 from __future__ import annotations
 
+import time
 from collections.abc import Sequence
-from importlib.resources import files
+from functools import partial
+from pathlib import Path
 from typing import Any
+from urllib.parse import parse_qsl
 
 import bottle
 from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, generate_latest
 from prometheus_client.registry import Collector
 
-from aliquot.dashboard._http import App, requires
+from aliquot.dashboard._http import App, Handler, requires
 from aliquot.dashboard._source import Source
+from aliquot.exceptions import RaySystemError
 
-_FILES = {
-    "/": ("index.html", "text/html"),
-    "/page.css": ("page.css", "text/css"),
-    "/page.js": ("page.js", "text/javascript"),
-}
+_PAGE = Path(__file__).with_name("page")
+_KINDS = {".html": "text/html", ".css": "text/css", ".js": "text/javascript"}
 _REFUSAL = "Send the token that ends the dashboard's link, as `Authorization: Bearer TOKEN`."
 
 
 def add_page(app: App, source: Source, tokens: Sequence[str]) -> None:
-    @app.get(list(_FILES))
-    def file() -> bytes:
-        name, kind = _FILES[bottle.request.path]
-        bottle.response.content_type = f"{kind}; charset=utf-8"
-        return files("aliquot.dashboard").joinpath(name).read_bytes()
+    files = {f"/{path.relative_to(_PAGE)}": path for path in _PAGE.rglob("*") if path.suffix in _KINDS}
+    files["/"] = files.pop("/index.html")
+    get_facts = partial(app.get, apply=[requires(tokens, _REFUSAL), _with_status_codes])
 
-    @app.get("/state", apply=requires(tokens, _REFUSAL))
-    def state() -> dict[str, Any]:
-        try:
-            return source.read()
-        except ConnectionError as error:
-            raise bottle.HTTPError(503, str(error)) from error
+    @app.get(list(files))
+    def file() -> bytes:
+        path = files[bottle.request.path]
+        bottle.response.content_type = f"{_KINDS[path.suffix]}; charset=utf-8"
+        return path.read_bytes()
+
+    get_facts("/state")(source.state)
+    get_facts("/pulse")(source.pulse)
+
+    @get_facts(f"/view/<name:re:{'|'.join(source.view_names)}>")
+    def view(name: str) -> str:
+        reading = source.view(name, dict(parse_qsl(bottle.request.query_string)))
+        bottle.response.content_type = "application/json"
+        return f'{{"fresh_seconds": {max(reading.stale_at - time.monotonic(), 0)}, "data": {reading.json}}}'
 
     add_metrics(app, source, tokens)
 
@@ -47,3 +54,15 @@ def add_metrics(app: App, collector: Collector, tokens: Sequence[str] | None) ->
     def metrics() -> bytes:
         bottle.response.content_type = CONTENT_TYPE_LATEST
         return generate_latest(registry)
+
+
+def _with_status_codes(handler: Handler) -> Handler:
+    def answer(**arguments: Any) -> Any:
+        try:
+            return handler(**arguments)
+        except ValueError as error:
+            raise bottle.HTTPError(400, str(error)) from error
+        except (ConnectionError, RaySystemError) as error:
+            raise bottle.HTTPError(503, str(error)) from error
+
+    return answer

@@ -28,8 +28,9 @@ def main() -> None:
         for purpose, fd in settings["listeners"].items():
             app = App()
             if purpose == "dashboard":
-                add_page(app, Source(address), view_tokens)
-                add_jobs(app, JobManager(address, observer.ask, Path(settings["jobs_folder"])), job_tokens)
+                manager = JobManager(address, observer.ask, Path(settings["jobs_folder"]))
+                add_page(app, Source(address, manager), view_tokens)
+                add_jobs(app, manager, job_tokens)
             else:
                 is_open = os.environ.get("RAY_AUTH_SKIP_METRICS", "").lower() in ("1", "true")
                 add_metrics(app, Collector(address, settings["node_id"]), None if is_open else view_tokens)

@@ -28,6 +28,7 @@ except ModuleNotFoundError as error:
 
 __all__ = ["Collector"]
 
+_PATIENCE_SECONDS = 4.0  # Prometheus gives up on a scrape after 10, unless it is told otherwise.
 _NODE = ("node", "node_id")
 _GPU = (*_NODE, "gpu")
 _GAUGES = {
@@ -80,8 +81,8 @@ class Collector(registry.Collector):
         """Every series as it is now. If the runtime does not answer, there is only `aliquot_up`, at 0."""
         recording.flush()
         try:
-            samples = list(_samples(self._read_status(), self._node_id))
             with self._observing() as observer:
+                samples = list(_samples(read_status(observer), self._node_id))
                 recorded = observer.ask(queries.Metrics())
         except (ConnectionError, TimeoutError, RayError):
             samples, recorded = [("up", (), 0)], []
@@ -93,19 +94,13 @@ class Collector(registry.Collector):
         return [*(family for family in families.values() if family.samples), *_recorded_families(wanted)]
 
     def _observing(self) -> AbstractContextManager[Observer]:
-        return observing(self._address)
-
-    def _read_status(self) -> Mapping[str, Any]:
-        with self._observing() as observer:
-            return read_status(observer)
+        return observing(self._address, _PATIENCE_SECONDS)
 
 
 def _recorded_families(series: Iterable[tuple[str, queries.Sample]]) -> Iterable[Metric]:
     families: dict[tuple[str, str], Metric] = {}
     for node, sample in series:
         name = _legal(f"ray_{sample.name}")
-        if sample.kind == "counter":
-            name = name.removesuffix("_total")
         family = families.setdefault((name, sample.kind), Metric(name, sample.description, sample.kind))
         labels = {"NodeId": node} | {_legal(key): value for key, value in sample.labels}
         if sample.kind == "histogram":

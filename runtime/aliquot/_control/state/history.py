@@ -4,6 +4,8 @@ from collections import deque
 from collections.abc import Sequence
 from typing import Any
 
+from aliquot._control.state.deaths import Deaths
+from aliquot._control.state.gpu_history import GpuHistory
 from aliquot._control.state.records import Client, Worker
 from aliquot._core import Ledger, decode_message, encode_message
 from aliquot._wire import messages
@@ -81,6 +83,8 @@ class History:
         self.spans: deque[tuple[WorkerFacts, Any]] = deque(maxlen=MOST_SPANS)
         self.processes: deque[Row] = deque(maxlen=MOST_ENDED)
         self.jobs: deque[Row] = deque(maxlen=MOST_ENDED)
+        self.deaths, self.gpus = Deaths(), GpuHistory()
+        self.began_at = 0.0  # The time of day at which the first node joined.
         self.printouts = 0
         self._call_count = self._output_size = 0
 
@@ -108,7 +112,8 @@ class History:
             lines = tuple(line if len(line) <= LONGEST_LINE else f"{line[:LONGEST_LINE]}…" for line in lines)
         self.printouts += 1
         origin = worker.label, printed.pid, worker.node.spec.id, _actor(worker)
-        self.output.append(Printout(self.printouts, *origin, printed.stream, lines))
+        self.output.append(Printout(self.printouts, *origin, printed.stream, lines, worker.job.public_id))
+        self.deaths.note_output(worker.id, printed.stream, lines)
         self._output_size += _size(lines)
         while self._output_size > MOST_OUTPUT and len(self.output) > 1:
             self._output_size -= _size(self.output.popleft().lines)

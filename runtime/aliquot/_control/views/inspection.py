@@ -91,14 +91,14 @@ def actor_rows(state: State, asker: Asker, query: queries.ActorRows) -> list[Row
     actors = dict.fromkeys([*state.actors.values(), *state.dead_actors])
     living = [actor for actor in actors if actor.state is not ActorState.DEAD]
     return [
-        _actor_row(state, actor)
+        actor_row(state, actor)
         for actor in (*living, *(reversed(state.dead_actors) if query.dead_too else ()))
     ]
 
 
 def group_rows(state: State, asker: Asker, query: queries.GroupRows) -> list[Row]:
     removed = reversed(state.removed_groups.values()) if query.dead_too else ()
-    return [_group_row(state, group) for group in (*state.groups.values(), *removed)]
+    return [group_row(state, group) for group in (*state.groups.values(), *removed)]
 
 
 def node_rows(state: State, asker: Asker, query: queries.NodeRows) -> list[Row]:
@@ -158,7 +158,7 @@ def _actor_status(state: State, actor: Actor, reasons: Reasons) -> Row:
     }
 
 
-def _actor_row(state: State, actor: Actor) -> Row:
+def actor_row(state: State, actor: Actor) -> Row:
     group, worker = actor.pool.group, actor.worker
     gpus = history.facts_of(state.ledger, worker).gpus if worker else ()
     return describe_actor(actor) | {
@@ -171,7 +171,7 @@ def _actor_row(state: State, actor: Actor) -> Row:
     }
 
 
-def _group_row(state: State, group: Group) -> Row:
+def group_row(state: State, group: Group) -> Row:
     places = {} if group.state is GroupState.REMOVED else holdings.members(state, group.inside)
     bundles = []
     for index, amounts in enumerate(group.spec.bundles):

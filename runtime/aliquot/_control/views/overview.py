@@ -5,14 +5,15 @@ from collections.abc import Iterable, Iterator
 from itertools import islice
 from typing import Any
 
-from aliquot._control.state.records import ActorState, Group, Lane, Node, Request, Worker
+from aliquot._control.state.records import Actor, ActorState, Group, Lane, Node, Request, Worker
 from aliquot._control.state.state import State
 from aliquot._control.views import holdings, resources
 from aliquot._control.views.reasons import Reasons, kind_of
 from aliquot._core import WHOLE, from_units
-from aliquot._wording import as_floats
+from aliquot._wording import as_floats, series
 
 MOST_WAITING = 200  # Kinds of request; the oldest are shown.
+MOST_MEMBERS = 100
 Row = dict[str, Any]
 
 
@@ -41,12 +42,9 @@ def waiting(state: State, reasons: Reasons) -> list[Row]:
     waiters: list[Iterable[Request]] = [queue.requests for queue in queues]
     waiters += (blocked.deferred for blocked in state.deferring)
     rows = list(islice((row for each in waiters for row in _rows(state, each, reasons)), MOST_WAITING))
-    unready = Counter(a.name for a in state.actors.values() if a.state is ActorState.DEPENDENCIES_UNREADY)
-    for name, count in unready.items():
+    for actors in _alike(a for a in state.actors.values() if a.state is ActorState.DEPENDENCIES_UNREADY):
         cause, fix = "waits for an argument of its constructor", "`aliquot explain` says which, and why."
-        rows.append(
-            {"kind": "actor", "name": name, "count": count, "seconds": None, "cause": cause, "fix": fix}
-        )
+        rows.append(_subject(actors) | {"count": len(actors), "seconds": None, "cause": cause, "fix": fix})
     return rows[:MOST_WAITING]
 
 
@@ -74,13 +72,31 @@ def capacity_requests(state: State) -> list[Row]:
 
 
 def _rows(state: State, waiters: Iterable[Request], reasons: Reasons) -> Iterator[Row]:
-    alike: dict[tuple[str, str], list[Request]] = defaultdict(list)
-    for request in waiters:
-        alike[kind_of(request), request.name].append(request)
-    for (kind, name), requests in alike.items():
+    for requests in _alike(waiters):
         cause, fix, _ = reasons.of(requests[0])
         count, seconds = sum(map(_count, requests)), state.now - requests[0].since
-        yield {"kind": kind, "name": name, "count": count, "seconds": seconds, "cause": cause, "fix": fix}
+        yield _subject(requests) | {"count": count, "seconds": seconds, "cause": cause, "fix": fix}
+
+
+def _alike(requests: Iterable[Request]) -> Iterable[list[Request]]:
+    alike: dict[object, list[Request]] = defaultdict(list)
+    for request in requests:
+        is_named = isinstance(request, Actor) and bool(request.spec.name)
+        alike[kind_of(request), request.name, request.job.public_id, is_named].append(request)
+    return alike.values()
+
+
+def _subject(requests: list[Request]) -> Row:
+    """`members` has the id and the name of each actor or group, so that each can be found."""
+    first = requests[0]
+    members = [(f"{r.spec.id:016x}", r.spec.name) for r in requests if isinstance(r, Actor | Group)]
+    is_named = isinstance(first, Actor) and first.spec.name
+    return {
+        "kind": kind_of(first),
+        "name": series([name for _, name in members]) if is_named else first.name,
+        "job_id": f"{first.job.public_id:08x}",
+        "members": members[:MOST_MEMBERS],
+    }
 
 
 def _count(request: Request) -> int:
@@ -114,7 +130,7 @@ def _shares(state: State) -> Iterator[tuple[Node, int, Row]]:
 
 
 def _share(units: int, worker: Worker | None, group: Group | None, bundle: int) -> Row:
-    actor = worker.actor if worker else None
+    actor, owner = worker.actor if worker else None, worker or group
     return {
         "share": units,
         "kind": _kind(worker),
@@ -122,6 +138,7 @@ def _share(units: int, worker: Worker | None, group: Group | None, bundle: int) 
         "worker_id": f"{worker.id:016x}" if worker else None,
         "pid": (worker.pid or None) if worker else None,
         "actor_id": f"{actor.spec.id:016x}" if actor else None,
+        "job_id": f"{owner.job.public_id:08x}" if owner else None,
         "group": group.name if group else None,
         "group_id": f"{group.spec.id:016x}" if group else None,
         "bundle": bundle if group else None,

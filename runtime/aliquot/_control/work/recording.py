@@ -1,9 +1,14 @@
-"""What programs leave with the controller: keys, metrics and spans of the timeline."""
+"""What programs and agents leave with the controller: keys, metrics, spans and the load of GPUs."""
+
+from collections import Counter
 
 from aliquot._control.state import history, keys
-from aliquot._control.state.records import Asker, Worker
+from aliquot._control.state.gpu_history import UNKNOWN, Reading
+from aliquot._control.state.metrics import Recorder
+from aliquot._control.state.records import Asker, Node, Worker
 from aliquot._control.state.state import LATER, State
-from aliquot._wire import queries
+from aliquot._core import CLUSTER, WHOLE
+from aliquot._wire import messages, queries
 from aliquot._wire.payloads import failure
 
 
@@ -31,12 +36,39 @@ def delete_keys(state: State, asker: Asker, query: queries.DeleteKeys) -> int:
 def record_metrics(state: State, asker: Asker, query: queries.RecordMetrics) -> None:
     """An actor's gauges end with its process. A task's process is an accident, so its end with the job."""
     client = asker.client
-    owner = client if isinstance(client, Worker) and client.actor is not None else client.job
+    actor = client.actor if isinstance(client, Worker) else None
+    id, name, owner = (actor.spec.id, actor.spec.name or actor.name, client) if actor else (0, "", client.job)
+    recorder = Recorder(client.node.spec.id, client.job.public_id, id, name, owner, state.time_of_day)
     for sample in map(queries.Sample._make, query.samples):
         if sample.kind != "gauge" or not client.job.ended:
-            state.metrics.record(client.node.spec.id, sample, owner)
+            state.metrics.record(sample, recorder)
 
 
 def record_spans(state: State, asker: Asker, query: queries.RecordSpans) -> None:
     facts = history.facts_of(state.ledger, asker.client)
     state.history.spans.extend((facts, span) for span in query.spans)
+
+
+def on_gpu_load(state: State, node: Node, message: messages.GpuLoad) -> None:
+    """Put the agent's measurements on record, beside the shares that are granted now."""
+    held: list[Counter[int]] = [Counter() for _ in node.spec.devices]  # By worker.
+    for worker in node.clients.values():
+        for grant in worker.grants if isinstance(worker, Worker) else ():
+            for device, share in state.ledger.grant_devices(grant):
+                held[device][worker.id] += share
+    taken = {device: owned - free for device, owned, free in state.ledger.devices(CLUSTER, node.number)}
+    readings = [
+        _reading(held[device], taken.get(device, 0), load, False) for device, load in enumerate(message.gpus)
+    ]
+    state.history.gpus.add(node.spec.id, state.time_of_day, readings)
+
+
+def _reading(held: Counter[int], taken: int, load: messages.DeviceLoad | None, failed: bool) -> Reading:
+    shares = held.total(), max(taken - held.total(), 0)
+    if load is None:
+        return Reading(*shares, UNKNOWN, UNKNOWN, False, failed)
+    used, total, percent, by_worker = load
+    is_over = any(by_worker.get(worker, 0) * WHOLE > share * total for worker, share in held.items())
+    memory = min(used * WHOLE // total, WHOLE) if total else UNKNOWN
+    utilization = UNKNOWN if percent is None else min(percent, 100) * WHOLE // 100
+    return Reading(*shares, memory, utilization, is_over, failed)

@@ -1,10 +1,11 @@
-"""Answers inquiries about this node. It does nothing until asked, and never disturbs a worker."""
+"""Answers inquiries about this node, and reports its GPUs' load. It never disturbs a worker."""
 
 from __future__ import annotations
 
 import asyncio
 import heapq
 import time
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -13,6 +14,8 @@ from aliquot._node.agent.workers import LocalWorker
 from aliquot._wire import messages, queries
 from aliquot._wire.calls import CallRecord
 
+LOAD_SECONDS = 10.0  # Between two points of a GPU's history.
+
 
 class Inspector:
     def __init__(
@@ -20,10 +23,17 @@ class Inspector:
         gpus: Gpus,
         workers: Mapping[int, LocalWorker],
         store_stats: Callable[[], object],
-        report: Callable[[messages.Finding], None],
+        report: Callable[[messages.Message], None],
     ) -> None:
         self._gpus, self._workers = gpus, workers
         self._store_stats, self._report = store_stats, report
+
+    async def report_loads(self) -> None:
+        """For the history that the controller keeps. It runs for as long as the agent."""
+        while self._inventory.devices:
+            await asyncio.sleep(LOAD_SECONDS)
+            load = await self._load()
+            self._report(messages.GpuLoad(tuple(gpu and _brief(gpu, load["owners"]) for gpu in load["gpus"])))
 
     async def answer(self, inquiry: messages.Inquiry) -> None:
         value: object = None
@@ -34,6 +44,10 @@ class Inspector:
                 value = await self._recent(most)
             case queries.NodeLoad():
                 value = await self._load()
+            case queries.Stacks(worker) if pid := self._supervisor.pid(worker):
+                from aliquot._node.agent.stacks import read_from_outside  # Most agents are never asked.
+
+                value = await asyncio.to_thread(read_from_outside, pid)
         self._report(messages.Finding(inquiry.asker, inquiry.reply, value))
 
     async def _running(self, workers: Sequence[int]) -> dict[int, list[tuple[int, str, float]]]:
@@ -60,6 +74,13 @@ class Inspector:
         await asyncio.sleep(0)  # A full board takes a millisecond to read, and there may be thousands.
         found = self._workers.get(worker)
         return found.board.history() if found else ()
+
+
+def _brief(gpu: Mapping[str, Any], owners: Mapping[int, int]) -> messages.DeviceLoad:
+    by_worker: Counter[int] = Counter()
+    for pid, used in gpu["processes"].items():
+        by_worker[owners.get(pid, 0)] += used
+    return gpu["memory_used"], gpu["memory_total"], gpu["utilization"], dict(by_worker)
 
 
 def _recency(entry: tuple[int, Any]) -> float:

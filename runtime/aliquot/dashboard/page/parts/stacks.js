@@ -1,0 +1,33 @@
+// An actor's Python stacks. They are taken when its page opens and on request, as taking them interrupts it.
+
+import { h } from "../base/dom.js";
+import { feed } from "../base/feeds.js";
+import { clock } from "../base/format.js";
+import { redraw } from "../base/redraw.js";
+import { empty, faint, from, prose, section } from "./layout.js";
+
+let askedAt = Date.now();
+
+function takeAgain() {
+  askedAt = Date.now();
+  redraw();
+}
+
+/** Whoever leaves an actor's page and comes back expects its stack now. */
+addEventListener("click", (event) => event.target.closest("a") && (askedAt = Date.now()), { capture: true });
+
+const frameView = ({ file, line, function: name, text, origin }) =>
+  h("div", { class: origin !== "program" && "source" }, `  File "${file}", line ${line}, in ${name}`, text && `\n    ${text}`);
+
+/** The frames by which the runtime got to the program's code say nothing about the program. */
+function threadView({ name, frames }) {
+  const shown = frames.slice(Math.max(frames.findIndex((frame) => frame.origin === "program"), 0));
+  return h("div.thread", h("strong", `${name} (most recent call last):`), shown.map(frameView));
+}
+
+export function stackSection(actor) {
+  const stacks = feed("stacks", { id: actor.actor_id, pid: actor.pid, at: askedAt }, { once: true });
+  const draw = ({ threads, trouble }) => (trouble ? empty(prose(trouble)) : h("div.terminal", { tabindex: 0 }, threads.map(threadView)));
+  const aside = [faint(stacks.data && `at ${clock(stacks.data.taken_at)}`), h("button", { onclick: takeAgain }, "Take again")];
+  return section("Python stack", aside, from(stacks, draw));
+}
