@@ -5,10 +5,12 @@ from collections import Counter
 import pytest
 
 from aliquot._control.controller import Controller
-from aliquot._control.views import inspection
+from aliquot._control.views import inspection, searches, watching
 from aliquot._core import CLUSTER, WHOLE, encode_message
 from aliquot._wire import queries
 from tests.simulation.world import World
+
+KINDS = ("actors", "groups", "failures")
 
 
 def look(state, causes):
@@ -20,6 +22,9 @@ def look(state, causes):
     rows += [
         inspection.identify(state, None, queries.Identify(id, {})) for id in (*state.actors, *state.groups)
     ]
+    if state.history.deaths.rows and len(state.workers) % 8 == 0:  # Now and then, as searching takes time.
+        rows += [searches.search(state, None, queries.Search(kind, "a", most=3)) for kind in KINDS]
+        rows += [watching.suspects(state, None, None), watching.lost_nodes(state, None, None)]
     encode_message(
         [
             status,

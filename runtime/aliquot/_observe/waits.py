@@ -85,12 +85,14 @@ class WaitFinder:
         """Half of the questions are kept for drivers and for those that had waits the last time."""
         self._callers = known = {id: self._callers.get(id) or _Caller() for id in callers}
         due = sorted((id for id in known if known[id].due_at <= now), key=lambda id: known[id].due_at)
-        likely = [id for id in due if callers[id][1] or known[id].suspects][: CALLERS_PER_LOOK // 2]
-        asked = list(dict.fromkeys([*likely, *due]))[:CALLERS_PER_LOOK]
+        likely = [id for id in due if callers[id][1] == "driver" or known[id].suspects]
+        asked = list(dict.fromkeys([*likely[: CALLERS_PER_LOOK // 2], *due]))[:CALLERS_PER_LOOK]
         replies = observer.inquire(dict.fromkeys(asked, queries.HeldUpCalls(BATCHES_PER_CALLER)))
         for id in asked:
             calls, batches = replies.get(id) or (0, ())
-            suspects = [_batch(id, callers[id][0], *batch) for batch in batches]
+            job, role = callers[id]
+            is_told_already = role == "blocked actor" and calls == 1  # By that actor's own row.
+            suspects = [] if is_told_already else [_batch(id, job, *batch) for batch in batches]
             known[id] = _Caller(now + calls * REST_SECONDS_PER_CALL, suspects, id not in replies)
         return asked
 
@@ -102,6 +104,8 @@ class WaitFinder:
                 wait = _Wait(suspect, now, is_lasting=suspect.kind == "actor")
             elif suspect.oldest != wait.suspect.oldest:
                 wait.since, wait.is_lasting = now, wait.reason is not None
+            elif suspect.size > wait.suspect.size and wait.reason is None:
+                wait = _Wait(suspect, now, is_lasting=True)  # The calls before may have been running.
             elif suspect.caller in asked:
                 wait.is_lasting = True
             wait.suspect = suspect

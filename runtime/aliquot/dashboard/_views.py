@@ -63,9 +63,17 @@ def _status(observer: Observer, given: Parameters) -> Row:
 
 def _search_for(kind: str) -> Callable[[Observer, Parameters], Row]:
     def search(observer: Observer, given: Parameters) -> Row:
-        window = _number(given, "skip"), min(_number(given, "most") or MOST_ROWS, MOST_ROWS)
-        bounds = _job_ids(given), given.get("node", ""), _id(given, "group"), _id(given, "id")
-        return observer.ask(queries.Search(kind, given.get("text", ""), *window, *bounds))
+        query = queries.Search(
+            kind,
+            given.get("text", ""),
+            skip=_number(given, "skip"),
+            most=min(_number(given, "most") or MOST_ROWS, MOST_ROWS),
+            jobs=_job_ids(given),
+            node=given.get("node", ""),
+            group=_id(given, "group"),
+            id=_id(given, "id"),
+        )
+        return observer.ask(query)
 
     return search
 

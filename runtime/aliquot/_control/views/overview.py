@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 from itertools import islice
 from typing import Any
 
+from aliquot._control.state import priorities
 from aliquot._control.state.records import Actor, ActorState, Group, Lane, Node, Request, Worker
 from aliquot._control.state.state import State
 from aliquot._control.views import holdings, resources
@@ -95,6 +96,7 @@ def _subject(requests: list[Request]) -> Row:
         "kind": kind_of(first),
         "name": series([name for _, name in members]) if is_named else first.name,
         "job_id": f"{first.job.public_id:08x}",
+        "priority": priorities.terms_of(first).priority,
         "members": members[:MOST_MEMBERS],
     }
 

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Iterator
 from itertools import takewhile
 from typing import Any, NamedTuple
 
+from aliquot._control.state import priorities
 from aliquot._control.state.metrics import Series
 from aliquot._control.state.records import Actor, ActorState, Asker, Group, GroupState
 from aliquot._control.state.state import State
@@ -84,6 +85,7 @@ def _actor_row(state: State, actor: Actor, names: NodeNames) -> Row:
     (node, pid), group = _last_place(state, actor), actor.pool.group
     death = state.history.deaths.rows.get(actor.spec.id)
     return inspection.actor_row(state, actor) | {
+        **_precedence(actor),
         "node_id": node,
         "node_name": names.get(node or "") or (death and death["node_name"]),
         "pid": pid,
@@ -110,7 +112,13 @@ def _group_text(state: State, group: Group, names: NodeNames) -> str:
 
 def _group_row(state: State, group: Group, names: NodeNames) -> Row:
     row = inspection.group_row(state, group)
-    return row | {"bundles": [each | {"node_name": names.get(each["node_id"])} for each in row["bundles"]]}
+    bundles = [each | {"node_name": names.get(each["node_id"])} for each in row["bundles"]]
+    return row | _precedence(group) | {"bundles": bundles}
+
+
+def _precedence(holder: Actor | Group) -> Row:
+    terms = priorities.terms_of(holder)
+    return {"priority": terms.priority, "preemptible": terms.preemptible, "preemptions": holder.preemptions}
 
 
 def _failures(state: State, query: queries.Search) -> Iterator[Row]:

@@ -3,7 +3,7 @@
 from itertools import islice
 from typing import Any
 
-from aliquot._control.state.records import Actor, ActorState, Asker, Worker
+from aliquot._control.state.records import Actor, ActorState, Asker, Client, Worker
 from aliquot._control.state.state import State
 from aliquot._wire import queries
 
@@ -13,11 +13,13 @@ Row = dict[str, Any]
 
 
 def vitals(state: State, asker: Asker, query: queries.Vitals) -> Row:
-    return {"started_at": state.history.began_at, "now": state.time_of_day}
+    """A head that was restarted has a new `started_at`, and the same `cluster`."""
+    cluster = state.epoch and state.epoch.cluster
+    return {"cluster": cluster, "started_at": state.history.began_at, "now": state.time_of_day}
 
 
 def lost_nodes(state: State, asker: Asker, query: queries.LostNodes) -> list[Row]:
-    """Newest first. `failure` is None for one that was drained."""
+    """Newest first. `lost_at` is None for one that was drained."""
     return [
         {
             "node_id": node.spec.id,
@@ -36,7 +38,7 @@ def lost_nodes(state: State, asker: Asker, query: queries.LostNodes) -> list[Row
 def suspects(state: State, asker: Asker, query: queries.Suspects) -> Row:
     """Where to look for waits that are in no queue: the callers, and the actors that wait for a value."""
     callers = {
-        client.id: (client.job.public_id, not isinstance(client, Worker))
+        client.id: (client.job.public_id, _role(client))
         for client in state.clients.values()
         if client.lanes or client.watched
     }
@@ -49,6 +51,12 @@ def suspects(state: State, asker: Asker, query: queries.Suspects) -> Row:
 
 def gpu_history(state: State, asker: Asker, query: queries.GpuHistory) -> object:
     return state.history.gpus.of(query.node, query.after)
+
+
+def _role(client: Client) -> str:
+    if not isinstance(client, Worker):
+        return "driver"
+    return "blocked actor" if client.actor and client.blocked else "worker"
 
 
 def _waits_for_value(actor: Actor) -> bool:

@@ -70,7 +70,9 @@ def record_loss(state: State, node: Node, reason: str) -> None:
 def _has_failed(worker: Worker) -> bool:
     if worker.cause is None:
         is_dead_already = worker.actor is not None and worker.actor.state is ActorState.DEAD
-        return not (worker.ending or is_dead_already) and bool(worker.actor or worker.lease)
+        return not (worker.ending or worker.preempted or is_dead_already) and bool(
+            worker.actor or worker.lease
+        )
     error, text, _ = worker.cause[1]
     return error not in _INTENDED_ERRORS and not text.endswith(_INTENDED_ENDINGS)
 

@@ -22,15 +22,16 @@ class Inspector:
         self,
         gpus: Gpus,
         workers: Mapping[int, LocalWorker],
+        pid_of: Callable[[int], int | None],
         store_stats: Callable[[], object],
         report: Callable[[messages.Message], None],
     ) -> None:
-        self._gpus, self._workers = gpus, workers
+        self._gpus, self._workers, self._pid_of = gpus, workers, pid_of
         self._store_stats, self._report = store_stats, report
 
     async def report_loads(self) -> None:
         """For the history that the controller keeps. It runs for as long as the agent."""
-        while self._inventory.devices:
+        while self._gpus.inventory.devices:
             await asyncio.sleep(LOAD_SECONDS)
             load = await self._load()
             self._report(messages.GpuLoad(tuple(gpu and _brief(gpu, load["owners"]) for gpu in load["gpus"])))
@@ -44,7 +45,7 @@ class Inspector:
                 value = await self._recent(most)
             case queries.NodeLoad():
                 value = await self._load()
-            case queries.Stacks(worker) if pid := self._supervisor.pid(worker):
+            case queries.Stacks(worker) if pid := self._pid_of(worker):
                 from aliquot._node.agent.stacks import read_from_outside  # Most agents are never asked.
 
                 value = await asyncio.to_thread(read_from_outside, pid)

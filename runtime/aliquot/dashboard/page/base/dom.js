@@ -25,8 +25,8 @@ export function patch(parent, descriptions) {
   for (const node of [...spare.values()].flat()) node.remove();
   let next = parent.firstChild;
   for (const [position, node] of nodes.entries()) {
-    // Moving a node would lose its focus or selection, so the others move around it.
-    if (node === next || (node.parentNode && isInUse(node))) next = node.nextSibling;
+    if (node === next) next = node.nextSibling;
+    else if (node.parentNode) move(node, next);
     else parent.insertBefore(node, next);
     if (node instanceof Text) updateText(node, String(wanted[position]));
     else updateElement(node, wanted[position]);
@@ -38,7 +38,16 @@ function create({ tag }, parent) {
   return tag === "svg" || parent.namespaceURI === SVG ? document.createElementNS(SVG, tag) : document.createElement(tag);
 }
 
-const isInUse = (node) => node.contains(document.activeElement) || getSelection().containsNode(node, true);
+/** A browser drops the focus and the selection inside a node that moves. */
+function move(node, next) {
+  const focused = document.activeElement;
+  const { anchorNode, anchorOffset, focusNode, focusOffset } = getSelection();
+  node.parentNode.insertBefore(node, next);
+  if (node.contains(focused)) focused.focus({ preventScroll: true });
+  if (anchorNode && [anchorNode, focusNode, focused].some((each) => node.contains(each))) {
+    getSelection().setBaseAndExtent(anchorNode, anchorOffset, focusNode, focusOffset);
+  }
+}
 
 /** Only the characters that differ are replaced, which keeps a selection of the others. */
 function updateText(node, text) {

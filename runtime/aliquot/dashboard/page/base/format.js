@@ -26,6 +26,9 @@ export const amounts = (resources) =>
 
 export const shares = (gpus) => joined(Object.entries(gpus).map(([id, share]) => `${share} of GPU ${id}`), ", ");
 
+export const precedence = ({ priority, preemptible, preemptions }) =>
+  joined([priority, preemptible && "preemptible", preemptions && `preempted ${counted(preemptions, "time")}`], ", ");
+
 export function duration(seconds) {
   const minutes = Math.floor(seconds / 60);
   if (minutes < 2) return `${Math.max(Math.floor(seconds), 0)} s`;

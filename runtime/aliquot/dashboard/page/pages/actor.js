@@ -2,14 +2,14 @@
 
 import { h } from "../base/dom.js";
 import { feed, rememberedRow } from "../base/feeds.js";
-import { amounts, joined, moment, sentence, shares } from "../base/format.js";
+import { amounts, joined, moment, precedence, sentence, shares } from "../base/format.js";
 import { actorName, actorState, groupOf, nodeOf } from "../parts/actors.js";
 import { failureList } from "../parts/failures.js";
 import { memoryOf } from "../parts/gpus.js";
 import { jobLink } from "../parts/jobs.js";
 import { empty, facts, from, section, title } from "../parts/layout.js";
 import { metricTable } from "../parts/metrics.js";
-import { outputSection } from "../parts/output.js";
+import { outputOf, outputSection } from "../parts/output.js";
 import { stackSection } from "../parts/stacks.js";
 import { doingNow } from "../parts/waiting.js";
 
@@ -32,7 +32,8 @@ function actorFacts(actor) {
     Holds: shares(actor.gpus),
     "GPU memory": gpuMemory(actor),
     Group: groupOf(actor),
-    Restarts: most !== 0 && joined([String(restarts), most > 0 && most], " of "),
+    Restarts: most !== 0 && joined([String(restarts - actor.preemptions), most > 0 && most], " of "),
+    Priority: precedence(actor),
     Lifetime: actor.is_detached && "detached",
     Started: actor.started_at && moment(actor.started_at),
     Id: h("code", actor.actor_id),
@@ -44,7 +45,8 @@ export function actorPage(id) {
   const actor = found.data ? found.data.rows[0] : rememberedRow("actors", (row) => row.actor_id === id);
   const failure = failures.data ? failures.data.rows[0] : rememberedRow("failures", (row) => row.id === id);
   const isDead = actor?.state === "DEAD";
-  const death = failure && section(actor && !isDead ? "Last failure" : "Cause of death", null, failureList([failure], true));
+  const hasOutput = Boolean(actor) && outputOf({ actor: id }).data?.lines.length > 0;
+  const death = failure && section(actor && !isDead ? "Last failure" : "Cause of death", null, failureList([failure], !hasOutput));
   if (!actor) return death || from(found, () => empty(`This runtime has no actor ${id}, or has forgotten it.`));
   const ending = isDead && !failure && sentence(actor.death_cause.split(" died: ").slice(-1)[0]);
   return [

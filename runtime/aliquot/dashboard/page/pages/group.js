@@ -2,7 +2,7 @@
 
 import { h } from "../base/dom.js";
 import { feed, rememberedRow } from "../base/feeds.js";
-import { amounts } from "../base/format.js";
+import { amounts, precedence } from "../base/format.js";
 import { linkTo } from "../base/route.js";
 import { actorsWithin } from "../parts/actors.js";
 import { groupName } from "../parts/groups.js";
@@ -27,6 +27,7 @@ export function groupPage(id) {
     facts({
       Job: jobLink(group.creator_job_id),
       Strategy: group.strategy,
+      Priority: precedence(group),
       Lifetime: group.is_detached && "detached",
       Id: h("code", id),
     }),

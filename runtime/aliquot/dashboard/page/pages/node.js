@@ -6,7 +6,7 @@ import { bytes, joined, sentence } from "../base/format.js";
 import { actorsWithin } from "../parts/actors.js";
 import { failureList } from "../parts/failures.js";
 import { largeHistory } from "../parts/gpu_history.js";
-import { bar, faultList, loadOf, memoryOf, shareLegend } from "../parts/gpus.js";
+import { bar, faultList, legend, loadOf, memoryOf } from "../parts/gpus.js";
 import { badge, empty, facts, faint, from, section, title } from "../parts/layout.js";
 import { inUse, isGone, nodeState, storeOf } from "../parts/nodes.js";
 import { outputSection } from "../parts/output.js";
@@ -63,7 +63,7 @@ export const nodePage = (id) =>
       title("Node", node.name, nodeState(node)),
       nodeFacts(node),
       failures.length > 0 && section("Failures", null, failureList(failures)),
-      node.gpus.length > 0 && section("GPUs", !isGone(node) && shareLegend(), gpus),
+      node.gpus.length > 0 && section("GPUs", !isGone(node) && legend(node.gpus), gpus),
       actorsWithin({ node: id }),
       outputSection({ node: id }),
     ];

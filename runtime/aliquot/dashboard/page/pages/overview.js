@@ -6,7 +6,7 @@ import { amounts, counted, joined, number, sum } from "../base/format.js";
 import { isSearching, link, route } from "../base/route.js";
 import { actorTable } from "../parts/actors.js";
 import { latestFailures } from "../parts/failures.js";
-import { shareLegend } from "../parts/gpus.js";
+import { legend } from "../parts/gpus.js";
 import { groupTable } from "../parts/groups.js";
 import { jobName, jobTable, shownJobs } from "../parts/jobs.js";
 import { empty, from, section, seeAll } from "../parts/layout.js";
@@ -35,7 +35,7 @@ function figures(status, failures, waiting) {
   const ofAll = route().job && "in all jobs";
   return h(
     "div.figures",
-    figure("failures", "Failures", number(failures), failures ? "" : "nothing has died", failures && "bad"),
+    figure("failures", "Failures", failures ?? "–", "", failures && "bad"),
     figure("", "Waiting", number(countOf(waiting)), isDeadlocked && "deadlock", isDeadlocked ? "bad" : waiting.length && "waiting"),
     figure("nodes", "GPUs free", number(freeOf(gpus)), joined([`of ${gpus.length}`, failedGpus && `${failedGpus} failed`], ", "), failedGpus && "bad"),
     figure("actors", "Actors", number(alive), joined([actors > alive && `${actors - alive} to start`, ofAll], ", ")),
@@ -64,7 +64,7 @@ export function overviewPage() {
   return from(feed("status"), (status) => {
     const nodes = nodesInMap(status);
     const hasGpus = nodes.some((node) => node.gpus.length > 0);
-    const map = nodes.length > 0 && section(hasGpus ? "GPUs" : "Nodes", hasGpus && shareLegend(), nodeMap(nodes));
+    const map = nodes.length > 0 && section(hasGpus ? "GPUs" : "Nodes", hasGpus && legend(nodes.flatMap((node) => node.gpus)), nodeMap(nodes));
     const found = [failures.section, waitingSection(waiting), map, !isSearching() && scalingSection(status), ...lists];
     if (!isSearching()) return [figures(status, failures.count, waiting), found];
     return found.some(Boolean) ? found : empty(`Nothing matches “${route().q.trim()}”.`);

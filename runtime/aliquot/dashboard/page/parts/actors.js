@@ -1,7 +1,7 @@
 // The table of actors.
 
 import { feed } from "../base/feeds.js";
-import { counted, shares } from "../base/format.js";
+import { counted, precedence, shares } from "../base/format.js";
 import { linkTo, route } from "../base/route.js";
 import { whose } from "./jobs.js";
 import { badge, faint, pager, section, table } from "./layout.js";
@@ -23,6 +23,7 @@ const COLUMNS = {
   Node: nodeOf,
   GPUs: (actor) => shares(actor.gpus),
   Group: groupOf,
+  Priority: precedence,
   Pid: (actor) => actor.pid,
 };
 

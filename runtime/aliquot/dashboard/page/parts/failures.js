@@ -3,7 +3,7 @@
 import { h } from "../base/dom.js";
 import { counted, joined, moment, shares, withoutColours } from "../base/format.js";
 import { linkTo, matchesSearch } from "../base/route.js";
-import { allJobs, isOfChosenJob, whose } from "./jobs.js";
+import { allJobs, isOfChosenJob, jobName, whose } from "./jobs.js";
 import { faint, section, seeAll } from "./layout.js";
 import { terminal } from "./output.js";
 import { search } from "./searches.js";
@@ -31,7 +31,7 @@ export const newestFirst = (failures) => failures.sort((one, other) => other.tim
 function losses({ took, took_counts: counts, objects, gpu_count: gpus }) {
   const ofKind = ([kind, count]) => {
     const named = took.filter((each) => each.kind === kind);
-    const names = named.map((each, at) => [at > 0 && ", ", nameView(each), whose(each.job_id) && faint(" (", whose(each.job_id), ")")]);
+    const names = named.map((each, at) => [at > 0 && ", ", nameView(each), whose(each.job_id) && faint(` (${jobName(each.job_id)})`)]);
     return h("li", { key: kind }, `${counted(count, kind)}: `, names, count > named.length && ` and ${count - named.length} more`);
   };
   const rest = joined([gpus && counted(gpus, "GPU"), objects && `the only copy of ${counted(objects, "object")}`], " and ");
@@ -69,8 +69,8 @@ function failureView(failure, isOpen) {
 export const failureList = (failures, isOpen = false) => h("div.stack", failures.map((each) => failureView(each, isOpen)));
 
 export function latestFailures() {
-  const { rows = [], matching = 0 } = search("failures", { most: MOST_LATEST }).data ?? {};
+  const { rows = [], matching } = search("failures", { most: MOST_LATEST }).data ?? {};
   const jobs = failedJobs();
-  const [shown, count] = [newestFirst([...rows, ...jobs]).slice(0, MOST_LATEST), matching + jobs.length];
+  const [shown, count] = [newestFirst([...rows, ...jobs]).slice(0, MOST_LATEST), matching === undefined ? null : matching + jobs.length];
   return { count, section: count > 0 && section("Failures", seeAll("failures", shown.length, count), failureList(shown)) };
 }

@@ -8,7 +8,7 @@ import { redraw } from "../base/redraw.js";
 import { chart } from "./charts.js";
 
 const WHOLE = 10_000;
-const [SHORTEST_SECONDS, LONGEST_SECONDS, LONGEST_GAP_SECONDS] = [300, 3600, 35];
+const [SHORTEST_SECONDS, LONGEST_SECONDS, LONGEST_GAP_SECONDS] = [120, 3600, 35];
 
 let pointedAt = null; // A time. Every chart gives its values for it.
 
@@ -28,13 +28,15 @@ function span(readings) {
   return { start: end - seconds, end };
 }
 
-function drawing(readings, attributes) {
-  const { line, area, svg } = chart({ ...span(readings), longestGap: LONGEST_GAP_SECONDS });
+function drawing(readings, size) {
+  const { start, end } = span(readings);
+  const { line, area, svg } = chart({ start, end, longestGap: LONGEST_GAP_SECONDS });
   const points = (field) => readings.map((each) => [each.time, each[field]]);
   // A state lasts until the next reading, so that even a single one has a width.
   const spells = (field) => readings.map((each, at) => [each.time, each[field] ? 1 : readings[at - 1]?.[field] ? 0 : null]);
   return svg(
-    attributes,
+    { class: size },
+    h("title", `The last ${duration(end - start)}`),
     area("reserved", points("granted")),
     area("held", points("held")),
     area("over", spells("isOver")),
@@ -44,11 +46,7 @@ function drawing(readings, attributes) {
   );
 }
 
-export function smallHistory(node, position) {
-  const readings = readingsOf(node, position);
-  const { start, end } = span(readings);
-  return drawing(readings, { "aria-label": `The last ${duration(end - start)}`, class: "small" });
-}
+export const smallHistory = (node, position) => drawing(readingsOf(node, position), "small");
 
 function pointAt(time) {
   pointedAt = time;
@@ -69,7 +67,7 @@ export function largeHistory(node, position) {
     h(
       "div.plot",
       { onpointermove, onpointerleave: () => pointAt(null) },
-      drawing(readings, { "aria-label": `The last ${duration(end - start)}` }),
+      drawing(readings, "large"),
       pointedAt && h("span.cursor", { style: `left: ${((pointedAt - start) / (end - start)) * 100}%` }),
     ),
     h("div.axis", h("span", clock(start)), h("span", clock(end))),

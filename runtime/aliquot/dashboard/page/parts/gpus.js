@@ -3,7 +3,7 @@
 import { h } from "../base/dom.js";
 import { bytes, joined, number } from "../base/format.js";
 import { link, matchesSearch } from "../base/route.js";
-import { allJobs, isOfChosenJob, jobName } from "./jobs.js";
+import { allJobs, isOfChosenJob, jobName, severalJobsRun } from "./jobs.js";
 
 const placeOf = (share) => share.group && `${share.group}[${share.bundle}]`;
 
@@ -31,7 +31,7 @@ function shareView(share, node) {
   };
   const content = [
     `${share.share} ${name ?? "idle"}`,
-    (group || job) && h("small", ` ${joined([placeOf(share), job])}`),
+    h("small", ` ${joined([placeOf(share), severalJobsRun() && job])}`),
     used !== null && budget > 0 && h("i", { style: `width: ${Math.min(used / budget, 1) * 100}%` }),
   ];
   const [view, id] = share.actor_id ? ["actor", share.actor_id] : ["group", share.group_id];
@@ -46,7 +46,7 @@ export function bar(gpu, node) {
 export function loadOf(gpu) {
   if (gpu.failure) return "failed";
   const memory = gpu.memory_total && `${bytes(gpu.memory_used)} / ${bytes(gpu.memory_total)}`.replace(/ (\w+) (\/ \S+ \1)$/, " $2");
-  return joined([memory, Number.isFinite(gpu.utilization) && `${gpu.utilization}%`]) || `${number(gpu.free)} free`;
+  return joined([memory, Number.isFinite(gpu.utilization) && `${gpu.utilization}% busy`]) || `${number(gpu.free)} free`;
 }
 
 export const faultsOf = (gpu) =>
@@ -62,4 +62,9 @@ export const faultsOf = (gpu) =>
 export const faultList = (gpus) => gpus.flatMap(faultsOf).map((fault) => h("p.fault", fault));
 
 const KINDS = { actor: "actor", task: "task", reserved: "reserved, idle", kept: "kept or exiting", free: "free" };
-export const shareLegend = () => h("span.legend", Object.entries(KINDS).map(([kind, text]) => h("span", h("i", { class: kind }), text)));
+const MEASURES = { memory: "memory", utilization: "utilisation" };
+
+export function legend(gpus) {
+  const keys = { ...KINDS, ...(gpus.some((gpu) => gpu.memory_total) && MEASURES) };
+  return h("span.legend", Object.entries(keys).map(([kind, text]) => h("span", h("i", { class: kind }), text)));
+}

@@ -1,6 +1,6 @@
 // The table of placement groups.
 
-import { amounts, joined } from "../base/format.js";
+import { amounts, joined, precedence } from "../base/format.js";
 import { linkTo } from "../base/route.js";
 import { whose } from "./jobs.js";
 import { badge, table } from "./layout.js";
@@ -28,6 +28,7 @@ const COLUMNS = {
   State: (group) => badge(group.state),
   Job: (group) => whose(group.creator_job_id),
   Strategy: (group) => group.strategy,
+  Priority: precedence,
   Bundles: bundleKinds,
   Where: places,
 };

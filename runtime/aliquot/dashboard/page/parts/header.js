@@ -17,6 +17,8 @@ const TABS = [
 ];
 const CONDITIONS = { live: "Live", silent: "Stale", ended: "Ended", unreachable: "Offline", refused: "Locked", unknown: "Connecting" };
 
+const conditionName = () => CONDITIONS[pulse.condition === "unreachable" && pulse.ends_with_runtime ? "ended" : pulse.condition];
+
 /** Narrowing makes no sense on the page of one thing, so it leads from there to the overview. */
 const narrow = (changes, options) => go({ ...(route().id && { view: "", id: "" }), ...changes }, options);
 
@@ -48,5 +50,5 @@ export const header = (hasFacts) =>
     link({ view: "", id: "", q: "", job: "" }, { class: "brand" }, h("i"), "aliquot"),
     hasFacts && h("nav", TABS.map(tab)),
     hasFacts && h("div.filters", jobPicker(), searchBox()),
-    h("span.pulse", { class: pulse.condition, role: "status" }, CONDITIONS[pulse.condition]),
+    h("span.pulse", { class: pulse.condition, role: "status" }, conditionName()),
   );

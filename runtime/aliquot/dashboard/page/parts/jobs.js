@@ -25,6 +25,9 @@ export const jobLink = (jobId) => jobId && linkTo("job", jobOf(jobId)?.id ?? job
 /** Whose a row is. While there has been only one job, that goes without saying. */
 export const whose = (jobId) => allJobs().length > 1 && jobLink(jobId);
 
+/** Unfinished jobs are listed first. */
+export const severalJobsRun = () => allJobs()[1]?.status === "RUNNING";
+
 /** The job whose page this is, or else the one that is picked; empty for all. */
 const chosen = () => (route().view === "job" ? route().id : route().job);
 export const chosenJobIds = () => (chosen() ? (findJob(chosen())?.job_ids ?? [NO_JOB]) : []);

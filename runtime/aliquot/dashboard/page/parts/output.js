@@ -19,8 +19,10 @@ const lineView = ({ key, source, text, is_error: isError }, showsSource) =>
 export const terminal = (lines, showsSource = false) =>
   h("div.terminal", { followsEnd: true, tabindex: 0, role: "log" }, lines.map((line) => lineView(line, showsSource)));
 
+export const outputOf = (parameters) => feed("output", parameters, { merge });
+
 export function outputSection(parameters, note = "") {
-  const output = feed("output", parameters, { merge });
+  const output = outputOf(parameters);
   const isCut = output.data?.is_cut;
   const draw = ({ lines }) =>
     lines.length ? terminal(lines, !parameters.actor) : empty(isCut ? "No recent output." : "Nothing has been printed.");

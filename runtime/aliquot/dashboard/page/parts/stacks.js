@@ -19,15 +19,16 @@ addEventListener("click", (event) => event.target.closest("a") && (askedAt = Dat
 const frameView = ({ file, line, function: name, text, origin }) =>
   h("div", { class: origin !== "program" && "source" }, `  File "${file}", line ${line}, in ${name}`, text && `\n    ${text}`);
 
-/** The frames by which the runtime got to the program's code say nothing about the program. */
-function threadView({ name, frames }) {
-  const shown = frames.slice(Math.max(frames.findIndex((frame) => frame.origin === "program"), 0));
-  return h("div.thread", h("strong", `${name} (most recent call last):`), shown.map(frameView));
+const threadView = ({ name, count, frames }) =>
+  h("div.thread", h("strong", name, count > 1 && ` and ${count - 1} more`, " (most recent call last):"), frames.map(frameView));
+
+function stacksView({ threads, trouble }) {
+  if (threads.length === 0) return empty(prose(trouble ?? "It is running none of the program's code."));
+  return h("div.terminal", { tabindex: 0 }, threads.map(threadView));
 }
 
 export function stackSection(actor) {
   const stacks = feed("stacks", { id: actor.actor_id, pid: actor.pid, at: askedAt }, { once: true });
-  const draw = ({ threads, trouble }) => (trouble ? empty(prose(trouble)) : h("div.terminal", { tabindex: 0 }, threads.map(threadView)));
   const aside = [faint(stacks.data && `at ${clock(stacks.data.taken_at)}`), h("button", { onclick: takeAgain }, "Take again")];
-  return section("Python stack", aside, from(stacks, draw));
+  return section("Python stack", aside, from(stacks, stacksView));
 }

@@ -36,6 +36,7 @@ function subject({ kind, name, count, members, is_deadlock: isDeadlock }) {
 const COLUMNS = {
   What: subject,
   Job: (row) => whose(row.job_id),
+  Priority: (row) => row.priority || null,
   For: (row) => row.seconds !== null && `${row.isLowerBound ? "≥ " : ""}${duration(row.seconds)}`,
   Why: reason,
 };
