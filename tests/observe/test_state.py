@@ -253,6 +253,17 @@ def test_logs_can_be_chosen_by_address_and_lose_their_colours():
     assert list(state.get_log(pid=pid, node_ip="192.0.2.1")) == []
 
 
+def test_each_stream_that_is_kept_has_a_name_to_read_it_by():
+    actor, pid = started()
+    aliquot.get([actor.say.remote("said"), actor.__ray_call__.remote(lambda _: os.write(2, b"warned\n"))])
+
+    names = eventually(lambda: len(found := state.list_logs(glob_filter=f"*-{pid}.*")) == 2 and found)
+
+    read = {kind: list(state.get_log(filename=name)) for kind, (name,) in names.items()}
+    assert read == {"worker_out": ["said\n"], "worker_err": ["warned\n"]}
+    assert state.list_logs(node_id="another") == {}
+
+
 def test_nested_spans_of_workers_and_of_the_driver_are_in_the_timeline():
     @aliquot.remote
     def train():

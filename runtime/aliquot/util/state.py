@@ -9,6 +9,7 @@ from __future__ import annotations
 import re
 import warnings
 from collections.abc import Callable, Iterable, Iterator
+from fnmatch import fnmatchcase
 from typing import Any, Protocol
 
 from aliquot._core import ObjectRef
@@ -32,6 +33,7 @@ __all__ = [
     "get_worker",
     "list_actors",
     "list_jobs",
+    "list_logs",
     "list_nodes",
     "list_objects",
     "list_placement_groups",
@@ -91,13 +93,15 @@ def get_log(
     tail: int = -1,
     follow: bool = False,
     node_ip: str | None = None,
+    filename: str | None = None,
     filter_ansi_code: bool = False,
     timeout: float = CONTROLLER_SECONDS,
 ) -> Iterator[str]:
     """Yield the lines that workers have lately written, to stdout ("out"), stderr ("err") or both (None).
 
     `actor_id`, `pid`, `node_id` and `node_ip` narrow down whose. `tail` keeps only the last so many, and
-    `follow` then waits for more. `filter_ansi_code` removes colours.
+    `follow` then waits for more. `filter_ansi_code` removes colours. `filename` is one that `list_logs`
+    gave, and takes the place of `suffix`.
     """
     if suffix not in ("out", "err", None):
         raise ValueError(f"suffix is {suffix!r}, but must be 'out', 'err', or None for both.")
@@ -105,22 +109,54 @@ def get_log(
         "actor": None if actor_id is None else listings.parse_id(actor_id, "actor_id"),
         "pid": None if pid is None else int(pid),
         "node": node_id,
-        "stream": {"out": 1, "err": 2, None: None}[suffix],
+        "stream": {"out": 1, "err": 2, None: None}[None if filename else suffix],
     }
 
     def lines() -> Iterator[str]:
         with observing(address, timeout) as observer:
-            nodes = observer.ask(queries.NodeRows()) if node_ip else ()
-            nodes_at_ip = {node["node_id"] for node in nodes if node["node_ip"] == node_ip}
+            is_at_ip = _test_for_ip(observer, node_ip)
 
             def is_wanted(printout: Printout) -> bool:
                 matches = all(value in (None, getattr(printout, field)) for field, value in wanted.items())
-                return matches and (not node_ip or printout.node in nodes_at_ip)
+                return matches and is_at_ip(printout) and (not filename or filename == _log_name(printout))
 
             for _, line in listings.output_lines(observer, is_wanted, tail, follow):
                 yield f"{_ANSI_STYLE.sub('', line) if filter_ansi_code else line}\n"
 
     return lines()
+
+
+def list_logs(
+    address: str | None = None,
+    node_id: str | None = None,
+    node_ip: str | None = None,
+    glob_filter: str | None = None,
+    timeout: float = CONTROLLER_SECONDS,
+) -> dict[str, list[str]]:
+    """Names for `get_log(filename=...)`, under "worker_out" and "worker_err".
+
+    There is one for each stream of each worker whose output is still kept. They name no files on disk.
+    `node_id` and `node_ip` narrow down whose, and `glob_filter`, such as "*-4182.*", which names.
+    """
+    with observing(address, timeout) as observer:
+        is_at_ip, printouts = _test_for_ip(observer, node_ip), next(listings.new_printouts(observer))
+    names = {_log_name(each) for each in printouts if node_id in (None, each.node) and is_at_ip(each)}
+    found: dict[str, list[str]] = {}
+    for name in sorted(names):
+        if fnmatchcase(name, glob_filter or "*"):
+            found.setdefault(f"worker_{name.rpartition('.')[2]}", []).append(name)
+    return found
+
+
+def _log_name(printout: Printout) -> str:
+    suffix = "out" if printout.stream == 1 else "err"
+    return f"worker-{printout.node[:8]}-{printout.job:08x}-{printout.pid}.{suffix}"
+
+
+def _test_for_ip(observer: Observer, node_ip: str | None) -> Callable[[Printout], bool]:
+    nodes = observer.ask(queries.NodeRows()) if node_ip else ()
+    ids = {node["node_id"] for node in nodes if node["node_ip"] == node_ip}
+    return lambda printout: not node_ip or printout.node in ids
 
 
 def _lister(kind: str, name: str, summary: str) -> _Lister:

@@ -47,7 +47,8 @@ def record_loss(state: State, node: Node, reason: str) -> None:
     if node.spec.guest:
         return
     took = _residents(state, node)
-    if "drained" in reason and not took:
+    objects = sum(len(state.objects[blob].locations) == 1 for blob in node.blobs)
+    if (node.drain_reason or reason.endswith("was drained")) and not (took or objects):
         return
     names = node_names({id: each.spec.name or each.spec.hostname for id, each in state.nodes.items()})
     row = {
@@ -62,7 +63,7 @@ def record_loss(state: State, node: Node, reason: str) -> None:
         "gpu_count": len(node.spec.devices),
         "took": [each for rows in took.values() for each in rows[:MOST_NAMED]],
         "took_counts": {kind: len(rows) for kind, rows in took.items()},
-        "objects": sum(len(state.objects[blob].locations) == 1 for blob in node.blobs),
+        "objects": objects,
     }
     state.history.deaths.add(node.spec.id, row)
 
