@@ -45,6 +45,7 @@ nav:
       - typing.md
       - tune.md
       - observability.md
+      - dashboard.md
   - Clusters:
       - cluster.md
       - head-restart.md

@@ -86,15 +86,15 @@ def begin(settings: Settings) -> Session:
 
 
 @contextmanager
-def observe(address: str | None) -> Iterator[Client]:
-    """A connection that only asks questions, apart from any that `init` made."""
+def observe(address: str | None, timeout: float | None = None) -> Iterator[Client]:
+    """A connection that only asks questions, apart from any that `init` made. It may raise TimeoutError."""
     job = JobSpec("", sys.executable, {}, (), "", (), encode_message({}), False, "", observer=True)
     found = choose_address(address or "auto")
     if found is None:
         raise ValueError("The address 'local' starts a new runtime. Give that of one that is running.")
     guest, sock = _reach(found, job._replace(sys_path=_absolute_sys_path()))
     try:
-        with sock, closing(_join(sock, job)) as client:
+        with sock, closing(_join(sock, job, timeout)) as client:
             yield client
     finally:
         if guest is not None:
@@ -185,11 +185,11 @@ def _absolute_sys_path() -> tuple[str, ...]:
     return tuple(os.path.abspath(path) for path in sys.path if isinstance(path, str))
 
 
-def _join(sock: socket.socket, job: JobSpec) -> Client:
+def _join(sock: socket.socket, job: JobSpec, timeout: float | None = None) -> Client:
     channel = Channel(os.dup(sock.fileno()))
     try:
         channel.send(messages.to_frame(messages.Join(job, __version__)))
-        welcome, *later = _first_frames(channel)
+        welcome, *later = _first_frames(channel, timeout)
         greeting.raise_if_refusal(welcome)
         client = Client(messages.from_frame(welcome).identity, channel.take_descriptor())
     except BaseException:
@@ -200,7 +200,7 @@ def _join(sock: socket.socket, job: JobSpec) -> Client:
     return client
 
 
-def _first_frames(channel: Channel) -> list[Any]:
+def _first_frames(channel: Channel, timeout: float | None) -> list[Any]:
     poller = select.poll()
     while not (frames := channel.receive()):
         if channel.ended:
@@ -209,5 +209,6 @@ def _first_frames(channel: Channel) -> list[Any]:
                 f"is of aliquot 0.1.0, which cannot read this version, {__version__}."
             )
         poller.register(channel.fd, select.POLLIN | (0 if channel.flush() else select.POLLOUT))
-        poller.poll()
+        if not poller.poll(None if timeout is None else timeout * 1000):
+            raise TimeoutError(f"The runtime did not answer within {timeout:g} seconds.")
     return frames

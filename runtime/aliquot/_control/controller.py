@@ -6,7 +6,7 @@ from typing import Any
 
 from aliquot._control.state.records import Asker, Client, Node, Send, Worker
 from aliquot._control.state.state import LATER, State
-from aliquot._control.views import inspection, lookups, stalls
+from aliquot._control.views import inspection, lookups, searches, stalls, watching
 from aliquot._control.work import (
     actors,
     endings,
@@ -92,6 +92,12 @@ VIEWS: dict[type, Callable[[State, Asker, Any], object]] = {
     queries.WorkerRows: inspection.worker_rows,
     queries.ObjectRows: inspection.object_rows,
     queries.Metrics: inspection.metrics,
+    queries.Search: searches.search,
+    queries.FindOutput: searches.find_output,
+    queries.Vitals: watching.vitals,
+    queries.LostNodes: watching.lost_nodes,
+    queries.Suspects: watching.suspects,
+    queries.GpuHistory: watching.gpu_history,
 }
 FROM_CLIENTS: dict[type, Callable[[State, Client, Any], None]] = {
     messages.Ask: _on_ask,
@@ -132,6 +138,7 @@ FROM_AGENTS: dict[type, Callable[[State, Node, Any], None]] = {
     messages.WorkerExited: endings.on_worker_exited,
     messages.MemoryShort: endings.on_memory_short,
     messages.GpuOverrun: overruns.on_gpu_overrun,
+    messages.GpuLoad: recording.on_gpu_load,
     messages.LeaseClosed: leases.on_lease_closed,
     messages.BlobCopied: objects.on_blob_copied,
     messages.Finding: inquiries.on_finding,

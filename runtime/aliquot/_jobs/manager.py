@@ -100,6 +100,12 @@ class JobManager:
         except FileNotFoundError:
             return b""
 
+    def log_size(self, id: str) -> int:
+        try:
+            return self._log_path(self._submission_id(id)).stat().st_size
+        except FileNotFoundError:
+            return 0
+
     def _submission_id(self, id: str) -> str:
         if jobs.exists(self._ask, id):
             return id

@@ -128,6 +128,12 @@ def runner_pid(ask: Ask, submission_id: str) -> int | None:
     return _living(ask(queries.JobRows())).get(record.runner)
 
 
+def runner_id(ask: Ask, submission_id: str) -> str | None:
+    """The job id of the driver that runs, or ran, a submitted job's command."""
+    record = _load(ask, submission_id)
+    return record.runner if record else None
+
+
 class _Record(NamedTuple):
     runner: str
     job: JobDetails

@@ -449,6 +449,16 @@ class GpuOverrun(NamedTuple):
     spared: str = ""  # Why it is not fatal, if its policy says that it should be.
 
 
+# A GPU's used and total bytes, its utilisation in percent, and the bytes that each worker uses.
+DeviceLoad = tuple[int, int, int | None, dict[int, int]]
+
+
+class GpuLoad(NamedTuple):
+    """Sent now and then, for the GPUs' history. It does no harm to lose one."""
+
+    gpus: tuple[DeviceLoad | None, ...]
+
+
 class BlobCopied(NamedTuple):
     blob: int
 

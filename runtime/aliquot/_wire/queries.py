@@ -256,6 +256,48 @@ class ObjectRows(NamedTuple):
     most: int
 
 
+class Search(NamedTuple):
+    """Asks for some of the rows that contain every word of `text`. The later fields narrow it, if set."""
+
+    kind: str  # "actors", "groups", "failures" or "metrics".
+    text: str = ""
+    skip: int = 0
+    most: int = 100
+    jobs: tuple[int, ...] = ()
+    node: str = ""
+    group: int = 0
+    id: int = 0  # Of an actor or a group.
+
+
+class FindOutput(NamedTuple):
+    """Asks for the last `most` lines in printouts above `after`. The later fields narrow it, if set."""
+
+    after: int
+    most: int
+    jobs: tuple[int, ...] = ()
+    node: str = ""
+    actor: int = 0
+
+
+class Vitals(NamedTuple):
+    """Asks which runtime this is, and for the time on its head."""
+
+
+class LostNodes(NamedTuple):
+    pass
+
+
+class Suspects(NamedTuple):
+    """Asks for the callers, and for the actors that wait for a value."""
+
+
+class GpuHistory(NamedTuple):
+    """Asks for the readings of a node's GPUs since a time of day."""
+
+    node: str
+    after: float
+
+
 # What the controller does not know, and passes on to a client or an agent.
 
 
@@ -291,7 +333,19 @@ class NodeLoad(NamedTuple):
     """To an agent: the use of its store and its GPUs."""
 
 
-Question = FindCall | UnfinishedCalls | Awaited | RunningCalls | RecentCalls | NodeLoad
+class HeldUpCalls(NamedTuple):
+    """To a client: how many unfinished calls it has, and the largest batches of them that may be waiting."""
+
+    most: int
+
+
+class Stacks(NamedTuple):
+    """To a worker, or else to its agent: the Python stack of each of the worker's threads."""
+
+    worker: int
+
+
+Question = FindCall | UnfinishedCalls | HeldUpCalls | Awaited | Stacks | RunningCalls | RecentCalls | NodeLoad
 
 
 class Inquire(NamedTuple):
@@ -343,5 +397,11 @@ Query = (
     | JobRows
     | WorkerRows
     | ObjectRows
+    | Search
+    | FindOutput
+    | Vitals
+    | LostNodes
+    | Suspects
+    | GpuHistory
     | Inquire
 )

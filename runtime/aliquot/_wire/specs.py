@@ -179,3 +179,4 @@ class Printout(NamedTuple):
     actor: int
     stream: int
     lines: tuple[str, ...]
+    job: int = 0

@@ -28,6 +28,7 @@ class EventLoopGroup:
         on_idle: Callable[[], None] | None = None,
     ) -> None:
         self._worker, self._size, self._loop, self._on_idle = worker, size, loop, on_idle
+        worker.event_loops.append(loop)
         self._loop.set_exception_handler(self._report_unless_exiting)
         self.context = contextvars.copy_context()  # Each call starts from this, not from the call before.
         # Not `create_task`: a program's eager task factory would begin the call under the client's lock.

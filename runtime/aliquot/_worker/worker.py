@@ -15,8 +15,9 @@ from aliquot._client.client import Client
 from aliquot._client.shell.remote_values import ArgumentLostError
 from aliquot._client.state.lanes import completion_of
 from aliquot._core import RESULT, Board, ObjectRef, Received, Target, Waiter, is_scalar
+from aliquot._observe import stacks
 from aliquot._store import errors
-from aliquot._wire import calls, messages
+from aliquot._wire import calls, messages, queries
 from aliquot._wire.payloads import RAISED, Payload, cancellation, failure, overflow_of, references_in
 from aliquot._wire.specs import ActorSpec, Grant
 from aliquot._worker import generators
@@ -46,9 +47,11 @@ class Worker:
         self.main_call: Received | None = None  # What threads that user code starts are working for.
         self.callers: set[Caller] = set()
         self.stages: dict[int, Stage] = {}  # Its parts of compiled graphs.
+        self.event_loops: list[Any] = []  # An async actor's, one for each concurrency group.
         self._blocked_threads = 0
         client.handlers |= {messages.Caller: self._on_caller, messages.Retire: self._on_retire}
         client.handlers[messages.Preempt] = self._on_preempt
+        client.handlers[messages.Inquiry] = self._on_inquiry
 
     def serve(self) -> None:
         raise NotImplementedError
@@ -325,6 +328,12 @@ class Worker:
     def _hang_up(self, caller: int, reason: str) -> None:
         """A closed socket alone would leave the caller waiting for news of this worker's death."""
         self.client.send(messages.HungUp(self.client.identity.client, caller, reason))
+
+    def _on_inquiry(self, inquiry: messages.Inquiry) -> None:
+        if type(inquiry.question) is queries.Stacks:
+            stacks.answer(self.client, inquiry, self.event_loops)
+        else:
+            self.client.status.on_inquiry(inquiry)
 
     def _on_retire(self, message: messages.Retire) -> None:
         self.retiring = True

@@ -31,6 +31,8 @@ class CallStatus:
                 value = self._by_id(id)
             case queries.UnfinishedCalls(most):
                 value = self._listed(most)
+            case queries.HeldUpCalls(most):
+                value = self._held_up(most)
             case queries.Awaited():
                 value = self._awaited()
         self._ports.send(messages.Finding(inquiry.asker, inquiry.reply, value))
@@ -47,6 +49,22 @@ class CallStatus:
     def _listed(self, most: int) -> list[Status]:
         recorded = [call for call in self._routes.unfinished_calls() if call.template.spec.recorded]
         return [_brief(call) for call in recorded[:most]]
+
+    def _held_up(self, most: int) -> tuple[int, list[tuple[int, int, Status]]]:
+        """A batch is the calls of one name that lack an argument, or those that were sent to one actor.
+
+        Each is given as its size, the id of its oldest call, and its newest call.
+        """
+        calls = self._routes.unfinished_calls()
+        batches: dict[object, list[Call]] = {}
+        for call in calls:
+            if call.unresolved:
+                batches.setdefault(call.template.spec.name, []).append(call)
+            elif call.link is not None and isinstance(call.lane, ActorLane):
+                batches.setdefault(call.lane, []).append(call)
+        recorded = (batch for batch in batches.values() if batch[-1].template.spec.recorded)
+        ranked = sorted(recorded, key=lambda batch: (bool(batch[0].unresolved), len(batch)), reverse=True)
+        return len(calls), [(len(batch), batch[0].id, _brief(batch[-1])) for batch in ranked[:most]]
 
     def _by_id(self, id: int) -> Status | None:
         if id in self.awaited_groups:

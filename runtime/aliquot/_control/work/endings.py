@@ -4,7 +4,7 @@ import signal
 
 from aliquot._control.state.records import ActorState, Client, Job, Node, Worker
 from aliquot._control.state.state import State
-from aliquot._control.work import actors, groups, leases, objects, workers
+from aliquot._control.work import actors, deaths, groups, leases, objects, workers
 from aliquot._core import FrameError
 from aliquot._wire import messages
 from aliquot._wire.calls import EVERYTHING
@@ -41,6 +41,7 @@ def forget_worker(
 ) -> None:
     """The worker's tree is gone, or its node is: tell its callers, and only now release its grants."""
     lease, actor = worker.lease, worker.actor
+    deaths.record_exit(state, worker, how)
     workers.mark_ending(state, worker)
     if actor is not None:
         # Calls that never met a constructed actor lose none of their retries.

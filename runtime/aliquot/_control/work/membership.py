@@ -3,7 +3,7 @@
 from aliquot._control.state import usage
 from aliquot._control.state.records import Asker, Client, Job, Node, Worker
 from aliquot._control.state.state import State
-from aliquot._control.work import endings, groups, losses, workers
+from aliquot._control.work import deaths, endings, groups, losses, workers
 from aliquot._core import FrameError
 from aliquot._wire import messages, queries
 from aliquot._wire.specs import Identity
@@ -16,6 +16,7 @@ def add_node(state: State, message: messages.NodeJoined) -> None:
     except (TypeError, ValueError) as error:
         raise FrameError(str(error)) from None
     state.changed(node)
+    state.history.began_at = state.history.began_at or state.time_of_day
     if state.agents_keep_small_values:
         state.tell_agent(node, messages.KeepSmallValues(True))
     if spec.guest:
@@ -29,6 +30,7 @@ def add_node(state: State, message: messages.NodeJoined) -> None:
 
 
 def on_node_lost(state: State, node: Node, message: messages.NodeLost) -> None:
+    deaths.record_loss(state, node, message.reason)
     node.death = message.reason
     state.changed(node)
     for client in list(node.clients.values()):

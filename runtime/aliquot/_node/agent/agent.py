@@ -57,7 +57,13 @@ class Agent:
             offer, self.store_service, self.report, self.add_client, self.complete, self.spawn
         )
         self._printing = Printing(self.workers.hold_output)
-        inspector = Inspector(self.workers.gpus, self.workers.running, self.store.stats, self.report)
+        self._inspector = inspector = Inspector(
+            self.workers.gpus,
+            self.workers.running,
+            self.workers.supervisor.pid,
+            self.store.stats,
+            self.report,
+        )
         self._loop = asyncio.get_running_loop()
         self._tasks: set[asyncio.Task[None]] = set()
         self._listener, self.address = local.listen(role)
@@ -82,9 +88,11 @@ class Agent:
         """Serve until `finished` is set. No worker is left when this returns."""
         self.workers.gpus.start_watching()
         self._resume_accepting()
+        reporting = self._loop.create_task(self._inspector.report_loads())
         try:
             await self.finished.wait()
         finally:
+            reporting.cancel()
             self._loop.remove_reader(self._listener.fileno())
             self._listener.close()
             await self.workers.close()
