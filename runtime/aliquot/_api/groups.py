@@ -5,15 +5,14 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from aliquot._api.options.bundles import Bundle, check_bundles, check_selectors
 from aliquot._api.options.checks import precedence_of
 from aliquot._api.options.group import PlacementGroup
 from aliquot._client import current
-from aliquot._core import MAX_BUNDLES, to_gpu_units, to_units
 from aliquot._ids import PlacementGroupID
-from aliquot._labels import validate_selector
 from aliquot._spelling import hint
 from aliquot._wire import messages, queries
-from aliquot._wire.specs import Amounts, GroupSpec, Selector
+from aliquot._wire.specs import GroupSpec
 from aliquot._wording import as_floats
 
 _STRATEGIES = ("PACK", "SPREAD", "STRICT_PACK", "STRICT_SPREAD")
@@ -21,7 +20,7 @@ _NODE_LABEL = "ray.io/node-id"
 
 
 def placement_group(
-    bundles: Sequence[Mapping[str, float]],
+    bundles: Sequence[Bundle],
     strategy: str | None = None,
     name: str = "",
     lifetime: str | None = None,
@@ -36,7 +35,8 @@ def placement_group(
     """Reserve bundles, all or none. Returns at once; `ready()` says when they are held.
 
     Args:
-        bundles: Such as `[{"CPU": 1, "GPU": 0.5}] * 4`.
+        bundles: Such as `[{"CPU": 1, "GPU": 0.5}] * 4`. In place of "GPU", a bundle can ask for bytes of
+            one device, as in `{"gpu_memory": "20GiB"}`.
         strategy: "PACK" (few nodes, the default), "SPREAD" (many), "STRICT_PACK" (one) or "STRICT_SPREAD"
             (one for each bundle).
         name: For `get_placement_group`.
@@ -51,7 +51,7 @@ def placement_group(
     Raises:
         ValueError: An argument is malformed or unsupported, or a living group has this `name`.
     """
-    amounts = _check_bundles(bundles)
+    amounts = check_bundles(bundles)
     if _soft_target_node_id:
         raise ValueError(
             f"aliquot does not support _soft_target_node_id. Name the node in bundle_label_selector, "
@@ -68,7 +68,7 @@ def placement_group(
         raise ValueError(f"lifetime must be 'detached' or None, not {lifetime!r}.")
     if not isinstance(name, str | None):
         raise TypeError(f"name must be a string, not {name!r}.")
-    selectors = _check_selectors(bundle_label_selector, len(amounts))
+    selectors = check_selectors(bundle_label_selector, len(amounts))
     terms = precedence_of({"priority": priority, "preemptible": preemptible, "grace_period": grace_period})
     client = current.client()
     spec = GroupSpec(
@@ -138,16 +138,15 @@ def placement_group_table(placement_group: PlacementGroup | None = None) -> dict
 
 
 def _table(group: Mapping[str, Any]) -> dict[str, Any]:
+    places = {index: place for index, place in enumerate(group["places"]) if group["bundles"][index]}
     return {
         "placement_group_id": f"{group['id']:016x}",
         "name": group["name"],
         "strategy": group["strategy"],
         "state": group["state"],
         "stats": {"scheduling_state": group["scheduling_state"]},
-        "bundles": {index: as_floats(dict(bundle)) for index, bundle in enumerate(group["bundles"])},
-        "bundles_to_node_id": {
-            index: place["node"] if place else "" for index, place in enumerate(group["places"])
-        },
+        "bundles": {index: as_floats(dict(group["bundles"][index])) for index in places},
+        "bundles_to_node_id": {index: place["node"] if place else "" for index, place in places.items()},
     }
 
 
@@ -160,47 +159,3 @@ def _strategy_in(topology: Mapping[str, str], strategy: str | None) -> str | Non
             f"To keep a group in one rack or zone, name it in bundle_label_selector."
         )
     return topology.get(_NODE_LABEL)
-
-
-def _check_bundles(bundles: Sequence[Mapping[str, float]]) -> tuple[Amounts, ...]:
-    if not isinstance(bundles, list | tuple) or not bundles:
-        raise ValueError(
-            f"bundles must be a list with at least one, such as [{{'GPU': 1}}], not {bundles!r}."
-        )
-    if len(bundles) > MAX_BUNDLES:
-        raise ValueError(
-            f"A group holds at most {MAX_BUNDLES:,} bundles, not {len(bundles):,}. Make several."
-        )
-    amounts: list[Amounts] = []
-    for index, bundle in enumerate(bundles):
-        is_repeat = index and bundle is bundles[index - 1]  # As in `[bundle] * count`.
-        amounts.append(amounts[-1] if is_repeat else _check_bundle(index, bundle))
-    return tuple(amounts)
-
-
-def _check_bundle(index: int, bundle: Mapping[str, float]) -> Amounts:
-    if not isinstance(bundle, Mapping) or not all(isinstance(name, str) and name for name in bundle):
-        raise ValueError(f"Bundle {index} must be a dict such as {{'CPU': 1, 'GPU': 0.5}}, not {bundle!r}.")
-    if "bundle" in bundle:
-        raise ValueError(
-            f"Bundle {index} asks for 'bundle', the name under which groups are listed. Rename it."
-        )
-    amounts = [
-        (name, (to_gpu_units if name == "GPU" else to_units)(amount, f"bundles[{index}][{name!r}]"))
-        for name, amount in bundle.items()
-    ]
-    if not any(units for _, units in amounts):
-        raise ValueError(
-            f"Bundle {index} is {dict(bundle)}, which reserves nothing. Give it an amount above 0."
-        )
-    return tuple(sorted(pair for pair in amounts if pair[1]))
-
-
-def _check_selectors(selectors: Sequence[Mapping[str, str]] | None, count: int) -> tuple[Selector, ...]:
-    if not selectors:
-        return ()
-    if not isinstance(selectors, list | tuple) or len(selectors) != count:
-        raise ValueError(
-            f"bundle_label_selector must be a list with a selector for each of the {count} bundles."
-        )
-    return tuple(tuple(sorted(validate_selector(selector).items())) for selector in selectors)

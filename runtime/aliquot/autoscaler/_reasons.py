@@ -2,7 +2,9 @@
 
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
+from typing import Any
 
+from aliquot._wording import as_floats
 from aliquot.autoscaler._planner import Plan, types_that_hold
 from aliquot.autoscaler._state import Demand, Instance, NodeType
 
@@ -39,3 +41,12 @@ def describe_unmet(plan: Plan, node_types: Collection[NodeType], paused: Collect
             yield f"No room can be added for {work} ({count} waiting): {', '.join(limits)}."
     if len(plan.unmet) > _MOST_LISTED:
         yield f"No room can be added for {len(plan.unmet) - _MOST_LISTED} more kinds of request."
+
+
+def describe_types(node_types: Collection[NodeType]) -> list[dict[str, Any]]:
+    """For programs that size themselves by what the cluster could become."""
+    return [
+        {"name": kind.name, "resources": as_floats(kind.resources)}
+        | {"min": kind.min_workers, "max": kind.max_workers}
+        for kind in node_types
+    ]

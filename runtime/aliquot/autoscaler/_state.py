@@ -66,6 +66,7 @@ class NodeType:
     max_workers: int | None = None
     labels: Mapping[str, str] = field(default_factory=dict)
     options: Mapping[str, Any] = field(default_factory=dict)  # For the provider.
+    gpu_memory: int = 0  # The bytes of each of its GPUs, or 0 if the config does not say.
 
     def whole(self, resource: str) -> int:
         return self.resources.get(resource, 0) // WHOLE

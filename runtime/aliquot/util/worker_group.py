@@ -51,7 +51,8 @@ class WorkerGroup:
         args: The constructor's arguments, with `kwargs`.
         bundles: The indices of the bundles to use, if not all.
         timeout: How many seconds to allow for placing and constructing the ranks.
-        options: Options of each actor, such as `num_gpus=0.5`. A `name` gets ":<rank>" added.
+        options: Options of each actor, such as `num_gpus=0.5` or `gpu_memory="20GiB"`. A `name` gets
+            ":<rank>" added.
     """
 
     def __init__(
@@ -238,10 +239,10 @@ class _GroupMonitor:
 
 def _in_rank_order(placed: Sequence[BundleDevices], bundles: Sequence[int] | None) -> list[BundleDevices]:
     if bundles is not None:
-        if not bundles or len(set(bundles)) < len(bundles) or not set(bundles) <= set(range(len(placed))):
-            raise ValueError(
-                f"bundles is {list(bundles)}. Name one or more of 0 to {len(placed) - 1}, each once."
-            )
+        present = [place.bundle for place in placed]
+        if not bundles or len(set(bundles)) < len(bundles) or not set(bundles) <= set(present):
+            span = f"0 to {present[-1]}" if len(present) == present[-1] + 1 else str(present)
+            raise ValueError(f"bundles is {list(bundles)}. Name one or more of {span}, each once.")
         placed = [place for place in placed if place.bundle in bundles]
     node_order = {node: order for order, node in enumerate(dict.fromkeys(place.node_id for place in placed))}
 

@@ -7,7 +7,8 @@ from typing import Any, NoReturn
 
 from aliquot._api.options.group import check_group
 from aliquot._api.options.strategies import Strategy
-from aliquot._core import WHOLE, to_gpu_units, to_units
+from aliquot._core import GPU_MEMORY, WHOLE, to_gpu_units, to_units
+from aliquot._gpu_memory import request_for, to_bytes
 from aliquot._labels import validate_selector
 from aliquot._spelling import hint
 
@@ -47,6 +48,8 @@ def amounts_of(options: Mapping[str, Any]) -> dict[str, int]:
     for name, option in _OWN_OPTION.items():
         if option in options:
             amounts[name] = (to_gpu_units if name == "GPU" else to_units)(options[option], option)
+    if "gpu_memory" in options:
+        amounts = {"GPU": 0} | amounts | request_for(options["gpu_memory"])
     if "accelerator_type" in options:
         amounts[f"accelerator_type:{options['accelerator_type']}"] = _ACCELERATOR_SHARE
     return amounts
@@ -88,6 +91,11 @@ def _check_placement(options: dict[str, Any]) -> dict[str, Any]:
         raise ValueError(
             "Both placement_group= and scheduling_strategy= say where this runs. "
             "Keep only scheduling_strategy=PlacementGroupSchedulingStrategy(group, bundle_index)."
+        )
+    if options.get("num_gpus") and options.get("gpu_memory"):
+        raise ValueError(
+            "Both num_gpus= and gpu_memory= ask for a share of a GPU. Keep num_gpus for a fraction or for "
+            "whole devices, or gpu_memory for bytes of one device."
         )
     return options
 
@@ -175,10 +183,10 @@ def _amount(name: str, value: Any) -> Any:
 def _resources(name: str, value: Any) -> dict[str, Any]:
     for resource, amount in _mapping(name, value).items():
         _nonempty_text("A resource's name", resource)
-        if resource in ("CPU", "GPU"):
+        if resource in ("CPU", "GPU", GPU_MEMORY):
             raise ValueError(
                 f"resources holds {resource!r}, which has its own option. "
-                f"Use {_OWN_OPTION[resource]}={amount!r}."
+                f"Use {_OWN_OPTION.get(resource, 'gpu_memory')}={amount!r}."
             )
         to_units(amount, f"resources[{resource!r}]")
     return dict(value)
@@ -263,6 +271,7 @@ _PLACED: dict[str, Check] = {
     **_PRECEDENCE,
     "num_cpus": _amount,
     "num_gpus": _amount,
+    "gpu_memory": lambda name, value: to_bytes(value, name),
     "memory": _amount,
     "resources": _resources,
     "accelerator_type": _nonempty_text,

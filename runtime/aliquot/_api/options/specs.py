@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from aliquot import _runtime_env
 from aliquot._api.options.checks import amounts_of, precedence_of
 from aliquot._api.options.group import PlacementGroup
+from aliquot._api.options.room import check_room
 from aliquot._api.options.strategies import (
     NodeAffinitySchedulingStrategy,
     NodeLabelSchedulingStrategy,
@@ -16,7 +17,7 @@ from aliquot._api.options.strategies import (
 )
 from aliquot._client.client import Client
 from aliquot._client.current import Context
-from aliquot._core import WHOLE, encode_message, from_units
+from aliquot._core import WHOLE, encode_message
 from aliquot._ids import PlacementGroupID
 from aliquot._wire.calls import EVERYTHING, STREAMING, CallSpec
 from aliquot._wire.specs import Needs
@@ -36,12 +37,15 @@ class Request(NamedTuple):
 
 
 def overlay(base: Mapping[str, Any], given: Mapping[str, Any], checked: Mapping[str, Any]) -> dict[str, Any]:
-    """Lay `.options()` over earlier ones. Either way of saying where to run replaces both."""
+    """Lay `.options()` over earlier ones. Either way of saying where to run, or of asking for a GPU, wins."""
     merged = {name: value for name, value in base.items() if name not in given}  # None restores a default.
     leaves_group = "placement_group" in given and given["placement_group"] is None
     if leaves_group or "scheduling_strategy" in checked or "placement_group" in checked:
         for name in _PLACEMENT_OPTIONS:
             merged.pop(name, None)
+    for chosen, other in (("num_gpus", "gpu_memory"), ("gpu_memory", "num_gpus")):
+        if chosen in checked and (checked[chosen] or chosen == "num_gpus") and other not in checked:
+            merged.pop(other, None)
     if leaves_group:
         merged["scheduling_strategy"] = "DEFAULT"
     return merged | dict(checked)
@@ -67,7 +71,7 @@ def request_for(name: str, options: Mapping[str, Any], context: Context, is_acto
         **precedence_of(options),
     )
     if group is not None:
-        _check_room(name, needs, group, context.client)
+        check_room(name, needs, group, context.client)
     elif needs.show_group_gpus:
         raise ValueError(f"{name} has show_group_gpus=True, but is in no placement group. Put it in one.")
     return Request(needs, _runtime_env_for(name, options, needs, context.client), captures)
@@ -149,56 +153,6 @@ def _refuse_older_options(options: Mapping[str, Any], strategy: PlacementGroupSc
                 f"{name}={options[name]!r} has no effect beside scheduling_strategy=. "
                 f"Give it to PlacementGroupSchedulingStrategy instead."
             )
-
-
-def _check_room(name: str, needs: Needs, group: PlacementGroup, client: Client) -> None:
-    """Refuse at once what no bundle could ever hold."""
-    bundles = group._amounts_on(client)
-    if not bundles:
-        return  # It was removed long ago, which its calls will say.
-    if max(needs.bundles, default=0) >= len(bundles):
-        raise ValueError(
-            f"{name} asks for bundle {max(needs.bundles)}, but its placement group has only bundles "
-            f"0 to {len(bundles) - 1}."
-        )
-    part = _part_of_each(name, needs)
-    if not needs.bundles and not any(_holds(bundle, part, needs.default_cpu) for bundle in bundles):
-        largest = max(bundles, key=lambda bundle: sum(min(bundle.get(key, 0) / part[key], 1) for key in part))
-        _refuse(name, part, needs, f"no bundle of its group holds that (the nearest has {_show(largest)})")
-    for index in needs.bundles:
-        if not _holds(bundles[index], part, needs.default_cpu):
-            _refuse(name, part, needs, f"bundle {index} holds only {_show(bundles[index])}")
-
-
-def _part_of_each(name: str, needs: Needs) -> dict[str, int]:
-    count = len(needs.bundles) or 1
-    part = {resource: units // count for resource, units in needs.amounts}
-    gpus = dict(needs.amounts).get("GPU", 0)
-    if count > 1 and (0 in part.values() or (gpus > count * WHOLE and gpus % (count * WHOLE))):
-        raise ValueError(
-            f"{name} asks for {_show(dict(needs.amounts))}, which does not split over {count} bundles: "
-            f"each part must be at least 0.0001, and of GPUs a fraction of one or a whole number."
-        )
-    return part
-
-
-def _holds(bundle: Mapping[str, int], amounts: Mapping[str, int], default_cpu: bool) -> bool:
-    return all(
-        units <= bundle.get(resource, 0) or (resource == "CPU" and default_cpu and "CPU" not in bundle)
-        for resource, units in amounts.items()
-    )
-
-
-def _refuse(name: str, amounts: Mapping[str, int], needs: Needs, because: str) -> None:
-    default = " Its CPU is the default; num_cpus changes that." if needs.default_cpu else ""
-    raise ValueError(
-        f"{name} asks for {_show(amounts)}, but {because}, so it could never start.{default} "
-        f"Ask for less, or create the group with a larger bundle."
-    )
-
-
-def _show(amounts: Mapping[str, int]) -> str:
-    return "{" + ", ".join(f"{name}: {from_units(units):.12g}" for name, units in amounts.items()) + "}"
 
 
 def _runtime_env_for(name: str, options: Mapping[str, Any], needs: Needs, client: Client) -> bytes:

@@ -73,7 +73,7 @@ def least_on_a_gainer(queue: Queue) -> tuple[Measure, int] | None:
     """A request that does not fit can come to fit only on a node that gains, and needs this much there."""
     request = queue.head
     shapes = set(request.shapes) if isinstance(request, Group) else {queue.shape}
-    parts = [shape.amounts for shape in shapes if shape is not None]
+    parts = [shape.amounts for shape in shapes if shape is not None and shape.amounts] or [{}]
     common = [name for name in parts[0] if all(name in part for part in parts)]
     if request.pool.group is not None or not common:
         return None

@@ -7,9 +7,11 @@ from itertools import takewhile
 from aliquot._control.state import priorities, queues
 from aliquot._control.state.records import Actor, Group, GroupState, Lane, Pool, Queue, Request, Worker
 from aliquot._control.state.state import State
-from aliquot._control.views import deadlocks
+from aliquot._control.views import deadlocks, faults
 from aliquot._control.views.shortages import PoolUsage, Reason
-from aliquot._core import WHOLE, NodeSet, Shape, to_units
+from aliquot._control.work import groups
+from aliquot._core import GPU_MEMORY, WHOLE, NodeSet, Shape, to_units
+from aliquot._gpu_memory import OPTION, as_asked
 from aliquot._labels import matches
 from aliquot._wire.specs import Selector
 from aliquot._wording import amount, amounts, counted, series
@@ -45,7 +47,7 @@ class Reasons:
                 "is being preempted, and asks for its bundles again once the work in them has ended",
                 "Give it a higher priority, or do not make it preemptible.",
             )
-        if outer is not None and outer.state is not GroupState.CREATED and (outer.queue or outer.vacating):
+        if outer is not None and self._is_held_up(request, outer):
             cause, fix, lasting = self.of(outer)
             return Reason(f"waits for its placement group {outer.name}, which {cause}", fix, lasting)
         if isinstance(request, Lane) and request.deferred_by is not None:
@@ -56,6 +58,8 @@ class Reasons:
         if queue is None or request.pool.number is None:
             starting = isinstance(request, Lane) and request.starting
             return Reason("waits for its workers to start" if starting else "is about to get a worker")
+        if short := faults.short_bundle(self._state, queue):
+            return short
         reason = self.lasting(request) or self._with_precedence(request, queue, self._passing(queue))
         if node_type := self.awaited_node(queue):
             return Reason(
@@ -69,7 +73,9 @@ class Reasons:
         queue = request.queue
         assert queue is not None
         if queue not in self._impossible:
-            self._impossible[queue] = self._never_fits(queue)
+            self._impossible[queue] = reason = self._never_fits(queue)
+            if reason is not None:
+                self._impossible[queue] = faults.with_failures(self._state, queue, reason)
         return self._impossible[queue] or self._held_by_ancestors(queue, request)
 
     def awaited_node(self, queue: Queue) -> str:
@@ -84,6 +90,7 @@ class Reasons:
         wants = {(tuple(shape.amounts.items()), selector) for shape, selector in _wants(queue)}
         for node in starting:
             offer = {name: to_units(count, name) for name, count in node["resources"].items()}
+            offer[GPU_MEMORY] = offer.get(OPTION, 0)
             for needed, selector in wants:
                 if matches(dict(selector), node["labels"]) and _covers(offer, needed):
                     return node["type"]
@@ -99,6 +106,9 @@ class Reasons:
             return f"the actor {holder.actor.spec.name or holder.label} ({where})"
         self.tasks_named[holder.id] = holder
         return f"the task {self._running.get(holder.id) or holder.label} ({where})"
+
+    def _is_held_up(self, request: Request, outer: Group) -> bool:
+        return outer.vacating or (outer.queue is not None and groups.holds_up(self._state, outer, request))
 
     def _usage(self, pool: Pool) -> PoolUsage:
         if pool not in self._usages:
@@ -123,24 +133,40 @@ class Reasons:
     def _group_never_fits(self, group: Group, number: int) -> Reason | None:
         spec, selections = group.spec, queues.bundle_nodes(self._state, group)
         if self._ledger.could_reserve(group.shapes, spec.strategy, number, selections, None):
-            return None
-        for index, shape, nodes in _distinct_bundles(group, selections):
+            return self._outgrows_its_node(group)
+        for index, shape, nodes in _distinct_bundles(group, selections, group.indices):
             if not self._ledger.could_ever_fit(shape, number, -1, nodes):
                 selector = spec.selectors[index] if spec.selectors else ()
                 return self._no_such_place(
                     group.pool, shape.amounts, selector, -1, f" for its bundle {index}"
                 )
-        usage, needed = self._usage(group.pool), _sum(group.shapes)
-        if spec.strategy == "STRICT_SPREAD" and len(spec.bundles) > (
-            nodes_there := len(set(usage.members.values()))
-        ):
-            cause = f"needs {len(spec.bundles)} nodes for STRICT_SPREAD, but can reach only {nodes_there}"
+        usage, needed, count = self._usage(group.pool), _sum(group.shapes), len(group.indices)
+        if spec.strategy == "STRICT_SPREAD" and count > (nodes_there := len(set(usage.members.values()))):
+            cause = f"needs {count} nodes for STRICT_SPREAD, but can reach only {nodes_there}"
             return Reason(cause, "Use SPREAD, or add nodes.", lasting=True)
         there = [(name, sum(total.get(name, 0) for total in usage.totals.values())) for name in needed]
         return Reason(
-            f"needs {amounts(needed.items())} for its {len(spec.bundles)} bundles by {spec.strategy}, "
+            f"needs {amounts(needed.items())} for its {count} bundles by {spec.strategy}, "
             f"which {counted(len(usage.members), usage.unit)} with {amounts(there)} in all cannot hold",
             "Ask for less, choose another strategy, or add nodes.",
+            lasting=True,
+        )
+
+    def _outgrows_its_node(self, group: Group) -> Reason | None:
+        """Some node could hold the whole group. But under STRICT_PACK, new bundles must join the others."""
+        state = self._state
+        if group.spec.strategy != "STRICT_PACK" or not group.first_new:
+            return None
+        hosts = groups.nodes_left(state, group, groups.missing_bundles(state, group))
+        shapes, strategy, number, _ = groups.terms_for(state, group, group.indices)
+        if not hosts or self._ledger.could_reserve(
+            shapes, strategy, number, [NodeSet(hosts)] * len(shapes), None
+        ):
+            return None
+        return Reason(
+            f"needs {amounts(_sum(shapes).items())} with its new bundles, and STRICT_PACK keeps it on a node "
+            f"that has less",
+            "Take them away again with remove_bundles(), and make a new group.",
             lasting=True,
         )
 
@@ -162,6 +188,8 @@ class Reasons:
             return Reason(
                 f"needs a node with the labels {wanted}{purpose}, and no node has them{others}", fix, True
             )
+        if reason := usage.no_such_gpu(needed, labelled, purpose):
+            return reason
         kind = f"{usage.unit} with the labels {wanted}" if selector else usage.unit
         most = {
             name: max((usage.totals[place].get(name, 0) for place in labelled), default=0) for name in needed
@@ -202,6 +230,7 @@ class Reasons:
         if reason is None:
             whom = "a request of higher priority" if self._outranked_by(queue) else "an older request"
             return Reason(f"has room, which is kept for {whom}", "Its turn comes after that one's.")
+        reason = faults.with_failures(self._state, queue, reason)
         if self._fits_once_tasks_end(queue):
             return reason._replace(fix="Its turn comes as running tasks end.")
         return reason
@@ -241,8 +270,7 @@ class Reasons:
         if not ending or number is None:
             return False
         if isinstance(request, Group):
-            nodes = queues.bundle_nodes(self._state, request)
-            return self._ledger.could_reserve(request.shapes, request.spec.strategy, number, nodes, ending)
+            return groups.could_reserve(self._state, request, ending)
         assert queue.needs is not None and queue.shape is not None
         allowed = queues.allowed_nodes(self._state, queue)
         return all(
@@ -270,24 +298,27 @@ class Reasons:
         return None
 
     def _group_shortage(self, group: Group, usage: PoolUsage) -> Reason | None:
-        number, selections = group.pool.number, queues.bundle_nodes(self._state, group)
-        assert number is not None
-        placed = self._usage(group.inside).members if group.inside.number is not None else {}
-        missing = [shape for index, shape in enumerate(group.shapes) if index not in placed]
-        bundles = counted(len(missing), "lost bundle" if group.inside.number is not None else "bundle")
-        needed = _sum(missing)
+        selections = queues.bundle_nodes(self._state, group)
+        missing = groups.next_bundles(self._state, group)
+        needed, which = _sum(group.shapes[index] for index in missing), "bundle"
         fix = "A group is reserved whole or not at all: end other work, ask for less, or add a node."
+        if group.inside.number is not None and 0 < group.first_new <= missing[0]:
+            which = "new bundle"
+            fix = "They come all or none: end other work, add a node, or give up with remove_bundles()."
+        elif group.inside.number is not None:
+            which = "lost bundle"
+        bundles = counted(len(missing), which)
         for name in sorted(needed, key=lambda name: name != "GPU"):
             if usage.total_free(name, usage.members) < needed[name]:
                 need = amount(name, needed[name])
                 return Reason(
                     f"needs {need} for its {bundles}; {usage.what_is_left(name, usage.members)}", fix
                 )
-        for index, shape, nodes in _distinct_bundles(group, selections, placed):
+        for index, shape, nodes in _distinct_bundles(group, selections, missing):
             places = _places(usage, shape.amounts, nodes, -1)
             if reason := usage.shortage(shape.amounts, places, f" for its bundle {index}"):
                 return reason._replace(fix=fix)
-        if not placed and self._ledger.could_reserve(group.shapes, group.spec.strategy, number, selections):
+        if groups.could_reserve(self._state, group, []):
             return None
         scarce = "GPU" if "GPU" in needed else next(iter(needed))
         return Reason(
@@ -299,17 +330,18 @@ class Reasons:
 
 def _wants(queue: Queue) -> Iterable[tuple[Shape, Selector]]:
     if isinstance(group := queue.head, Group):
-        return zip(group.shapes, group.spec.selectors or [()] * len(group.shapes), strict=True)
+        selectors = group.spec.selectors
+        return [(group.shapes[index], selectors[index] if selectors else ()) for index in group.indices]
     assert queue.needs is not None and queue.shape is not None
     return [(queue.shape, queue.needs.selector)]
 
 
 def _distinct_bundles(
-    group: Group, selections: Sequence[NodeSet | None] | None, skipped: Iterable[int] = ()
+    group: Group, selections: Sequence[NodeSet | None] | None, indices: Iterable[int]
 ) -> list[tuple[int, Shape, NodeSet | None]]:
     """The first bundle of each shape and selector."""
     first: dict[tuple[int, int], tuple[int, Shape, NodeSet | None]] = {}
-    for index in sorted(set(range(len(group.shapes))).difference(skipped)):
+    for index in indices:
         shape, nodes = group.shapes[index], selections[index] if selections else None
         first.setdefault((id(shape), id(nodes)), (index, shape, nodes))
     return list(first.values())
@@ -332,5 +364,5 @@ def _covers(offer: Mapping[str, int], needed: Iterable[tuple[str, int]]) -> bool
 def _sum(shapes: Iterable[Shape]) -> Counter[str]:
     total: Counter[str] = Counter()
     for shape in shapes:
-        total.update(shape.amounts)
+        total.update(as_asked(shape.amounts))
     return total

@@ -7,7 +7,8 @@ from typing import Any
 from aliquot._control.state import queues, usage
 from aliquot._control.state.records import Group, Job, Lane, Node, Pool, Worker
 from aliquot._control.state.state import State
-from aliquot._core import CLUSTER, WHOLE
+from aliquot._control.work import devices, groups
+from aliquot._core import CLUSTER, IMPLICIT_PREFIX, WHOLE
 from aliquot._wire.specs import Needs
 
 BUNDLE_TOKENS = 1000 * WHOLE  # Ray lists this much of a resource named "bundle" for every bundle.
@@ -42,7 +43,14 @@ def members(state: State, pool: Pool, free: bool) -> Iterator[tuple[Node, int, d
         if node >= 0:
             amounts = Counter((ledger.free if free else ledger.total)(number, member))
             amounts.update(kept.get(member, {}))
-            yield state.nodes_by_number[node], member, dict(amounts)
+            listed = {name: units for name, units in amounts.items() if not name.startswith(IMPLICIT_PREFIX)}
+            yield state.nodes_by_number[node], member, listed
+
+
+def working_amounts(node: Node) -> dict[str, int]:
+    """What it joined with, less the GPUs that have failed."""
+    amounts, failed = node.spec.amounts, len(node.failed_devices) * WHOLE
+    return amounts | {"GPU": max(amounts["GPU"] - failed, 0)} if failed else amounts
 
 
 def _kept_amounts(state: State, pool: Pool) -> dict[int, Counter[str]]:
@@ -58,16 +66,19 @@ def _kept_amounts(state: State, pool: Pool) -> dict[int, Counter[str]]:
 
 def demand(state: State) -> dict[str, Any]:
     """What runs, what waits for a node, and the requests for capacity. Work inside a group needs no node."""
-    waiting, groups = [], []
+    waiting, unplaced = [], []
     for request in state.cluster.users:
         if isinstance(request, Group):
             if request.queue is not None:
-                groups.append(_unplaced_bundles(state, request))
+                unplaced.append(_unplaced(state, request, groups.next_bundles(state, request)))
         elif isinstance(request, Lane):
             if request.waiting:  # Also while it is out of its queue, until its workers have started.
                 waiting.append(_waiting(state, request.spec.needs, request.waiting))
         elif request.queue is not None and request.queue.needs is not None:
             waiting.append(_waiting(state, request.queue.needs, 1))
+    for group, index in devices.short_bundles(state):
+        if group.pool is state.cluster and not devices.has_gpu_work(state, group, index):
+            unplaced.append(_unplaced(state, group, [index]))
     reserved = usage.nodes_with_bundles(state)
     return {
         "nodes": [
@@ -75,7 +86,7 @@ def demand(state: State) -> dict[str, Any]:
             for node, _, amounts in members(state, state.cluster, True)
         ],
         "waiting": waiting,
-        "groups": groups,
+        "groups": unplaced,
         "requests": [job.capacity_request for job in state.jobs.values() if job.capacity_request],
     }
 
@@ -88,31 +99,32 @@ def _waiting(state: State, needs: Needs, count: int) -> dict[str, Any]:
     return {"amounts": amounts, "selector": selector, "count": count}
 
 
-def _unplaced_bundles(state: State, group: Group) -> dict[str, Any]:
-    spec, number = group.spec, group.inside.number
-    missing = [
-        i for i in range(len(spec.bundles)) if number is None or state.ledger.bundle_node(number, i) < 0
-    ]
-    taken = _nodes_ruled_out(state, group)
+def _unplaced(state: State, group: Group, indices: list[int]) -> dict[str, Any]:
+    spec, by_strategy = group.spec, _strategy_as_selector(state, group, indices)
     return {
         "strategy": spec.strategy,
-        "bundles": [dict(spec.bundles[index]) for index in missing],
-        "selectors": [taken | dict(spec.selectors[index] if spec.selectors else ()) for index in missing],
+        "bundles": [dict(spec.bundles[index]) for index in indices],
+        "selectors": [
+            by_strategy | dict(spec.selectors[index] if spec.selectors else ()) for index in indices
+        ],
     }
 
 
-def _nodes_ruled_out(state: State, group: Group) -> dict[str, str]:
-    """As a selector: a lost bundle of a STRICT_SPREAD group cannot join the bundles that remain."""
-    number = group.inside.number
-    if number is None or group.spec.strategy != "STRICT_SPREAD":
+def _strategy_as_selector(state: State, group: Group, indices: list[int]) -> dict[str, str]:
+    """These bundles must join the group's others under STRICT_PACK, and must not under STRICT_SPREAD."""
+    left = groups.nodes_left(state, group, indices)
+    if left is None:
         return {}
-    places = (state.ledger.bundle_node(number, index) for index in range(len(group.shapes)))
-    ids = sorted(state.nodes_by_number[node].spec.id for node in places if node >= 0)
-    return {"ray.io/node-id": f"!in({','.join(ids)})"} if ids else {}
+    is_packed = group.spec.strategy == "STRICT_PACK"
+    ids = sorted(
+        node.spec.id for number, node in state.nodes_by_number.items() if (number in left) == is_packed
+    )
+    return {"ray.io/node-id": f"{'' if is_packed else '!'}in({','.join(ids)})"}
 
 
 def _node_load(state: State, node: Node, free: dict[str, int], has_bundles: bool) -> dict[str, Any]:
     device_free = [share for _, _, share in state.ledger.devices(CLUSTER, node.number)]
+    cards = devices.cards_of(node.spec)
     for client in node.clients.values():
         if isinstance(client, Worker) and client.idle_since is not None and client.pool is state.cluster:
             for device, share in state.ledger.grant_devices(client.grants[0]):
@@ -121,8 +133,9 @@ def _node_load(state: State, node: Node, free: dict[str, int], has_bundles: bool
         "id": node.spec.id,
         "labels": node.spec.labels,
         "head": node.spec.head,
-        "total": node.spec.amounts,
+        "total": working_amounts(node),
         "free": free,
+        "cards": [(0, ()) if at in node.failed_devices else card[:2] for at, card in enumerate(cards)],
         "device_free": device_free,
         "idle": not has_bundles and usage.is_unused(state, node),
         "uses": node.uses,

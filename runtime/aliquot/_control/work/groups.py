@@ -1,7 +1,9 @@
 """Placement groups: reserved whole, removed with everything in them, given back once empty."""
 
+from collections.abc import Sequence
+
 from aliquot._control.state import priorities, queues
-from aliquot._control.state.records import Actor, Asker, Client, Group, GroupState, Lane, Pool
+from aliquot._control.state.records import Actor, Asker, Client, Group, GroupState, Lane, Pool, Request
 from aliquot._control.state.state import HISTORY, LATER, State
 from aliquot._control.work import actors, leases, workers
 from aliquot._core import MAX_BUNDLES, FrameError, NodeSet, Shape
@@ -10,6 +12,7 @@ from aliquot._wire.payloads import Payload, failure, group_removed
 from aliquot._wire.specs import GroupSpec
 
 _STRATEGIES = ("PACK", "SPREAD", "STRICT_PACK", "STRICT_SPREAD")
+_Terms = tuple[list[Shape], str, int, list[NodeSet | None] | None]
 
 
 def on_create_group(state: State, client: Client, message: messages.CreateGroup) -> None:
@@ -65,15 +68,47 @@ def fix_indices(state: State, group_id: int) -> None:
             state.ledger.pin(group.inside.number)
 
 
+def missing_bundles(state: State, group: Group) -> list[int]:
+    """The indices of those that it wants, and does not hold."""
+    number = group.inside.number
+    return [
+        index
+        for index, amounts in enumerate(group.spec.bundles)
+        if amounts and (number is None or state.ledger.bundle_node(number, index) < 0)
+    ]
+
+
+def next_bundles(state: State, group: Group) -> list[int]:
+    """Those to be placed together next. Lost ones do not wait for new ones, which may never fit."""
+    missing = missing_bundles(state, group)
+    lost = [index for index in missing if index < group.first_new]
+    return lost if lost and group.inside.number is not None else missing
+
+
+def holds_up(state: State, group: Group, request: Request) -> bool:
+    """Whether a request inside the group could use a bundle that the group is waiting for."""
+    needs = request.queue.needs if request.queue else None
+    missing = missing_bundles(state, group)
+    return bool(missing) and not (needs and needs.bundles and set(missing).isdisjoint(needs.bundles))
+
+
 def try_reserve(state: State, group: Group) -> bool:
-    """Reserve the group's bundles, or those that it lost with a node."""
+    """Reserve all the group's bundles, or else its `next_bundles`."""
     inside, nodes = group.inside, queues.bundle_nodes(state, group)
     assert group.pool.number is not None
     if inside.number is not None:
-        return state.ledger.repair(inside.number, nodes)
+        return state.ledger.repair(inside.number, nodes, max(next_bundles(state, group), default=-1) + 1)
     inside.number = state.ledger.reserve(group.shapes, group.spec.strategy, group.pool.number, nodes) or None
     group.pool.reservations += inside.number is not None
     return inside.number is not None
+
+
+def unplace(state: State, group: Group, indices: Sequence[int]) -> None:
+    """Undo the `try_reserve` that has just placed these bundles of a group that had others."""
+    assert group.inside.number is not None
+    for index in indices:
+        state.ledger.displace(group.inside.number, index)
+    state.ledger.return_retired()
 
 
 def could_reserve(state: State, group: Group, after: list[int]) -> bool:
@@ -86,37 +121,70 @@ def could_reserve_later(state: State, group: Group) -> bool:
     return state.ledger.could_reserve_later(*_missing_part(state, group))
 
 
-def _missing_part(state: State, group: Group) -> tuple[list[Shape], str, int, list[NodeSet | None] | None]:
-    number, shapes, nodes = group.inside.number, group.shapes, queues.bundle_nodes(state, group)
+def nodes_left(state: State, group: Group, indices: Sequence[int]) -> set[int] | None:
+    """Where a strict strategy lets these bundles go, given where the others are. None allows every node."""
+    number, strategy = group.inside.number, group.spec.strategy
+    if number is None or not strategy.startswith("STRICT"):
+        return None
+    others = set(range(len(group.shapes))).difference(indices)
+    hosts = {state.ledger.bundle_node(number, index) for index in others} - {-1}
+    if not hosts:
+        return None
+    return hosts if strategy == "STRICT_PACK" else state.nodes_by_number.keys() - hosts
+
+
+def terms_for(state: State, group: Group, indices: Sequence[int]) -> _Terms:
+    """What to ask the ledger about some of a group's bundles."""
     assert group.pool.number is not None
-    if number is not None:
-        hosts = [state.ledger.bundle_node(number, index) for index in range(len(shapes))]
-        lost = [index for index, host in enumerate(hosts) if host < 0]
-        shapes, nodes = [shapes[index] for index in lost], [nodes[index] if nodes else None for index in lost]
-        if group.spec.strategy == "STRICT_SPREAD":
-            vacant = state.nodes_by_number.keys() - hosts
-            nodes = [
-                NodeSet(node for node in vacant if allowed is None or node in allowed) for allowed in nodes
-            ]
-    return shapes, group.spec.strategy, group.pool.number, nodes
+    selected = queues.bundle_nodes(state, group)
+    nodes = [selected[index] if selected else None for index in indices]
+    if (left := nodes_left(state, group, indices)) is not None:
+        narrowed = {
+            allowed: NodeSet(node for node in left if allowed is None or node in allowed)
+            for allowed in dict.fromkeys(nodes)
+        }
+        nodes = [narrowed[allowed] for allowed in nodes]
+    return [group.shapes[index] for index in indices], group.spec.strategy, group.pool.number, nodes
+
+
+def _missing_part(state: State, group: Group) -> _Terms:
+    assert group.pool.number is not None
+    if group.inside.number is None:
+        return group.shapes, group.spec.strategy, group.pool.number, queues.bundle_nodes(state, group)
+    return terms_for(state, group, next_bundles(state, group))
 
 
 def give_back(state: State, group: Group) -> None:
     assert group.inside.number is not None
+    return_retired(state)
     state.ledger.unreserve(group.inside.number)
     group.inside.number = None
     group.pool.reservations -= 1
     priorities.remove_holder(group, group)
 
 
+def return_retired(state: State) -> None:
+    """A bundle that was removed or moved keeps its devices until the last process on them is gone."""
+    if returned := state.ledger.return_retired():
+        pools = {pool.number: pool for pool in state.pools()}
+        for number, node in returned:
+            if pool := pools.get(number):
+                pool.gainers.add(node)
+                pool.waitlist.wake_sleepers()
+                state.unsettled[pool] = None
+
+
 def announce(state: State, group: Group) -> None:
     queues.dequeue(state, group)
-    group.state = GroupState.CREATED
-    state.changed(group)
     priorities.add_holder(group, group)
     if group.inside.queues:
         group.inside.waitlist.wake_all()
         state.unsettled[group.inside] = None
+    if group.first_new and missing_bundles(state, group):
+        queues.enqueue(state, group, None, keep_age=True)
+        return
+    group.state, group.first_new = GroupState.CREATED, 0
+    state.changed(group)
     _tell_waiters(state, group, True)
 
 
@@ -124,6 +192,9 @@ def lose_bundles(state: State, group: Group) -> None:
     if group.state is GroupState.CREATED:
         group.state, group.warned = GroupState.RESCHEDULING, False
         queues.enqueue(state, group, None, keep_age=True)
+    elif group.queue is not None:
+        group.pool.waitlist.wake(group.queue)
+        state.unsettled[group.pool] = None
 
 
 def remove(state: State, group: Group) -> None:
@@ -184,6 +255,7 @@ def _check_spec(state: State, spec: GroupSpec) -> None:
     """The API lets none of this through. Later, in a pass over the queues, it would fail for everyone."""
     count = len(spec.bundles)
     is_sound = spec.strategy in _STRATEGIES and 0 < count <= MAX_BUNDLES and len(spec.selectors) in (0, count)
+    is_sound = is_sound and all(spec.bundles)
     if not is_sound or not spec.id or spec.id in state.groups or spec.id in state.removed_groups:
         raise FrameError("A group has an unknown strategy, the wrong number of bundles, or an id in use.")
 

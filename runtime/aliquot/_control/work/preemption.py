@@ -14,7 +14,8 @@ from aliquot._control.state import queues
 from aliquot._control.state.priorities import Holder, is_leaving
 from aliquot._control.state.records import Client, Group, GroupState, Lane, Pool, Queue, Request, Worker
 from aliquot._control.state.state import State
-from aliquot._control.work import groups, nesting, workers
+from aliquot._control.work import devices, groups, nesting, workers
+from aliquot._core import GPU_MEMORY
 from aliquot._wire import messages
 
 _LEAVING = float("-inf")  # As a priority.
@@ -157,10 +158,18 @@ class Claims:
         ]
         return max(1, min((freed[name] // wanted[name] for name in lacking or wanted), default=1))
 
-    def _parts_of(self, holder: Holder) -> Iterable[dict[str, int]]:
-        if isinstance(holder, Group):
-            return (shape.amounts for shape in holder.shapes)
-        return map(self._ledger.grant_amounts, holder.grants)
+    def _parts_of(self, holder: Holder) -> Iterator[dict[str, int]]:
+        """What it holds, with its shares of GPUs also in bytes."""
+        ledger, nodes = self._ledger, self._state.nodes_by_number
+        if isinstance(holder, Worker):
+            for grant in holder.grants:
+                yield ledger.grant_amounts(grant)
+                yield {GPU_MEMORY: devices.memory_of(holder.node, ledger.grant_devices(grant))}
+        elif (number := holder.inside.number) is not None:
+            for index in holder.indices:
+                if node := nodes.get(ledger.bundle_node(number, index)):
+                    shares = ((device, owned) for device, owned, _ in ledger.devices(number, index))
+                    yield ledger.total(number, index) | {GPU_MEMORY: devices.memory_of(node, shares)}
 
     def _claim(self, queue: Queue, request: Request, victims: list[Holder]) -> None:
         self.any_made, grants = True, _grants_of(victims)

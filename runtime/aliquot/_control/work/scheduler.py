@@ -13,11 +13,13 @@ from aliquot._control.state import queues
 from aliquot._control.state.records import Actor, Group, Lane, Pool, Queue, Request, Worker
 from aliquot._control.state.state import State
 from aliquot._control.state.waitlist import Measure, Scope
-from aliquot._control.work import actors, groups, leases, nesting, preemption, refusals, workers
+from aliquot._control.work import actors, devices, groups, leases, nesting, preemption, refusals, workers
 from aliquot._core import CLUSTER, NodeSet
 
 
 def settle_pool(state: State, pool: Pool) -> None:
+    if state.ledger.is_mending:
+        devices.mend_bundles(state)
     if pool.removed:
         groups.give_back_if_empty(state, pool)
     elif pool.group is not None and pool.group.vacating:
@@ -158,10 +160,14 @@ class _Pass:
 
     def _place_group(self, group: Group) -> bool:
         is_new = group.inside.number is None
+        wanted = groups.next_bundles(self.state, group) if group.first_new and not is_new else []
         if not groups.try_reserve(self.state, group):
             return False
         if is_new and self._shuts_out_a_group():
             groups.give_back(self.state, group)
+            return False
+        if wanted and wanted[0] >= group.first_new and self._shuts_out_a_group():
+            groups.unplace(self.state, group, wanted)
             return False
         groups.announce(self.state, group)
         return True
