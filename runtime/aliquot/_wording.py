@@ -3,14 +3,16 @@
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 
-from aliquot._core import WHOLE, from_units
+from aliquot._core import GPU_MEMORY, WHOLE, from_units
+from aliquot._gpu_memory import OPTION, as_asked
 
 MOST_NAMED = 4
-_IN_BYTES = ("memory", "object_store_memory")
+_IN_BYTES = ("memory", "object_store_memory", GPU_MEMORY)
 
 
 def as_floats(amounts: Mapping[str, int]) -> dict[str, float]:
-    return {name: from_units(units) for name, units in amounts.items()}
+    asked = as_asked(amounts).items()
+    return {OPTION if name == GPU_MEMORY else name: from_units(units) for name, units in asked}
 
 
 def quantity(resource: str, units: int) -> str:
@@ -28,7 +30,7 @@ def amount(resource: str, units: int) -> str:
 
 
 def amounts(pairs: Iterable[tuple[str, int]]) -> str:
-    return series([amount(*pair) for pair in pairs]) or "nothing"
+    return series([amount(*pair) for pair in as_asked(dict(pairs)).items()]) or "nothing"
 
 
 def size(count: float) -> str:

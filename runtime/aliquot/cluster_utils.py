@@ -30,7 +30,10 @@ _RENAMED = {
     "_metrics_export_port": "metrics_export_port",
     "gcs_server_port": "port",
 }
-_OF_THE_NODE = (*_DEFAULTS, "memory", "resources", "labels", "object_spilling_directory", "node_name")
+_OF_THE_NODE = (
+    *_DEFAULTS,
+    *("gpu_memory", "memory", "resources", "labels", "object_spilling_directory", "node_name"),
+)
 _OF_THE_WEB = ("include_dashboard", "dashboard_host", "dashboard_port", "metrics_export_port")
 # Ray's settings for ports and processes that a node does not have here.
 _WITHOUT_EFFECT = (
@@ -145,7 +148,7 @@ class Cluster:
     def add_node(self, wait: bool = True, node_ip_address: str = "127.0.0.1", **offered: Any) -> Node:
         """Start a node, and return once it has joined, whatever `wait` says.
 
-        It takes `num_cpus` (1), `num_gpus` (0), `memory`, `object_store_memory` (150 MiB),
+        It takes `num_cpus` (1), `num_gpus` (0), `gpu_memory`, `memory`, `object_store_memory` (150 MiB),
         `object_spilling_directory`, `resources`, `labels`, `node_name`, `port`, `metrics_export_port`,
         and `env_vars` for its agent. The head also takes `include_dashboard`, `dashboard_host` and
         `dashboard_port`, and `node_lease` in seconds (45). Ray's other port settings have no effect.

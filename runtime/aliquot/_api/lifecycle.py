@@ -61,6 +61,7 @@ def init(
     *,
     num_cpus: float | None = None,
     num_gpus: int | None = None,
+    gpu_memory: int | str | Sequence[int | str] | None = None,
     resources: Mapping[str, float] | None = None,
     labels: Mapping[str, str] | None = None,
     object_store_memory: int | None = None,
@@ -70,7 +71,7 @@ def init(
     job_config: JobConfig | None = None,
     logging_config: object = None,
     preload: Iterable[str] = (),
-    within: PlacementGroup | str | Sequence[Mapping[str, float]] | None = None,
+    within: PlacementGroup | str | Sequence[Mapping[str, float | str]] | None = None,
     log_to_driver: bool | None = None,
     ignore_reinit_error: bool = False,
     include_dashboard: bool | None = None,
@@ -93,6 +94,7 @@ def init(
         address: A head's HOST:PORT, "auto" for the runtime on this machine, or "local" for a new one.
         num_cpus: The CPUs that a new runtime offers. By default, those of the machine.
         num_gpus: The GPUs that a new runtime offers. Any beyond the real ones are logical.
+        gpu_memory: The size of each of those, such as "24GiB", or a list with one for each.
         resources: Custom resources of a new runtime, such as `{"licence": 2}`.
         labels: Labels of a new runtime's node, for label selectors.
         object_store_memory: The size of a new runtime's object store, in bytes.
@@ -133,7 +135,7 @@ def init(
             )
         node = node_options(
             num_cpus, num_gpus, _memory, object_store_memory, resources, labels, object_spilling_directory
-        )
+        ) | node_options(gpu_memory=gpu_memory)
         program = _program_settings(namespace, runtime_env, job_config, logging_config)
         found = session.choose_address(address, is_sized=bool(node))
         if found is None:
@@ -241,7 +243,7 @@ def _announce_dashboard(address: str | None, own_token: str | None) -> None:
     print(f"aliquot: the dashboard is at http://{address}/{fragment}", file=sys.stderr)
 
 
-def _enter(within: PlacementGroup | str | Sequence[Mapping[str, float]]) -> None:
+def _enter(within: PlacementGroup | str | Sequence[Mapping[str, float | str]]) -> None:
     try:
         if isinstance(within, str):
             within = get_placement_group(within)

@@ -6,6 +6,7 @@ from typing import Any
 
 from aliquot._api.options.checks import check_task_options
 from aliquot._core import WHOLE, from_units, to_units
+from aliquot._gpu_memory import device_sizes
 from aliquot._labels import validate_labels
 from aliquot._spelling import hint
 
@@ -42,6 +43,7 @@ _OWN = (
     *("_temp_dir", "object_spilling_directory", "ignore_reinit_error", "include_dashboard"),
     *("dashboard_host", "dashboard_port", "_metrics_export_port", "_node_ip_address", "_node_name"),
     *("log_to_driver", "namespace", "runtime_env", "job_config", "logging_config", "preload", "within"),
+    "gpu_memory",
 )
 
 
@@ -64,6 +66,7 @@ def node_options(
     labels: Mapping[str, str] | None = None,
     object_spilling_directory: str | None = None,
     node_name: str | None = None,
+    gpu_memory: object = None,
 ) -> dict[str, Any]:
     """Check what a node is to offer, and return what was given as `NodeOptions` takes it."""
     if not isinstance(node_name, str | None):
@@ -77,6 +80,7 @@ def node_options(
         "labels": validate_labels(labels or {}) or None,
         "spill_directory": _folder(object_spilling_directory),
         "name": node_name,
+        "gpu_memory": None if gpu_memory is None else device_sizes(gpu_memory, "gpu_memory"),
     }
     return {name: value for name, value in node.items() if value is not None}
 

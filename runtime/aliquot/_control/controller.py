@@ -9,6 +9,7 @@ from aliquot._control.state.state import LATER, State
 from aliquot._control.views import inspection, lookups, searches, stalls, watching
 from aliquot._control.work import (
     actors,
+    devices,
     endings,
     groups,
     inquiries,
@@ -20,6 +21,7 @@ from aliquot._control.work import (
     objects,
     overruns,
     recording,
+    resizing,
     scheduler,
     workers,
 )
@@ -59,6 +61,8 @@ COMMANDS: dict[type, Callable[[State, Asker, Any], object]] = {
     queries.ActorDeath: actors.await_death,
     queries.NamedActor: actors.hold_by_name,
     queries.GroupReady: groups.await_ready,
+    queries.AddBundles: resizing.add_bundles,
+    queries.RemoveBundles: resizing.remove_bundles,
     queries.PutKey: recording.put_key,
     queries.DeleteKeys: recording.delete_keys,
     queries.RecordMetrics: recording.record_metrics,
@@ -136,6 +140,7 @@ FROM_AGENTS: dict[type, Callable[[State, Node, Any], None]] = {
     messages.Printed: membership.on_printed,
     messages.DriverLeft: endings.on_driver_left,
     messages.WorkerExited: endings.on_worker_exited,
+    messages.DeviceFailed: devices.on_device_failed,
     messages.MemoryShort: endings.on_memory_short,
     messages.GpuOverrun: overruns.on_gpu_overrun,
     messages.GpuLoad: recording.on_gpu_load,

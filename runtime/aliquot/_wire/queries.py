@@ -182,6 +182,22 @@ class GroupBundles(NamedTuple):
     group: int
 
 
+class AddBundles(NamedTuple):
+    """The answer is the first new index, or why there is none. A repeated `request` adds nothing."""
+
+    group: int
+    request: int
+    bundles: tuple[Amounts, ...]
+    selectors: tuple[Selector, ...]
+
+
+class RemoveBundles(NamedTuple):
+    """The answer is empty, or says why not."""
+
+    group: int
+    indices: tuple[int, ...]
+
+
 class NamedGroup(NamedTuple):
     name: str
 
@@ -382,6 +398,8 @@ Query = (
     | ActorNames
     | GroupReady
     | GroupBundles
+    | AddBundles
+    | RemoveBundles
     | NamedGroup
     | GroupTable
     | NodesAndCallers

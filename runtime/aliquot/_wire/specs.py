@@ -120,7 +120,7 @@ class ActorSpec(NamedTuple):
 
 class GroupSpec(NamedTuple):
     id: int
-    bundles: tuple[Amounts, ...]
+    bundles: tuple[Amounts, ...]  # One that was removed keeps its index, and is empty.
     strategy: str
     selectors: tuple[Selector, ...]  # One for each bundle, or none at all.
     name: str
@@ -128,6 +128,7 @@ class GroupSpec(NamedTuple):
     priority: int = 0  # These three are as in `Needs`.
     preemptible: bool = False
     grace_period: float = 0.0
+    additions: tuple[tuple[int, int], ...] = ()  # The id of each AddBundles, and the first index that it got.
 
 
 class Grant(NamedTuple):

@@ -10,7 +10,7 @@ from typing import Any
 
 from aliquot._wording import as_floats
 from aliquot.autoscaler._planner import Plan, longest_prefix, make_plan, offers_for
-from aliquot.autoscaler._reasons import describe_launch, describe_starting, describe_unmet
+from aliquot.autoscaler._reasons import describe_launch, describe_starting, describe_types, describe_unmet
 from aliquot.autoscaler._state import INSTANCE_LABEL, TYPE_LABEL, Demand, Instance, Node, NodeType
 
 _FIRST_PAUSE_S = 5
@@ -233,6 +233,7 @@ class Reconciler:
         paused = self._paused(seen.now)
         return {
             "launch": plan.launch,
+            "node_types": describe_types(self.node_types),
             "starting": [_as_starting(self._types[instance.type]) for instance in starting],
             "draining": [action.node_id for action in actions if isinstance(action, Drain)],
             "reasons": [

@@ -107,6 +107,12 @@ ray_log_options = without_effect("there is one style of output", "--log-style --
 node_options = options(
     click.option("--num-cpus", type=float, help="[default: the machine's]"),
     click.option("--num-gpus", type=int, help="[default: the machine's]"),
+    click.option(
+        "--gpu-memory",
+        metavar="SIZE[,SIZE...]",
+        callback=lambda context, option, sizes: None if sizes is None else sizes.split(","),
+        help="The size of each GPU, such as 24GiB.  [default: the machine's]",
+    ),
     click.option("--memory", type=float, metavar="BYTES", help="What `memory=` requests share."),
     click.option("--object-store-memory", type=float, metavar="BYTES", help="[default: 30% of memory]"),
     click.option("--object-spilling-directory", metavar="PATH", help="[default: the temporary folder]"),

@@ -112,7 +112,8 @@ class Residents:
         worker.callers.clear()
         if actor is not None and actor.state is not ActorState.DEAD:
             needs = actor.spec.needs
-            if actor.state is ActorState.RESTARTING and needs.group and not needs.bundles:  # Its old bundle.
+            is_bound = actor.state is ActorState.RESTARTING and worker.grants  # To its old bundle.
+            if is_bound and needs.group and not needs.bundles:
                 needs = needs._replace(bundles=(state.ledger.grant_bundle(worker.grants[0]),))
             queues.enqueue(state, actor, needs)
             state.changed(actor)

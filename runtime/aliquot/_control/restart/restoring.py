@@ -56,6 +56,8 @@ class Restoration:
         _assign(node, fields)
         if not node.spec.guest:
             state.ledger.set_open(node.number, False)
+        for device in node.failed_devices:
+            state.ledger.remove_device(node.number, device)
 
     def _job(self, row: Row) -> None:
         state = self._state
@@ -97,7 +99,7 @@ class Restoration:
         group.inside.number = number
         group.pool.reservations += 1
         groups.announce(state, group)
-        if any(amounts and not node for amounts, (node, _) in zip(group.spec.bundles, named, strict=True)):
+        if groups.missing_bundles(state, group):
             groups.lose_bundles(state, group)
 
     def _actor(self, row: Row) -> None:
@@ -130,7 +132,11 @@ class Restoration:
             return
         grants = [state.ledger.restore_grant(number, node.number, place) for place in places]
         if not all(grants):
-            raise ValueError(f"the actor {actor.name} does not fit where it was")
+            if not worker.ending:
+                raise ValueError(f"the actor {actor.name} does not fit where it was")
+            for grant in filter(None, grants):  # The same goes if its GPU failed, or its bundle was removed.
+                state.ledger.release(grant)
+            return
         workers.charge(state, worker, actor, grants)
         workers.relist(state, worker)
 

@@ -24,6 +24,7 @@ class Node:
     clients: dict[int, Client] = field(default_factory=dict)
     idle_workers: dict[int, Worker] = field(default_factory=dict)  # Without a grant; longest idle first.
     blobs: set[int] = field(default_factory=set)
+    failed_devices: dict[int, str] = field(default_factory=dict)  # By position, with the cause.
     uses: int = 0  # Goes up with its work, so that the autoscaler notices a spell between two looks.
 
 
@@ -190,6 +191,17 @@ class Group(Request):
     when_ready: list[Asker] = field(default_factory=list)
     vacating: bool = False  # It was preempted, and gives its bundles back once they are empty.
     preemptions: int = 0
+    first_new: int = 0  # While it waits for bundles that were added, the index of the first of them.
+
+    @property
+    def indices(self) -> list[int]:
+        """Those of the bundles that have not been removed."""
+        return [index for index, amounts in enumerate(self.spec.bundles) if amounts]
+
+    def resize(self, spec: GroupSpec, shapes: list[Shape]) -> None:
+        self.spec, self.shapes = spec, shapes
+        for cached in ("cpus", "waives_cpu"):
+            vars(self).pop(cached, None)
 
     @cached_property
     def cpus(self) -> int:
@@ -198,7 +210,7 @@ class Group(Request):
     @cached_property
     def waives_cpu(self) -> bool:
         """Whether a bundle has no CPU, so that work there does without its default one."""
-        return any("CPU" not in shape.amounts for shape in set(self.shapes))
+        return any(shape.amounts and "CPU" not in shape.amounts for shape in set(self.shapes))
 
 
 @dataclass(eq=False, repr=False)

@@ -1,6 +1,7 @@
 """Who holds each part of a pool, read from the ledger. Looking pins no bundle."""
 
 from collections.abc import Iterator
+from itertools import filterfalse
 from typing import NamedTuple
 
 from aliquot import _wording
@@ -43,12 +44,18 @@ def holdings(state: State, pool: Pool) -> Iterator[Holding]:
     ledger, is_cluster = state.ledger, pool.group is None
     for worker in pool.holders.values():
         lends = worker.actor is None and (worker.blocked or worker.idle_since is not None)
-        for grant in worker.grants:
+        for grant in filterfalse(ledger.is_retired, worker.grants):
             member = worker.node.number if is_cluster else ledger.grant_bundle(grant)
             amounts = ledger.grant_amounts(grant) | ({"CPU": 0} if lends else {})
             yield Holding(worker, worker.node, member, amounts, ledger.grant_devices(grant))
     for group in reserved_groups(state):
         if group.pool is pool and (number := group.inside.number) is not None:
+            for grant, worker in group.inside.ending.items():
+                if ledger.is_retired(grant):  # Its bundle goes back to this pool when it has exited.
+                    member = worker.node.number if is_cluster else -1
+                    yield Holding(
+                        worker, worker.node, member, ledger.grant_amounts(grant), ledger.grant_devices(grant)
+                    )
             for index, node in members(state, group.inside).items():
                 devices = [(device, owned) for device, owned, _ in ledger.devices(number, index)]
                 yield Holding(

@@ -30,7 +30,7 @@ def nodes(state: State) -> list[Row]:
             "address": node.spec.host,
             "head": node.spec.head,
             "labels": node.spec.labels,
-            "total": as_floats(node.spec.amounts),
+            "total": as_floats(resources.working_amounts(node)),
             "available": as_floats(free),
             "gpus": [_gpu(node, device, shares[node, device]) for device in range(len(node.spec.devices))],
         }
@@ -112,7 +112,9 @@ def _gpu(node: Node, device: int, shares: list[Row]) -> Row:
         key=lambda share: (share["group_id"] or "", share["bundle"] or 0, share["kind"] == "reserved")
     )
     shown = [share | {"share": from_units(share["share"])} for share in shares]
-    return {"id": id, "uuid": uuid, "model": model, "free": from_units(free), "shares": shown}
+    failure = node.failed_devices.get(device)
+    state = {"free": 0.0 if failure is not None else from_units(free), "failure": failure}
+    return {"id": id, "uuid": uuid, "model": model, **state, "shares": shown}
 
 
 def _shares(state: State) -> Iterator[tuple[Node, int, Row]]:

@@ -200,7 +200,8 @@ def _may_restart(actor: Actor) -> bool:
 
 def _needs_for_restart(state: State, actor: Actor, worker: Worker) -> Needs:
     needs = actor.spec.needs
-    if needs.group and not needs.bundles and not worker.preempted:  # Otherwise its bundle is spoken for.
+    has_a_bundle = worker.grants and not worker.preempted  # That of a preempted one is spoken for.
+    if needs.group and not needs.bundles and has_a_bundle:
         return needs._replace(bundles=(state.ledger.grant_bundle(worker.grants[0]),))
     return needs
 

@@ -3,7 +3,7 @@
 from aliquot._control.state import usage
 from aliquot._control.state.records import Asker, Client, Job, Node, Worker
 from aliquot._control.state.state import State
-from aliquot._control.work import deaths, endings, groups, losses, workers
+from aliquot._control.work import deaths, devices, endings, groups, losses, workers
 from aliquot._core import FrameError
 from aliquot._wire import messages, queries
 from aliquot._wire.specs import Identity
@@ -12,7 +12,8 @@ from aliquot._wire.specs import Identity
 def add_node(state: State, message: messages.NodeJoined) -> None:
     spec = message.spec
     try:
-        node = state.nodes[spec.id] = Node(spec, -1 if spec.guest else state.ledger.add_node(spec.amounts))
+        number = -1 if spec.guest else state.ledger.add_node(spec.amounts, devices.cards_of(spec))
+        node = state.nodes[spec.id] = Node(spec, number)
     except (TypeError, ValueError) as error:
         raise FrameError(str(error)) from None
     state.changed(node)

@@ -3,9 +3,9 @@
 from zlib import crc32
 
 from aliquot._control.state import priorities
-from aliquot._control.state.records import Actor, Client, Job, Node, Pool, Request, Worker
+from aliquot._control.state.records import Actor, Client, Job, Lane, Node, Pool, Request, Worker
 from aliquot._control.state.state import State
-from aliquot._core import WHOLE, encode_message
+from aliquot._core import GPU_MEMORY, WHOLE, encode_message
 from aliquot._wire import messages
 from aliquot._wire.payloads import Payload
 from aliquot._wire.specs import Grant, Needs
@@ -34,7 +34,7 @@ def threads_for(grant: Grant) -> int:
 
 def start(
     state: State,
-    request: Request,
+    request: Lane | Actor,
     node: Node,
     runtime_env: bytes,
     visible_gpus: tuple[int, ...],
@@ -53,6 +53,7 @@ def start(
         threads_for(held),
         is_actor,
         gpu_shares=held.gpus,
+        gpu_memory=dict(request.spec.needs.amounts).get(GPU_MEMORY, 0) // WHOLE,
         class_digest=crc32(encode_message(request.spec.cls)) if isinstance(request, Actor) else 0,
     )
     state.tell_agent(node, order)
