@@ -12,7 +12,7 @@ from aliquot._node.agent.agent import Agent
 from aliquot._node.agent.peer import Peer
 from aliquot._node.cluster import heartbeat
 from aliquot._node.cluster.recollection import Recollection
-from aliquot._node.machine.warden import Warden
+from aliquot._node.cluster.watchdog import Watchdog
 from aliquot._wire import messages
 from aliquot._wire.network import HANDSHAKE_DEADLINE, Hello, dial, receive_value
 from aliquot._wire.security import Security
@@ -22,7 +22,7 @@ _MOST_UNSENT = 4 << 20  # Past this, workers' prints wait for the network.
 _FAREWELL_SECONDS = 5.0
 _RETRY_SECONDS = 0.1
 _CONNECT_SECONDS = 1.0  # The head's name may lead to another machine by the next try.
-_WARDEN_DELAY = 0.5  # After the lease. An agent that is running ends its workers itself.
+_WATCHDOG_DELAY = 0.5  # After the lease. An agent that is running ends its workers itself.
 
 
 class Standing(enum.IntEnum):
@@ -44,7 +44,7 @@ class Uplink:
         self._epoch = Epoch("", 0, "")
         self._expires = float("inf")
         self._closed = asyncio.Event()
-        self._warden: Warden | None = None  # From the first worker on.
+        self._watchdog: Watchdog | None = None  # From the first worker on.
 
     async def join(self, agent: Agent, replaces: str = "") -> None:
         """`replaces` is the id of the node that this process was, whose workers are all gone."""
@@ -71,8 +71,8 @@ class Uplink:
         """Call once the workers are gone."""
         for task in self._tasks:
             task.cancel()
-        if self._warden is not None:
-            self._warden.close()
+        if self._watchdog is not None:
+            self._watchdog.close()
         if self._peer is not None and not self._peer.closed:
             self._send(0, messages.NodeLost(self.trouble or "its agent was stopped"), 0)
             self._peer.flush()
@@ -151,8 +151,8 @@ class Uplink:
     def _on_echo(self, sent_at: float) -> None:
         if self._has_lease():
             self._expires = sent_at + self.lease
-            if self._warden is not None:
-                self._warden.kill_workers_at(self._expires + _WARDEN_DELAY)
+            if self._watchdog is not None:
+                self._watchdog.kill_workers_at(self._expires + _WATCHDOG_DELAY)
 
     def _send(self, client: int, message: Any, serial: int) -> None:
         assert self._peer is not None
@@ -164,9 +164,9 @@ class Uplink:
         if self._agent.finished.is_set() or not self._has_lease():  # It may have just woken from a freeze.
             return
         message = messages.from_frame(routed.frame)
-        if self._warden is None and type(message) is messages.StartWorker:
-            self._warden = Warden()
-            self._warden.kill_workers_at(self._expires + _WARDEN_DELAY)
+        if self._watchdog is None and type(message) is messages.StartWorker:
+            self._watchdog = Watchdog()
+            self._watchdog.kill_workers_at(self._expires + _WATCHDOG_DELAY)
         self._recollection.from_head(routed.client, message)
 
     def _give_up(self, trouble: str) -> None:

@@ -14,18 +14,18 @@ _DEADLINE = struct.Struct("<d")  # On CLOCK_BOOTTIME.
 _SWEEP_SECONDS = 0.05
 
 
-class Warden:
+class Watchdog:
     """The agent's end."""
 
     def __init__(self) -> None:
         self._process: subprocess.Popen[bytes] | None = None
 
     def kill_workers_at(self, moment: float) -> None:
-        """This replaces the last deadline. A warden that has itself been killed is replaced too."""
+        """This replaces the last deadline. A watchdog that has itself been killed is replaced too."""
         with suppress(OSError):  # The agent keeps its own lease as well, and calls again in a moment.
             if self._process is None or self._process.poll() is not None:
                 self.close()
-                command = command_for(__name__, "aliquot-warden")
+                command = command_for(__name__, "aliquot-watchdog")
                 self._process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL)
             assert self._process.stdin is not None
             os.set_blocking(self._process.stdin.fileno(), False)
