@@ -10,15 +10,17 @@ import socket
 import ssl
 import struct
 import sys
+import threading
 from collections.abc import Callable
 from typing import Any
 
 import msgpack
+import uvloop
 
 from aliquot._version import __version__
 from aliquot._wire import relay
 from aliquot._wire.addresses import join_address, split_address
-from aliquot._wire.security import Security, challenge, read_exactly, respond
+from aliquot._wire.security import Security, Tls, challenge, read_exactly, respond
 from aliquot.exceptions import AuthenticationError
 
 HANDSHAKE_DEADLINE = 10.0
@@ -120,7 +122,14 @@ class Listener:
         self.address = join_address(host, self.port)
         self._unproved: dict[asyncio.Task[None], socket.socket] = {}
         self._loop = asyncio.get_running_loop()
+        self._tls_loop: asyncio.AbstractEventLoop | None = None
         self._listen()
+
+    def carry_tls_in_a_thread(self) -> None:
+        """Bytes then pass through the connections that it accepts even while this loop is busy."""
+        if self._security.tls:
+            self._tls_loop = uvloop.new_event_loop()
+            threading.Thread(target=self._tls_loop.run_forever, name="aliquot-tls", daemon=True).start()
 
     def close(self) -> None:
         if self._socket.fileno() >= 0:
@@ -160,7 +169,7 @@ class Listener:
                 await challenge(sock, self._security)
                 sock = _handed_over(sock)
                 if self._security.tls:
-                    sock = await relay.encrypt(sock, self._security.tls, listening=True)
+                    sock = await self._encrypt(sock, self._security.tls)
                 on_failure.enter_context(sock)
                 theirs, hello = await receive_value(sock)
                 await send_value(sock, software())
@@ -169,6 +178,12 @@ class Listener:
             if theirs == software():
                 self._on_peer(sock, hello)
                 on_failure.pop_all()
+
+    async def _encrypt(self, sock: socket.socket, tls: Tls) -> socket.socket:
+        encrypting = relay.encrypt(sock, tls, listening=True)
+        if self._tls_loop is None:
+            return await encrypting
+        return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(encrypting, self._tls_loop))
 
 
 def _handed_over(sock: socket.socket) -> socket.socket:

@@ -84,6 +84,17 @@ def test_a_journal_that_cannot_be_written_is_dropped_so_that_no_head_trusts_it(t
     assert journal.sync()
 
 
+def test_a_head_whose_writes_fail_because_it_was_replaced_leaves_the_journal_to_its_successor(tmp_path):
+    journal = Journal(str(tmp_path), 45)
+    journal._database.execute("PRAGMA max_page_count = 4")
+    (tmp_path / "epoch").write_text("a later head's")
+
+    journal.write({("key", 1): bytes(1 << 20)})
+
+    assert not journal.sync()
+    assert {"epoch", "journal.sqlite3"} <= set(os.listdir(tmp_path))
+
+
 @pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
 @pytest.mark.parametrize("kills", [5, pytest.param(300, marks=pytest.mark.slow)])
 def test_a_kill_at_any_moment_leaves_every_confirmed_write_and_no_part_of_another(tmp_path, kills):

@@ -118,9 +118,7 @@ class Recovery:
             if id not in state.objects:
                 self._stand_ins.keep_object(id)
         if type(message) is messages.CreateActor and message.spec.id not in state.actors:
-            self._stand_ins.forget_object(
-                message.spec.id
-            )  # An earlier report may have shown its creator's hold.
+            self._stand_ins.forget_object(message.spec.id)  # An earlier report may have shown a hold on it.
         if type(message) is messages.Drop and any(self._stand_ins.is_kept(id) for id, _ in message.holds):
             self._drops.append(event)  # The hold that it undoes may be in another node's report.
         elif not (self._is_counted(event) or self._fill_in(event)):

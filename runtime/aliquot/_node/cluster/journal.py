@@ -64,9 +64,9 @@ class Journal:
             return True
         with suppress(OSError), open(folder / "journal.sqlite3-wal", "rb") as changes:
             os.fsync(changes.fileno())
+        if self._is_taken_over(folder):
+            return False
         with suppress(OSError):
-            if (folder / "epoch").read_text() != self.epoch.token:
-                return False
             os.utime(folder / "epoch")
         return True
 
@@ -77,11 +77,17 @@ class Journal:
                 database.close()
 
     def discard(self) -> None:
-        """The cluster has ended, so the next head begins a new one."""
-        folder, self.folder = self.folder, None
-        if folder is not None:
+        """Have the next head begin a new cluster. A journal that a later head has opened is left to it."""
+        if self.folder is not None and not self._is_taken_over(self.folder):
+            folder, self.folder = self.folder, None
             remove(folder)
         self.close()
+
+    def _is_taken_over(self, folder: Path) -> bool:
+        try:
+            return (folder / "epoch").read_bytes() != self.epoch.token.encode()
+        except OSError:
+            return False
 
     def _open(self, folder: Path) -> None:
         path = folder / "journal.sqlite3"
@@ -89,9 +95,7 @@ class Journal:
         with suppress(FileExistsError):  # It holds jobs' environments and code.
             path.touch(mode=0o600, exist_ok=False)
         database = self._database = sqlite3.connect(path, timeout=_LOCK_SECONDS)
-        database.execute(
-            "PRAGMA locking_mode = EXCLUSIVE"
-        )  # So WAL needs no shared memory, and works on NFS.
+        database.execute("PRAGMA locking_mode = EXCLUSIVE")  # WAL then needs no shared memory, as on NFS.
         database.execute("BEGIN EXCLUSIVE")
         marks = [
             database.execute(f"PRAGMA {name}").fetchone()[0] for name in ("application_id", "user_version")

@@ -31,6 +31,7 @@ class Members:
     def __init__(self, head: LastingHead, neighbours: Neighbours, code: CodeCache, lease: float) -> None:
         self.head, self.neighbours, self.code, self.lease = head, neighbours, code, lease
         self.pulses = heartbeat.Pulses()
+        neighbours.listener.carry_tls_in_a_thread()  # Or heartbeats would wait for the controller.
         self.changed = asyncio.Event()  # Set when a node joins, reports or is lost.
         self.nodes: dict[str, Member] = {}
         neighbours.services |= {"join": self._join, "beat": self._beat, **code.services}
@@ -207,10 +208,15 @@ class Member:
                 await reader.readexactly(1)
         except (ConnectionRefusedError, ConnectionResetError, asyncio.IncompleteReadError):
             await asyncio.sleep(KEEPER_SECONDS)
-            if self._is_on_this_machine() or (self.pulse is not None and self.pulse.closed_in_order):
+            if self._is_on_this_machine() or self._has_closed_in_order():
                 self.lose("its agent died")
         except OSError:
             pass
+
+    def _has_closed_in_order(self) -> bool:
+        """Behind TLS, a firewall's reset looks the same."""
+        is_plain = not self._members.neighbours.security.tls
+        return is_plain and self.pulse is not None and self.pulse.closed_in_order
 
     def _is_on_this_machine(self) -> bool:
         host = self.spec.host

@@ -46,9 +46,7 @@ class _Client:
         self.watched: set[int] = set()
         self.callees: dict[int, str] = {}
         self.leases: dict[int, int] = {}
-        self.unanswered: dict[
-            int, tuple[Any, int]
-        ] = {}  # By `reply`, or 0 for Join: a message and its serial.
+        self.unanswered: dict[int, tuple[Any, int]] = {}  # With their serials, by `reply`, or 0 for Join.
 
     def count(self, ids: Iterable[int], change: int = 1) -> None:
         for id in ids:

@@ -88,11 +88,8 @@ class Uplink:
             if type(answer) is not messages.Admitted or admitted.done():
                 return
             if not answer.refusal:
-                self._epoch, self.lease, peer.on_message = (
-                    Epoch(*answer.epoch),
-                    answer.lease,
-                    self._on_message,
-                )
+                self._epoch, self.lease = Epoch(*answer.epoch), answer.lease
+                peer.on_message = self._on_message
                 self._expires = min(self._expires, asked_at + self.lease)
                 self._peer, self._closed = peer, closed
                 if "epoch" in hello:
