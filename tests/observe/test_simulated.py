@@ -57,7 +57,8 @@ def test_the_map_adds_up_to_the_ledger_and_every_wait_has_a_reason(causes):
         World(seed).run()
 
     assert len(causes) > 20
-    assert all(cause.startswith(("needs ", "waits for ", "has room")) for cause in causes)
+    beginnings = ("needs ", "waits for ", "has room", "was preempted", "is being preempted")
+    assert [cause for cause in causes if not cause.startswith(beginnings)] == []
 
 
 def test_looking_changes_nothing(request):
