@@ -54,7 +54,7 @@ class Autoscaler:
             self._launch(action)
         elif isinstance(action, Drain):
             if self._ask(queries.Drain(action.node_id)):
-                log.info("Drained %s: it was idle.", action.instance_id)
+                log.info("Draining %s: it is idle.", action.instance_id)
         else:
             self._terminate(action.instance_id, action.why)
 

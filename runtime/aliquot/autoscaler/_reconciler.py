@@ -34,7 +34,7 @@ class Launch:
 
 @dataclass(frozen=True)
 class Drain:
-    """The controller removes the node only if it is still idle."""
+    """If the node is still idle, the controller moves its objects away and then dismisses it."""
 
     node_id: str
     instance_id: str

@@ -11,6 +11,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 
 import aliquot
+from aliquot._node.machine.limits import is_slurm_task
 from aliquot._node.machine.linux import die_with_parent
 from aliquot._wire.addresses import join_address
 from aliquot.autoscaler._providers import THIS_ALIQUOT, ProviderError, inheritable
@@ -58,7 +59,7 @@ def _has_other_nodes(environ: Mapping[str, str]) -> bool:
         return False
     if "SLURM_JOB_NODELIST" not in environ:
         return False  # No job, or a container that was given only the job's id.
-    if "SLURM_STEP_NUM_TASKS" in environ and "SLURM_PTY_PORT" not in environ:
+    if is_slurm_task(environ):
         return False  # One task of `srun aliquot run`, which has only its own share.
     return int(environ.get("SLURM_JOB_NUM_NODES", 1)) > 1 or "SLURMD_NODENAME" not in environ
 
@@ -103,10 +104,9 @@ def _address_towards(host: str) -> tuple[str, int]:
 def _start_head(host: str, port: int, offers_resources: bool) -> subprocess.Popen[bytes]:
     options = [] if offers_resources else ["--num-cpus=0", "--num-gpus=0", "--memory=0"]
     options.append("--include-dashboard=false")  # This runtime is one program's, like that of a bare init().
-    whole_node = {name: value for name, value in os.environ.items() if name != "SLURM_CPUS_PER_TASK"}
     return _start(
         [*THIS_ALIQUOT, "start", "--block", "--head", f"--host={host}", f"--port={port}", *options],
-        whole_node,
+        os.environ,
     )
 
 
@@ -139,7 +139,7 @@ def _start(command: list[str], environ: Mapping[str, str]) -> subprocess.Popen[b
 
 def _stop(started: list[subprocess.Popen[bytes]]) -> None:
     """The agents end with the head, and each srun with its agent."""
-    started[0].terminate()
+    started[0].send_signal(signal.SIGINT)
     for process in started:
         with suppress(subprocess.TimeoutExpired):
             process.wait(_STOP_SECONDS)

@@ -28,6 +28,11 @@ def memory_limit(environ: Mapping[str, str]) -> int:
     return min(limit for limit in limits if limit)
 
 
+def is_slurm_task(environ: Mapping[str, str]) -> bool:
+    """Whether `srun` started this process as one of a step's tasks, and not as an interactive shell."""
+    return "SLURM_STEP_NUM_TASKS" in environ and "SLURM_PTY_PORT" not in environ
+
+
 def store_size(asked: int | None, memory: int) -> int:
     """Return the object store's size in bytes. It is a file in memory, so `ulimit -f` bounds it."""
     size = asked or min(int(memory * STORE_FRACTION), LARGEST_DEFAULT_STORE)
@@ -81,8 +86,12 @@ def _cpu_quota(group: str) -> int | None:
 
 
 def _slurm_cpus(environ: Mapping[str, str]) -> int | None:
-    counts = (_positive(environ.get(name, "")) for name in ("SLURM_CPUS_PER_TASK", "SLURM_CPUS_ON_NODE"))
-    return min(filter(None, counts), default=None)
+    """A batch script owns all of the job's CPUs on its node. A task of a step owns only its own."""
+    on_node = _positive(environ.get("SLURM_CPUS_ON_NODE", ""))
+    per_task = _positive(environ.get("SLURM_CPUS_PER_TASK", ""))
+    if on_node and per_task and is_slurm_task(environ):
+        return min(on_node, per_task)
+    return on_node or per_task
 
 
 def _slurm_memory(environ: Mapping[str, str]) -> int | None:
