@@ -6,8 +6,6 @@ import numpy as np
 import pytest
 
 import aliquot
-from aliquot._client.queries import ask
-from aliquot._wire import queries
 from aliquot.cluster_utils import Cluster
 from aliquot.exceptions import ActorDiedError, ObjectLostError, RayError
 from aliquot.util import placement_group, placement_group_table
@@ -69,12 +67,6 @@ def test_nodes_and_their_workers_end_with_a_killed_head(cluster):
     eventually(lambda: not node.remaining_processes_alive() and not is_running(pid))
     with pytest.raises(RayError, match="agent is lost"):
         aliquot.get(actor.place.remote())
-
-
-def test_a_drained_node_exits(cluster):
-    node = cluster.add_node()
-    assert ask(queries.Drain(node.node_id))
-    eventually(lambda: not node.remaining_processes_alive())
 
 
 def test_a_test_cluster_ends_with_a_killed_program(tmp_path):

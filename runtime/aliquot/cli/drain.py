@@ -46,7 +46,7 @@ def drain(node: str, deadline: float, reason: str, wait: bool, address: str | No
             raise click.ClickException("That is the head, which cannot be drained. `aliquot stop` ends it.")
         title = printable(f"the node {found['id']} on {found['hostname']}")
         if found["alive"]:
-            observer.ask(queries.Drain(found["id"], deadline, reason or "`aliquot drain` was run"))
+            observer.ask(queries.Drain(found["id"], float(deadline), reason or "`aliquot drain` was run"))
             click.echo(f"Draining {title}. Its remaining work is ended within {deadline:g} s.")
         if wait or not found["alive"]:
             click.echo(printable(f"The node has left: {_wait_for_end(observer, found['id'])}."))
@@ -78,7 +78,7 @@ def _wait_for_end(observer: Observer, id: str) -> str:
         try:
             node = next((node for node in observer.ask(queries.Nodes()) if node["id"] == id), None)
         except RaySystemError:
-            if observer.node != id:
+            if observer.client.identity.node != id:
                 raise
             return "it was this machine's, and its agent has exited"
         if node is None or not node["alive"]:

@@ -56,6 +56,9 @@ def resume(state: State, node: Node) -> None:
 def advance(state: State, is_review: bool) -> None:
     """Take each drain as far as it can go now. What has failed is tried again only at a review."""
     for node, evacuation in list(state.draining.items()):
+        if node.death:
+            del state.draining[node]
+            continue
         left = node.drain_deadline - state.time_of_day if node.drain_deadline else _LONGEST_GRACE_SECONDS
         for worker in _workers_on(node):
             _move_or_end(state, worker, evacuation, left)
@@ -70,6 +73,7 @@ def advance(state: State, is_review: bool) -> None:
         if not has_work and (is_overdue or not (is_copying or _sole_blobs(state, node))):
             state.tell_agent(node, messages.Dismiss())
             membership.on_node_lost(state, node, messages.NodeLost(_fate(node)))
+            del state.draining[node]
         elif is_overdue and is_review:  # Its workers may still run, so it is not lost until it says so.
             state.tell_agent(node, messages.Dismiss())
         state.review_soon()

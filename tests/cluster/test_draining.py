@@ -1,0 +1,78 @@
+import os
+import signal
+import subprocess
+
+import numpy as np
+import pytest
+
+import aliquot
+from aliquot._client.queries import ask
+from aliquot._wire import queries
+from aliquot.util import placement_group, placement_group_table
+from aliquot.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+from tests.cluster.machines import ALIQUOT
+from tests.support import Gate, eventually
+
+
+def here():
+    return aliquot.get_runtime_context().get_node_id()
+
+
+@aliquot.remote(max_retries=0)
+def large(started=None, release=None):
+    if started:
+        started.open()
+        release.wait()
+    return np.ones(100_000)
+
+
+@aliquot.remote(num_cpus=1, max_restarts=1)
+class Resident:
+    def place(self, started=None, release=None):
+        if started:
+            started.open()
+            release.wait()
+        return here()
+
+
+def test_the_command_moves_everything_and_fails_no_call(cluster, tmp_path):
+    leaving = cluster.add_node(num_cpus=3, node_name="leaving")
+    group = placement_group([{"CPU": 1}])
+    actor = Resident.options(scheduling_strategy=PlacementGroupSchedulingStrategy(group)).remote()
+    earlier = large.remote()
+    aliquot.wait([earlier], fetch_local=False)
+    in_task, in_method, release = (Gate(tmp_path / name) for name in "abc")
+    task, running, queued = (
+        large.remote(in_task, release),
+        actor.place.remote(in_method, release),
+        actor.place.remote(),
+    )
+    in_task.wait()
+    in_method.wait()
+    spare = cluster.add_node(num_cpus=2)
+
+    command = [*ALIQUOT, "drain", "leaving", f"--address={cluster.address}", "--reason=new disks"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as drain:
+        eventually(lambda: any(node["draining"] for node in ask(queries.Nodes())))
+        assert aliquot.get(aliquot.remote(here).remote()) == spare.node_id
+        release.open()
+        assert "The node has left: it was drained (new disks)." in drain.communicate(timeout=60)[0]
+
+    eventually(lambda: not leaving.remaining_processes_alive())
+    assert aliquot.get([running, queued]) == [leaving.node_id, spare.node_id]
+    assert [array.sum() for array in aliquot.get([earlier, task])] == [100_000] * 2
+    assert placement_group_table(group)["bundles_to_node_id"] == {0: spare.node_id}
+
+
+def test_sigterm_hands_over_the_objects_and_ends_the_rest_at_the_deadline(cluster):
+    leaving = cluster.add_node(num_cpus=2, env_vars={"ALIQUOT_DRAIN_SECONDS": "0.2"})
+    result, mortal = large.remote(), Resident.options(max_restarts=0).remote()
+    aliquot.wait([result, mortal.place.remote()], num_returns=2, fetch_local=False)
+
+    os.kill(leaving.pid, signal.SIGTERM)
+    eventually(lambda: not leaving.remaining_processes_alive())
+
+    assert aliquot.get(result).sum() == 100_000
+    with pytest.raises(aliquot.exceptions.ActorDiedError, match="lost with its node.*was stopped") as caught:
+        aliquot.get(mortal.place.remote())
+    assert caught.value.preempted
