@@ -1,13 +1,15 @@
 """Copies blobs from one node's arena straight into another's.
 
 A request is the blob's id. The reply is its size and its bytes, or minus the size of a refusal and its text.
-A thread at each end moves the bytes of a large blob, and a node can pass them on while they still arrive.
+A thread at each end moves the bytes of a large blob, whose receiver ends with a receipt. A node can pass
+such a blob on while it still arrives.
 """
 
 from __future__ import annotations
 
 import asyncio
 import contextlib
+import os
 import select
 import socket
 import struct
@@ -15,23 +17,28 @@ import threading
 from collections import defaultdict
 from collections.abc import Awaitable, Callable, Iterator
 from functools import partial
+from typing import cast
 
+from aliquot._core import Region
 from aliquot._node.store.object_store import ObjectStore
+from aliquot._store.layout import ON_DISK
 from aliquot._wire.security import read_exactly
 from aliquot.exceptions import ObjectLostError, RayError
 
 STALL_DEADLINE = 30.0  # Seconds with no byte moving.
 _CHUNK = 1 << 20  # A blob up to this size is not worth a thread.
+_STEP = 2 << 20
 _STREAMS_PER_PEER = 4
+_RECEIPT = b"!"
 _REQUEST = struct.Struct("<Q")
 _REPLY = struct.Struct("<q")
 
 
 class _Inflow:
-    """A blob's bytes, of which the first `count` have arrived."""
+    """A blob's place in a file. The first `count` of its bytes are there."""
 
-    def __init__(self, view: memoryview, count: int = 0) -> None:
-        self.view, self.count = view, count
+    def __init__(self, fd: int, start: int, size: int) -> None:
+        self.fd, self.start, self.size, self.count = fd, start, size, 0
         self._has_ended = False
         self._change = threading.Condition()
 
@@ -45,13 +52,13 @@ class _Inflow:
             self._has_ended = True
             self._change.notify_all()
 
-    def after(self, start: int) -> memoryview:
-        """Block until there is more. Once the copy has failed, its memory may be another blob's."""
+    def beyond(self, count: int) -> int:
+        """Block until there are more bytes than that. If the copy fails, nobody gets the last of them."""
         with self._change:
-            self._change.wait_for(lambda: self.count > start or self._has_ended)
-            if self._has_ended and self.count < len(self.view):
+            self._change.wait_for(lambda: self.count > count or self._has_ended)
+            if self._has_ended and self.count < self.size:
                 raise ConnectionAbortedError("its own copy failed")
-            return self.view[start : self.count]
+            return self.count
 
 
 class Transfers:
@@ -59,7 +66,6 @@ class Transfers:
 
     def __init__(self, store: ObjectStore, connect: Callable[[str], Awaitable[socket.socket]]) -> None:
         self._store, self._connect = store, connect
-        self.bytes_sent = 0
         self._idle: defaultdict[str, list[socket.socket]] = defaultdict(list)
         self._turns = defaultdict[str, asyncio.Semaphore](lambda: asyncio.Semaphore(_STREAMS_PER_PEER))
         self._expected: dict[int, asyncio.Future[_Inflow | None]] = {}
@@ -111,7 +117,7 @@ class Transfers:
     async def _send(self, sock: socket.socket, blob: int, reader: object) -> None:
         loop, store = asyncio.get_running_loop(), self._store
         inflow = await asyncio.shield(self._expected[blob]) if blob in self._expected else None
-        if inflow is not None and inflow.count < len(inflow.view) and blob in self._expected:
+        if inflow is not None and inflow.count < inflow.size and blob in self._expected:
             # The pin counts from now, so the blob stays in its place once it is sealed.
             pinning = asyncio.create_task(store.pin(blob, reader))
             pinning.add_done_callback(lambda _: pinning.cancelled() or pinning.exception())
@@ -127,16 +133,22 @@ class Transfers:
             text = str(error).encode(errors="replace")
             await loop.sock_sendall(sock, _REPLY.pack(-len(text)) + text)
             return
-        await self._send_bytes(sock, _Inflow(store.view(offset, size), size))
+        if size <= _CHUNK:
+            reply = _REPLY.pack(size) + store.view(offset, size)
+            return await asyncio.wait_for(loop.sock_sendall(sock, reply), STALL_DEADLINE)
+        inflow = self._inflow_at(offset, size)
+        inflow.add(size)
+        await self._send_bytes(sock, inflow)
 
     async def _send_bytes(self, sock: socket.socket, inflow: _Inflow) -> None:
-        loop, size = asyncio.get_running_loop(), len(inflow.view)
-        await loop.sock_sendall(sock, _REPLY.pack(size))
-        if size == inflow.count <= _CHUNK:
-            await asyncio.wait_for(loop.sock_sendall(sock, inflow.view), STALL_DEADLINE)
-        else:
-            await _in_thread(sock, partial(_send_all, sock, inflow))
-        self.bytes_sent += size
+        await asyncio.get_running_loop().sock_sendall(sock, _REPLY.pack(inflow.size))
+        await _in_thread(sock, partial(_send_all, sock, inflow))
+        await read_exactly(sock, len(_RECEIPT))  # Until then, the kernel may still read the blob's pages.
+
+    def _inflow_at(self, place: int, size: int) -> _Inflow:
+        if place >= ON_DISK:
+            return _Inflow(self._store.spill_fd, place - ON_DISK, size)
+        return _Inflow(self._store.fd, place, size)
 
     async def _fetch(self, blob: int, address: str, writer: object) -> None:
         if idle := self._idle[address]:
@@ -156,7 +168,7 @@ class Transfers:
                 reason = (await read_exactly(sock, -size)).decode()
                 raise ObjectLostError(f"The object could not be fetched from {address}: {reason}")
             offset = await self._store.allocate(blob, size, writer)
-            await self._receive(sock, blob, self._store.view(offset, size))
+            await self._receive(sock, blob, offset, size)
         except BaseException as error:
             sock.close()
             if isinstance(error, asyncio.TimeoutError):  # Before Python 3.11, that is no OSError.
@@ -168,18 +180,21 @@ class Transfers:
         else:
             sock.close()
 
-    async def _receive(self, sock: socket.socket, blob: int, view: memoryview) -> None:
-        if len(view) <= _CHUNK:
+    async def _receive(self, sock: socket.socket, blob: int, place: int, size: int) -> None:
+        view = self._store.view(place, size)
+        if size <= _CHUNK:
             return await receive_into(sock, view, STALL_DEADLINE)
-        inflow, begun = _Inflow(view), self._expected.get(blob)
+        inflow, begun = self._inflow_at(place, size), self._expected.get(blob)
         if begun is not None:
             begun.set_result(inflow)
         try:
-            await _in_thread(sock, partial(_receive_all, sock, inflow))
+            await _in_thread(sock, partial(_receive_all, sock, view, inflow))
         finally:
             inflow.end()
             if begun is not None:
                 self._expected[blob] = asyncio.get_running_loop().create_future()
+        with contextlib.suppress(OSError):  # The blob is whole, whatever has become of its sender.
+            sock.send(_RECEIPT)
 
 
 async def receive_into(sock: socket.socket, view: memoryview, patience: float) -> None:
@@ -223,23 +238,26 @@ async def _in_thread(sock: socket.socket, work: Callable[[], None]) -> None:
 
 def _send_all(sock: socket.socket, inflow: _Inflow) -> None:
     done = 0
-    while done < len(inflow.view):
+    while done < inflow.size:
         try:
-            done += sock.send(inflow.after(done))
+            done += os.sendfile(sock.fileno(), inflow.fd, inflow.start + done, inflow.beyond(done) - done)
         except BlockingIOError:
             _wait_for(sock, select.POLLOUT)
 
 
-def _receive_all(sock: socket.socket, inflow: _Inflow) -> None:
-    while inflow.count < len(inflow.view):
-        try:
-            count = sock.recv_into(inflow.view[inflow.count : inflow.count + _CHUNK])
-        except BlockingIOError:
-            _wait_for(sock, select.POLLIN)
-            continue
-        if not count:
-            raise ConnectionResetError("the other end closed the connection")
-        inflow.add(count)
+def _receive_all(sock: socket.socket, view: memoryview, inflow: _Inflow) -> None:
+    for start in range(0, inflow.size, _STEP):
+        end = min(start + _STEP, inflow.size)
+        cast(Region, view.obj).populate(start, end - start)  # A fault for each page would cost far more.
+        while inflow.count < end:
+            try:
+                count = sock.recv_into(view[inflow.count : end])
+            except BlockingIOError:
+                _wait_for(sock, select.POLLIN)
+                continue
+            if not count:
+                raise ConnectionResetError("the other end closed the connection")
+            inflow.add(count)
 
 
 def _wait_for(sock: socket.socket, event: int) -> None:
