@@ -73,6 +73,6 @@ def test_sigterm_hands_over_the_objects_and_ends_the_rest_at_the_deadline(cluste
     eventually(lambda: not leaving.remaining_processes_alive())
 
     assert aliquot.get(result).sum() == 100_000
-    with pytest.raises(aliquot.exceptions.ActorDiedError, match="lost with its node.*was stopped") as caught:
+    with pytest.raises(aliquot.exceptions.ActorDiedError, match=r"lost with its node.*stopped") as caught:
         aliquot.get(mortal.place.remote())
     assert caught.value.preempted

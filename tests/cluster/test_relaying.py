@@ -44,7 +44,7 @@ class Node:
         self.neighbours.dial = network.dial
         self.store = ObjectStore(2 * len(DATA), network.folder, self.neighbours.fetch)
         self.workers, self.from_controller = SimpleNamespace(setups=SimpleNamespace()), {}
-        self.neighbours.serve(self, "head")
+        self.neighbours.serve(self, None, lambda: 45.0)
         network.rig.report(name, messages.NodeJoined(self.spec))
 
     def report(self, event):
@@ -67,7 +67,9 @@ class Network:
         self.rig, self.serving = Rig(), []
         self.nodes = {name: Node(self, name) for name in ("holder", *"12345678")}
         self.holder, *self.readers = self.nodes.values()
-        self.holder.store.view(await self.holder.store.allocate(BLOB, len(DATA), "writer"), len(DATA))[:] = DATA
+        self.holder.store.view(await self.holder.store.allocate(BLOB, len(DATA), "writer"), len(DATA))[:] = (
+            DATA
+        )
         self.holder.store.seal(BLOB)
         self.rig.tell(messages.Seal(0, BLOB, len(DATA)), self.rig.add_driver(DRIVER, "holder"))
         return self

@@ -7,6 +7,7 @@ from tests.simulation.violations import require
 class Drains:
     def __init__(self, world):
         self.world = world
+        self._dismissed = set()
 
     def begin(self, caller):
         """As the autoscaler, the command or SIGTERM does."""
@@ -25,6 +26,10 @@ class Drains:
         else:
             agent.uplink(0, messages.BlobNotCopied(blob))
 
+    def members(self):
+        """The drivers and workers, but for those whose node has yet to hear that it was dismissed."""
+        return [each for each in self.world.callers() if each.agent.spec.id not in self._dismissed]
+
     def settled(self, actions):
         """Return the actions without a drain's own evictions, which no priority explains."""
         state, others = self.world.controller.state, []
@@ -36,6 +41,7 @@ class Drains:
             if kind in (messages.StartWorker, messages.BeginLease):
                 require(node not in nodes, f"{node} got new work while it was drained")
             elif kind is messages.Dismiss and node in nodes and nodes[node].death:
+                self._dismissed.add(node)
                 self._check_empty(nodes[node])
             if kind is messages.Preempt and node in nodes and client in state.workers:
                 self._check_move(state.workers[client])

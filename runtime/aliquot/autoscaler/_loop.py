@@ -41,12 +41,10 @@ class Autoscaler:
         for action in actions:
             self._perform(action)
 
-    def close(self, head_is_lost: bool) -> None:
-        """Nodes that have joined stay with the head, and the next autoscaler takes them over."""
-        names = self._reconciler.instance_ids(
-            joined_too=head_is_lost or not self._provider.outlives_autoscaler
-        )
-        for name in names:
+    def close(self) -> None:
+        """Nodes that have joined stay, even if the head seems lost: it may restart, or only be out of this
+        process's reach. The next autoscaler takes them over, and without a head they exit by themselves."""
+        for name in self._reconciler.instance_ids(joined_too=not self._provider.outlives_autoscaler):
             self._terminate(name, "the autoscaler is stopping")
 
     def _perform(self, action: Action) -> None:

@@ -77,7 +77,7 @@ def test_a_second_request_brings_the_deadline_forward_and_never_back():
 def test_a_node_whose_worker_will_not_die_is_told_to_exit_but_keeps_its_shares():
     rig = rig_with()
     actor = rig.create_actor(CPU=1)
-    rig.ask(queries.Drain("far", 0.0))
+    rig.ask(queries.Drain("far", 1.0))
     rig.wait(30)
 
     assert rig.all(messages.Dismiss) and actor.worker.grants
@@ -89,3 +89,14 @@ def test_a_senseless_deadline_changes_nothing(seconds):
     with pytest.raises(FrameError):
         rig.ask(queries.Drain("far", seconds))
     assert not rig.state.nodes["far"].drain_reason
+
+
+def test_work_that_only_a_draining_node_could_run_is_told_so():
+    rig = rig_with()
+    rig.create_actor(CPU=1)
+    rig.ask(queries.Drain("far", 60.0, "new disks"))
+    rig.submit(CPU=1)
+    rig.wait(5)
+
+    (warning,) = (line for output in rig.all(messages.Output) for line in output.lines)
+    assert "no node has any CPU; the node far is being drained (new disks)" in warning

@@ -7,7 +7,7 @@ may go on for a little longer.
 from collections import deque
 
 from aliquot._control.state import usage
-from aliquot._control.state.records import Asker, Evacuation, Node, Worker
+from aliquot._control.state.records import Actor, Asker, Evacuation, Node, Worker
 from aliquot._control.state.state import State
 from aliquot._control.work import actors, groups, membership, preemption, workers
 from aliquot._core import FrameError
@@ -43,7 +43,7 @@ def resume(state: State, node: Node) -> None:
     """Close a node that has a `drain_reason`. A new head calls this too, once the node has reported."""
     if node in state.draining:
         return
-    state.draining[node] = Evacuation(_sole_blobs(state, node))
+    state.draining[node] = Evacuation(usage.sole_blobs(state, node))
     if not node.spec.guest:
         state.ledger.cordon(node.number)
     for worker in _workers_on(node):
@@ -70,7 +70,7 @@ def advance(state: State, is_review: bool) -> None:
         _copy_blobs(state, node, evacuation, is_review, has_work)
         is_overdue = left <= -LAST_COPIES_SECONDS
         is_copying = evacuation.copying or evacuation.waiting
-        if not has_work and (is_overdue or not (is_copying or _sole_blobs(state, node))):
+        if not has_work and (is_overdue or not (is_copying or usage.sole_blobs(state, node))):
             state.tell_agent(node, messages.Dismiss())
             membership.on_node_lost(state, node, messages.NodeLost(_fate(node)))
             del state.draining[node]
@@ -103,11 +103,16 @@ def _move_or_end(state: State, worker: Worker, evacuation: Evacuation, left: flo
     if left <= 0 and worker.id not in evacuation.ended:
         evacuation.ended.add(worker.id)
         workers.kill(state, worker, _cut_short(worker))
-    elif actor is not None and actors.may_restart(actor):
+    elif actor is not None and _can_move(actor):
         # The grace period outlasts the deadline: a call that is cut short must count as having run.
         preemption.evict(state, worker, min(left, _LONGEST_GRACE_SECONDS) + LAST_COPIES_SECONDS)
     elif actor is None and worker.lease is None and not worker.ending:
         workers.retire(state, worker)
+
+
+def _can_move(actor: Actor) -> bool:
+    needs = actor.spec.needs
+    return actors.may_restart(actor) and (needs.soft or not needs.node)
 
 
 def _cut_short(worker: Worker) -> Payload:
@@ -143,7 +148,7 @@ def _copy_blobs(state: State, node: Node, evacuation: Evacuation, is_review: boo
             del copying[blob]
     if not evacuation.waiting and (is_review or not (has_work or copying)):
         spared = copying if is_review else evacuation.tries
-        evacuation.waiting = deque(blob for blob in _sole_blobs(state, node) if blob not in spared)
+        evacuation.waiting = deque(blob for blob in usage.sole_blobs(state, node) if blob not in spared)
     takers = _takers(state) if evacuation.waiting else []
     while takers and evacuation.waiting and len(copying) < MOST_COPIES:
         blob = evacuation.waiting.popleft()
@@ -154,9 +159,6 @@ def _copy_blobs(state: State, node: Node, evacuation: Evacuation, is_review: boo
             state.tell_agent(copying[blob], messages.CopyBlob(blob))
 
 
-def _sole_blobs(state: State, node: Node) -> list[int]:
-    return sorted(blob for blob in node.blobs if not usage.has_lasting_copy(state, blob, node))
-
-
 def _takers(state: State) -> list[Node]:
-    return [node for node in state.nodes_by_number.values() if not node.drain_reason]
+    staying = (node for node in state.nodes_by_number.values() if not node.drain_reason)
+    return [node for node in staying if node.spec.id not in state.awaited_nodes]

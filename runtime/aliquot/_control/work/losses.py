@@ -49,6 +49,11 @@ def forget_node(state: State, node: Node) -> None:
     _ask_makers(state, lost)
 
 
+def remake_missing(state: State) -> None:
+    """For a new head, once every node has reported: the last one's requests may not have arrived."""
+    _ask_makers(state, [blob for blob, record in state.objects.items() if _is_missing(record)])
+
+
 def recover(state: State, asker: Asker, query: queries.Recover) -> object:
     record = state.objects.get(query.blob)
     if record is None:
