@@ -41,6 +41,7 @@ _WITHOUT_EFFECT = (
     *("dashboard_agent_listen_port", "runtime_env_agent_port", "ray_client_server_port", "no_monitor"),
     *("include_log_monitor", "plasma_directory", "redis_password", "enable_object_reconstruction"),
 )
+_AT_ONCE = {"ALIQUOT_DRAIN_SECONDS": "0"}  # As in Ray, remove_node does not wait for running work.
 _BOOT = (
     "import json, sys; sys.path.append(sys.argv[1]); "
     "from aliquot._node.start.networked import serve_for_parent; serve_for_parent(**json.loads(sys.argv[2]))"
@@ -178,7 +179,7 @@ class Cluster:
         }
         if self.head_node is None:
             settings |= self._for_the_head(settings["port"], given.get("node_lease"))
-        node = Node(settings, os.environ | self._token | (given.get("env_vars") or {}))
+        node = Node(settings, _AT_ONCE | os.environ | self._token | (given.get("env_vars") or {}))
         if self.head_node is None:
             self.head_node, self._killed_head = node, ""
         else:
@@ -186,7 +187,7 @@ class Cluster:
         return node
 
     def remove_node(self, node: Node, allow_graceful: bool = True) -> None:
-        """Stop a node, or with `allow_graceful=False` kill it as a crash would."""
+        """End a node's work and move its objects, or with `allow_graceful=False` kill it as a crash would."""
         if node is self.head_node:
             self.head_node = None
             is_killed = not (allow_graceful and node.remaining_processes_alive())

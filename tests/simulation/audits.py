@@ -187,6 +187,7 @@ def _fits(world, needs, group, without):
         member
         for member, host in hosts.items()
         if host >= 0
+        and not state.nodes_by_number[host].drain_reason
         and _allows(state.nodes_by_number[host].spec, needs, group)
         and _has_room(part, needs.default_cpu, *_room(world, group, pool, member, without))
     }

@@ -112,9 +112,12 @@ class Agent:
             self.chores.send(message.worker)
 
     def on_FreeBlob(self, message):
-        holders = [caller.id for caller in self.world.callers() if caller.holds(message.blob)]
+        holders = [caller.id for caller in self.world.drains.members() if caller.holds(message.blob)]
         require(not holders, f"blob {message.blob} was freed while {holders} held it")
         self.blobs.discard(message.blob)
+
+    def on_CopyBlob(self, message):
+        self.world.drains.copy(self, message.blob)
 
     def on_Dismiss(self, message):
         self.vanish()

@@ -309,7 +309,7 @@ class Program:
             self.world.lose(agent)
 
     def drain_node(self, caller):
-        caller.ask(queries.Drain(self.pick(self.world.agents)))
+        self.world.drains.begin(caller)
 
     def pass_time(self, caller):
         self.world.pass_time(self.random() * 3)

@@ -8,6 +8,7 @@ from aliquot._control.controller import Controller
 from aliquot._wire import messages
 from tests.simulation import audits
 from tests.simulation.checker import Checker
+from tests.simulation.drains import Drains
 from tests.simulation.losses import Losses
 from tests.simulation.network import Network, Wire
 from tests.simulation.outages import Outages
@@ -41,6 +42,7 @@ class World:
         self.checker = Checker(self)
         self.precedence = Precedence(self)
         self.losses = Losses(self)
+        self.drains = Drains(self)
         self.program = Program(self)
 
     def run(self):
@@ -55,6 +57,7 @@ class World:
                 audits.at_rest(self)
                 self.precedence.at_rest()
                 self.losses.at_rest()
+                self.drains.at_rest()
                 self.outages.at_rest()
             self.program.drop_everything()
             self.rest()
@@ -116,10 +119,11 @@ class World:
         if self.trace:
             for node, client, message in actions:
                 self.trace(f"{self.events:6} {node}/{client} <- {message}")
+        others = self.drains.settled(actions)
         if self.is_checked:
             self.checker.settled(actions)
         if not self.outages.restarts:
-            self.precedence.settled(actions)
+            self.precedence.settled(others)
         if self.outages.is_used:
             self.outages.settled()
             self.outages.check_again_if_recovered()

@@ -10,6 +10,7 @@ from aliquot._control.views import inspection, lookups, searches, stalls, watchi
 from aliquot._control.work import (
     actors,
     devices,
+    draining,
     endings,
     groups,
     inquiries,
@@ -55,7 +56,7 @@ COMMANDS: dict[type, Callable[[State, Asker, Any], object]] = {
     queries.Enter: jobs.enter,
     queries.RequestResources: jobs.request_resources,
     queries.ReportPlan: jobs.report_plan,
-    queries.Drain: membership.drain,
+    queries.Drain: draining.drain,
     queries.ObjectFreed: objects.await_freed,
     queries.Recover: losses.recover,
     queries.ActorDeath: actors.await_death,
@@ -146,6 +147,8 @@ FROM_AGENTS: dict[type, Callable[[State, Node, Any], None]] = {
     messages.GpuLoad: recording.on_gpu_load,
     messages.LeaseClosed: leases.on_lease_closed,
     messages.BlobCopied: objects.on_blob_copied,
+    messages.BlobNotCopied: draining.on_blob_not_copied,
+    messages.Stopping: draining.on_stopping,
     messages.Finding: inquiries.on_finding,
     messages.Locate: objects.on_locate,
 }
@@ -194,8 +197,12 @@ class Controller:
         state = self.state
         state.now = now
         self._draw_consequences()
-        if state.review_at is not None and now >= state.review_at:
+        if is_review := state.review_at is not None and now >= state.review_at:
             state.review_at = None
+        if state.draining:
+            draining.advance(state, is_review)
+            self._draw_consequences()
+        if is_review:
             leases.admit(state, nesting.review(state))
             self._draw_consequences()
             stalls.review(state)

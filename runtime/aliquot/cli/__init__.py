@@ -9,6 +9,7 @@ _COMMANDS = {
     "autoscale": "aliquot.cli.autoscale:autoscale",
     "dashboard": "aliquot.cli.dashboard:dashboard",
     "debug": "aliquot.cli.debug:debug",
+    "drain": "aliquot.cli.drain:drain",
     "explain": "aliquot.cli.explain:explain",
     "job": "aliquot.cli.job:job",
     "list": "aliquot.cli.list:list_command",

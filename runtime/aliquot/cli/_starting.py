@@ -15,6 +15,7 @@ import uvloop
 from aliquot._api.startup_options import node_options, web_options
 from aliquot._node.agent.agent import Agent
 from aliquot._node.machine.resources import NodeOptions
+from aliquot._node.start.first_process import go_on_as_child_if_first
 from aliquot._node.start.logs import log_to_file
 from aliquot._node.start.networked import serve
 from aliquot._node.start.plan import Plan
@@ -55,6 +56,7 @@ def make_plan(
 
 def run_agent(plan: Plan, block: bool, command: str) -> NoReturn:
     """`command` is "aliquot" or "ray", as the user wrote it."""
+    go_on_as_child_if_first()
     on_ready = (lambda: None) if block else _go_to_background(plan.web.log_folder)
 
     def announce(agent: Agent, spec: NodeSpec) -> None:

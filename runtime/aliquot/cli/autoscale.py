@@ -54,13 +54,11 @@ def _run(config: Config) -> None:
         signal.signal(number, lambda *_: stop.set())
     log.info("Scaling the cluster at %s.", config.address)
     tick = min(max(config.idle_timeout_s / 4, _SHORTEST_TICK_SECONDS), _TICK_SECONDS)
-    head_is_lost = False
     try:
         while not stop.is_set():
             autoscaler.tick()
             stop.wait(tick)
     except aliquot.exceptions.RaySystemError as error:
-        head_is_lost = True
         raise click.ClickException(f"The head at {config.address} is gone: {error}") from None
     finally:
-        autoscaler.close(head_is_lost)
+        autoscaler.close()

@@ -104,11 +104,15 @@ def test_a_container_whose_own_group_is_the_mount_is_limited_by_it(lay_out):
     assert limits.memory_limit({}) == 2 * GIB
 
 
+FOUR_TASKS = {"SLURM_CPUS_ON_NODE": "8", "SLURM_CPUS_PER_TASK": "2", "SLURM_MEM_PER_CPU": "1024"}
+
+
 @pytest.mark.parametrize(
     ("environ", "cpus", "gibibytes"),
     [
         ({"SLURM_CPUS_ON_NODE": "8", "SLURM_MEM_PER_NODE": "4096"}, 8, 4),
-        ({"SLURM_CPUS_ON_NODE": "8", "SLURM_CPUS_PER_TASK": "2", "SLURM_MEM_PER_CPU": "1024"}, 2, 2),
+        (FOUR_TASKS, 8, 8),
+        (FOUR_TASKS | {"SLURM_STEP_NUM_TASKS": "4"}, 2, 2),
         ({"SLURM_CPUS_ON_NODE": "64", "SLURM_MEM_PER_NODE": "0"}, 16, 64),
         ({"SLURM_CPUS_PER_TASK": "", "SLURM_MEM_PER_CPU": "1024"}, 16, 64),
     ],

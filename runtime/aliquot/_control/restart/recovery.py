@@ -12,7 +12,7 @@ from aliquot._control.restart.residents import Facts, Residents, never_started
 from aliquot._control.restart.stand_ins import StandIns
 from aliquot._control.state.records import Client, Node, Send
 from aliquot._control.state.state import State
-from aliquot._control.work import actors, objects, workers
+from aliquot._control.work import actors, draining, losses, objects, workers
 from aliquot._core import FrameError
 from aliquot._wire import messages, queries
 from aliquot._wire.calls import EVERYTHING
@@ -283,6 +283,8 @@ class Recovery:
         if not node.death:
             state.ledger.set_open(node.number, True)
             state.cluster.gainers.add(node.number)
+            if node.drain_reason:
+                draining.resume(state, node)
         for pool in state.pools():
             if pool.queues:
                 pool.waitlist.wake_all()
@@ -293,6 +295,7 @@ class Recovery:
         for event in self._drops:
             self._carry_out(event)
         self._stand_ins.release_objects()
+        losses.remake_missing(state)
         for owner in self._key_owners - state.clients.keys():
             state.keys.forget_owner(owner)
         state.notices = None

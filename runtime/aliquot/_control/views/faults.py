@@ -1,8 +1,9 @@
-"""What failed GPUs have to do with a request that waits."""
+"""What failed GPUs and draining nodes have to do with a request that waits."""
 
 from aliquot._control.state import queues
 from aliquot._control.state.records import Group, Node, Queue
 from aliquot._control.state.state import State
+from aliquot._control.views import holdings
 from aliquot._control.views.shortages import Reason
 from aliquot._control.work import devices
 from aliquot._wording import amount, series
@@ -43,6 +44,20 @@ def with_failures(state: State, queue: Queue, reason: Reason) -> Reason:
         if node.failed_devices and (allowed is None or node.number in allowed)
     ]
     return reason._replace(cause=f"{reason.cause}; {_failures(nodes)}") if nodes else reason
+
+
+def with_drains(state: State, queue: Queue, reason: Reason) -> Reason:
+    """For a request that fits nowhere: add the nodes that it may no longer use."""
+    if not state.draining:
+        return reason
+    pool, named = queue.head.pool, queue.needs.bundles if queue.needs else ()
+    places = holdings.members(state, pool).items()
+    nodes = {node: None for place, node in places if node.drain_reason and (not named or place in named)}
+    drains = series([f"the node {node.spec.host} is being drained ({node.drain_reason})" for node in nodes])
+    if nodes and pool.group is not None:
+        cause = f"waits for a bundle of the placement group {pool.group.name} to move, because {drains}"
+        return Reason(cause, "A bundle moves to a node with room, once the work in it has ended.", True)
+    return reason._replace(cause=f"{reason.cause}; {drains}") if nodes else reason
 
 
 def _failures(nodes: list[Node]) -> str:

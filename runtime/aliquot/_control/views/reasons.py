@@ -75,6 +75,7 @@ class Reasons:
         if queue not in self._impossible:
             self._impossible[queue] = reason = self._never_fits(queue)
             if reason is not None:
+                reason = faults.with_drains(self._state, queue, reason)
                 self._impossible[queue] = faults.with_failures(self._state, queue, reason)
         return self._impossible[queue] or self._held_by_ancestors(queue, request)
 
@@ -174,7 +175,7 @@ class Reasons:
         self, pool: Pool, needed: Mapping[str, int], selector: Selector, bundle: int, purpose: str
     ) -> Reason:
         usage, wanted = self._usage(pool), dict(selector)
-        places = [place for place in usage.members if bundle in (-1, place)]
+        places = _places(usage, {}, None, bundle)
         labelled = [place for place in places if matches(wanted, usage.members[place].spec.labels)]
         if selector and not labelled:
             seen = {
@@ -352,6 +353,7 @@ def _places(usage: PoolUsage, needed: Mapping[str, int], nodes: NodeSet | None, 
         place
         for place, node in usage.members.items()
         if bundle in (-1, place)
+        and not node.drain_reason
         and (nodes is None or node.number in nodes)
         and _covers(usage.totals[place], needed.items())
     ]

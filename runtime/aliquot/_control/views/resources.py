@@ -129,7 +129,7 @@ def _node_load(state: State, node: Node, free: dict[str, int], has_bundles: bool
         if isinstance(client, Worker) and client.idle_since is not None and client.pool is state.cluster:
             for device, share in state.ledger.grant_devices(client.grants[0]):
                 device_free[device] += share
-    return {
+    load = {
         "id": node.spec.id,
         "labels": node.spec.labels,
         "head": node.spec.head,
@@ -140,3 +140,8 @@ def _node_load(state: State, node: Node, free: dict[str, int], has_bundles: bool
         "idle": not has_bundles and usage.is_unused(state, node),
         "uses": node.uses,
     }
+    return (
+        load | {"total": {}, "free": {}, "cards": [], "device_free": [], "idle": False}
+        if node.drain_reason
+        else load
+    )

@@ -61,7 +61,7 @@ def on_kill_actor(state: State, client: Client, message: messages.KillActor) -> 
     actor = state.actors.get(message.actor)
     if actor is None:
         return
-    if message.no_restart or not _may_restart(actor):
+    if message.no_restart or not may_restart(actor):
         end(state, actor, died(actor, "kill() was called on it"))
     elif actor.worker is not None:
         workers.kill(state, actor.worker, died(actor, "kill() was called on it"))
@@ -73,7 +73,7 @@ def on_constructed(state: State, worker: Worker, message: messages.Constructed) 
         return
     actor.state, worker.own_repr = ActorState.ALIVE, message.own_repr
     state.changed(actor)
-    if not (_may_restart(actor) or priorities.may_be_preempted(actor)):
+    if not (may_restart(actor) or priorities.may_be_preempted(actor)):
         _keep_only(state, actor, (actor.spec.id,) if actor.spec.detached else ())
 
 
@@ -135,7 +135,7 @@ def after_exit(state: State, actor: Actor, worker: Worker, how: str) -> Payload:
     cause = worker.cause or died(actor, f"its process {how}")
     if worker.leaves_for_free:
         actor.preemptions += 1
-    elif _may_restart(actor):
+    elif may_restart(actor):
         actor.restarts += 1
     else:
         end(state, actor, cause)
@@ -194,7 +194,7 @@ def group_removed(actor: Actor) -> Payload:
     return died(actor, "its placement group was removed", "ActorPlacementGroupRemoved")
 
 
-def _may_restart(actor: Actor) -> bool:
+def may_restart(actor: Actor) -> bool:
     return actor.spec.max_restarts == -1 or actor.restarts < actor.spec.max_restarts
 
 

@@ -2,6 +2,7 @@
 
 import signal
 
+from aliquot._control.state import priorities
 from aliquot._control.state.records import ActorState, Client, Job, Node, Worker
 from aliquot._control.state.state import State
 from aliquot._control.work import actors, deaths, groups, leases, objects, workers
@@ -25,6 +26,8 @@ def on_worker_exited(state: State, node: Node, exit: messages.WorkerExited) -> N
         return
     if exit.start_error:
         workers.mark_ending(state, worker, _could_not_start(worker, exit.start_error), retriable=False)
+    if exit.code != 0:
+        _charge_for_cut_calls(worker)
     state.history.add_calls(state.ledger, worker, exit.history)
     # A lease that was still on its way to the agent has started nothing.
     started = exit.started if worker.lease is not None and worker.lease.id == exit.lease else 0
@@ -42,6 +45,8 @@ def forget_worker(
     """The worker's tree is gone, or its node is: tell its callers, and only now release its grants."""
     lease, actor = worker.lease, worker.actor
     deaths.record_exit(state, worker, how)
+    if worker.node.death:
+        _charge_for_cut_calls(worker)
     workers.mark_ending(state, worker)
     if actor is not None:
         # Calls that never met a constructed actor lose none of their retries.
@@ -138,6 +143,12 @@ def on_memory_short(state: State, node: Node, message: messages.MemoryShort) -> 
     else:
         victim.out_of_memory = failure("OutOfMemoryError", f"The task {reason}.")
     workers.kill(state, victim, victim.out_of_memory)
+
+
+def _charge_for_cut_calls(worker: Worker) -> None:
+    """A drain moves an actor for free only if it exits in order. It never agreed to run a call twice."""
+    if worker.actor is not None and worker.node.drain_reason:
+        worker.preempted &= priorities.may_be_preempted(worker.actor)
 
 
 def _expendability(worker: Worker) -> tuple[int, int]:

@@ -1,11 +1,10 @@
 """Nodes and drivers as they come and go."""
 
-from aliquot._control.state import usage
-from aliquot._control.state.records import Asker, Client, Job, Node, Worker
+from aliquot._control.state.records import Client, Job, Node, Worker
 from aliquot._control.state.state import State
 from aliquot._control.work import deaths, devices, endings, groups, losses, workers
 from aliquot._core import FrameError
-from aliquot._wire import messages, queries
+from aliquot._wire import messages
 from aliquot._wire.specs import Identity
 
 
@@ -85,18 +84,3 @@ def on_printed(state: State, node: Node, message: messages.Printed) -> None:
     pid = f" pid={message.pid}" if message.pid else ""  # While its environment is built, it has none.
     label = f"{worker.own_repr or worker.label}{pid}{where}"
     state.tell(worker.job.driver, messages.Output(label, message.stream, message.lines))
-
-
-def drain(state: State, asker: Asker, query: queries.Drain) -> bool:
-    found = state.nodes.get(query.node)
-    if found is None:
-        return True
-    if (
-        found.spec.head
-        or found.number in usage.nodes_with_bundles(state)
-        or not usage.is_unused(state, found)
-    ):
-        return False
-    state.tell_agent(found, messages.Dismiss())
-    on_node_lost(state, found, messages.NodeLost("it was idle, and was drained"))
-    return True

@@ -29,6 +29,8 @@ def _hopeless_because(state: State, queue: Queue) -> str:
     if needs.node and not needs.soft:
         if needs.node not in state.nodes:
             return f"it is bound to the node {needs.node}, which is not in the cluster"
+        if reason := state.nodes[needs.node].drain_reason:
+            return f"it is bound to the node {needs.node}, which is being drained ({reason})"
         nodes = queues.allowed_nodes(state, queue)
         if not state.ledger.could_ever_fit(queue.shape, number, -1, nodes):
             node = state.nodes[needs.node]

@@ -13,6 +13,7 @@ import sys
 import weakref
 from typing import Any, NoReturn
 
+from aliquot._interpreter import outlive_warning_signals
 from aliquot._node.forking import channel
 from aliquot._node.forking.hot_pages import HotPages
 from aliquot._node.forking.keeper import Keeper
@@ -56,6 +57,8 @@ def _take_standard_streams() -> socket.socket:
             reconfigure(line_buffering=True, encoding="utf-8", errors="backslashreplace")
     if signal.getsignal(signal.SIGINT) == signal.SIG_IGN:  # As a shell leaves it for a background job.
         signal.signal(signal.SIGINT, signal.default_int_handler)
+    if "SLURM_JOB_ID" in os.environ:
+        outlive_warning_signals()
     return control
 
 

@@ -14,6 +14,7 @@ from collections.abc import Mapping
 from types import SimpleNamespace
 from typing import Any, NoReturn
 
+from aliquot._interpreter import outlive_warning_signals
 from aliquot._node.forking.environment import WORKER_ENTRY, first_launch
 from aliquot._node.forking.launch import Launch, prestart
 
@@ -21,6 +22,7 @@ from aliquot._node.forking.launch import Launch, prestart
 def main(fd: int, options: Mapping[str, Any], job: Mapping[str, Any], runtime_env: Mapping[str, Any]) -> None:
     driver = socket.socket(fileno=fd)
     driver.set_inheritable(False)
+    outlive_warning_signals()
     if "head" in options:
         _serve_as_guest(driver, options["head"])
     gc.disable()  # Starting makes many objects and no garbage.

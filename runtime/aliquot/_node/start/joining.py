@@ -17,6 +17,7 @@ from aliquot._interpreter import command_for
 from aliquot._node.agent.agent import Agent
 from aliquot._node.agent.peer import Peer
 from aliquot._node.cluster import heartbeat
+from aliquot._node.cluster.departure import Departure
 from aliquot._node.cluster.uplink import Uplink
 from aliquot._node.machine.resources import survey
 from aliquot._node.start.logs import log_to_file
@@ -36,7 +37,7 @@ _RETRY_SECONDS = 0.5
 
 async def serve_node(plan: Plan, on_ready: OnReady) -> str:
     """Return when stopped. A guest or a front also returns when it loses its lease, and says why."""
-    head = _as_the_head_puts_it(plan.head)
+    head, departure = _as_the_head_puts_it(plan.head), Departure()
     head_host, head_port = split_address(head)
     head_ip = resolve(head_host)[0]
     facing = route_to(head_ip)
@@ -58,6 +59,8 @@ async def serve_node(plan: Plan, on_ready: OnReady) -> str:
     neighbours.serve(agent, uplink.dial, lambda: uplink.lease)
     await uplink.join(agent, plan.replaces)
     stop_on_signals(agent.finished.set)
+    if kind == "node":
+        departure.begin_at_sigterm(agent)
     if plan.parent:
         end_with(plan.parent)
     gc.freeze()
@@ -65,7 +68,7 @@ async def serve_node(plan: Plan, on_ready: OnReady) -> str:
     with ports.serving(agent.address, offer.spec.id):
         await agent.run()
     await uplink.leave()  # The port stays open to the end: the head takes a closed one for a dead agent.
-    if uplink.trouble and kind == "node":
+    if uplink.trouble and kind == "node" and not departure.has_begun:
         _say(f"this node has ended its workers, and will join {plan.head} again: {uplink.trouble}.")
         _begin_again(plan._replace(replaces=offer.spec.id, rejoins_until=heartbeat.now() + REJOIN_SECONDS))
     return uplink.trouble

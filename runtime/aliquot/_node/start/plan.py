@@ -13,6 +13,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from aliquot._core import memfd_create
+from aliquot._interpreter import outlive_warning_signals
 from aliquot._node.agent.agent import Agent
 from aliquot._node.cluster.heartbeat import DEFAULT_LEASE
 from aliquot._node.cluster.neighbours import Neighbours
@@ -69,9 +70,7 @@ def stop_on_signals(stop: Callable[[], None]) -> None:
     loop = asyncio.get_running_loop()
     for number in (signal.SIGTERM, signal.SIGINT):
         loop.add_signal_handler(number, stop)
-    # Slurm warns a job of its time limit with these, and the job needs its nodes to save its state.
-    for number in (signal.SIGUSR1, signal.SIGUSR2):
-        loop.add_signal_handler(number, lambda: None)  # Workers would inherit SIG_IGN.
+    outlive_warning_signals()
 
 
 def listen(asked: str, port: int, create_token: bool, facing: str = "") -> tuple[Neighbours, str, str]:

@@ -65,9 +65,9 @@ class GcsClient:
 
 def get_draining_nodes() -> dict[str, int]:
     """Each one's deadline in milliseconds since the epoch, or 0 if it has none."""
-    if not hasattr(queries, "DrainingNodes"):
-        return {}
-    return {node: int(deadline * 1000) for node, deadline in ask(queries.DrainingNodes()).items()}
+    return {
+        node["id"]: int(node["drain_deadline"] * 1000) for node in ask(queries.Nodes()) if node["draining"]
+    }
 
 
 def get_cluster_config() -> SimpleNamespace | None:
