@@ -38,6 +38,7 @@ nav:
       - graphs.md
       - objects.md
       - resources.md
+      - gpus.md
       - priorities.md
       - environments.md
       - failures.md

@@ -59,6 +59,7 @@ class Session(NamedTuple):
 def begin(settings: Settings) -> Session:
     if sys.platform != "linux":
         raise OSError(f"aliquot runs on Linux, and this is {sys.platform}. Use a Linux container or machine.")
+    _fill_standard_streams()
     address = choose_address(settings.address, is_sized=bool(settings.node))
     environment = _runtime_env.JobEnvironment(_describe_job(settings, starts_runtime=address is None))
     job = environment.job
@@ -99,6 +100,13 @@ def observe(address: str | None, timeout: float | None = None) -> Iterator[Clien
     finally:
         if guest is not None:
             guest.wait()
+
+
+def _fill_standard_streams() -> None:
+    """A daemon may have closed them. A socket would then take such a number, and be printed to."""
+    while (null := os.open(os.devnull, os.O_RDWR)) <= 2:
+        os.set_inheritable(null, True)
+    os.close(null)
 
 
 def _reach(address: str, job: JobSpec) -> tuple[EmbeddedAgent | None, socket.socket]:

@@ -7,7 +7,7 @@ import threading
 import aliquot
 from aliquot._client.shell import printing
 from aliquot._wire import messages
-from tests.support import eventually
+from tests.support import eventually, run_script
 
 
 @aliquot.remote
@@ -48,6 +48,21 @@ def test_a_stdout_that_raises_loses_only_that_line(runtime, monkeypatch):
 
     assert aliquot.get(say.remote("second"), timeout=20) == "second"
     eventually(lambda: "second" in stdout.getvalue())
+
+
+def test_a_driver_that_has_closed_its_standard_streams_still_makes_calls(tmp_path):
+    source = """
+        import os, pathlib, aliquot
+        os.closerange(0, 3)
+        aliquot.init(num_cpus=1)
+        say = aliquot.remote(lambda number: print("text", flush=True) or number)
+        answers = [aliquot.get(say.remote(number), timeout=20) for number in range(20)]
+        pathlib.Path(__file__).with_name("sum").write_text(str(sum(answers)))
+    """
+
+    run_script(tmp_path, source)
+
+    assert (tmp_path / "sum").read_text() == "190"
 
 
 def test_a_backlog_pauses_the_workers_and_only_a_far_larger_one_is_dropped(monkeypatch, capsys):
