@@ -10,9 +10,11 @@ from contextlib import ExitStack, contextmanager
 
 import psutil
 import pytest
+from click.testing import CliRunner
 
 import aliquot
 from aliquot._wire.security import Security
+from aliquot.cli import main
 from aliquot.cluster_utils import Cluster
 from aliquot.job_submission import JobSubmissionClient
 from aliquot.util import placement_group
@@ -98,6 +100,10 @@ def frozen(process):
         yield
     finally:
         process.resume()
+
+
+def command_output(*arguments):
+    return CliRunner().invoke(main, arguments, catch_exceptions=False).output
 
 
 def crash(actor, *lines):
@@ -324,7 +330,9 @@ def test_a_frozen_an_ended_and_a_new_runtime_are_each_announced(page):
 
 
 @pytest.mark.slow
-def test_a_heads_page_shows_a_lost_node_and_follows_a_submitted_jobs_log(page, tmp_path, monkeypatch):
+def test_a_heads_page_shows_a_draining_and_a_lost_node_and_follows_a_submitted_jobs_log(
+    page, tmp_path, monkeypatch
+):
     monkeypatch.setenv("ALIQUOT_TOKEN", uuid.uuid4().hex)
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path))
     aliquot.shutdown()
@@ -336,13 +344,20 @@ def test_a_heads_page_shows_a_lost_node_and_follows_a_submitted_jobs_log(page, t
         JobSubmissionClient(f"http://{cluster.webui_url}").submit_job(
             entrypoint=command, submission_id="sweep", runtime_env={"env_vars": {"KEY": "hunter2"}}
         )
-        cluster.remove_node(node, allow_graceful=False)
+        command_output("drain", "doomed", "--no-wait", "--deadline=600", "--reason=new fans")
         page.goto(link)
+
+        expect(page.locator(".node", has_text="doomed")).to_contain_text(re.compile("draining.*New fans"))
+        assert re.search(r"! draining, until .*: new fans", command_output("status"))
+        assert re.search(r'aliquot_node_draining{node="doomed".*} 1.0', fetch(link, "metrics")[1])
+
+        cluster.remove_node(node, allow_graceful=False)
 
         expect(section(page, "Failures")).to_contain_text(
             re.compile("doomed was lost.*1 actor: rollout.*1 GPU")
         )
         expect(page.locator(".node", has_text="doomed")).to_contain_text("Lost at")
+        assert re.search(r"Lost nodes\s+doomed, at ", command_output("status"))
 
         section(page, "Jobs").get_by_role("link", name="sweep").click()
         lines = section(page, "Output").get_by_role("log").locator("div")
@@ -353,3 +368,43 @@ def test_a_heads_page_shows_a_lost_node_and_follows_a_submitted_jobs_log(page, t
         assert "hunter2" not in fetch(link, "view/jobs")[1]
 
     expect(page.get_by_role("alert")).to_contain_text("Ended")
+
+
+@pytest.mark.slow
+def test_a_programs_own_page_announces_its_end_and_the_next_program(
+    page, start, tmp_path, monkeypatch, capsys
+):
+    monkeypatch.setenv("ALIQUOT_TOKEN_FILE", str(tmp_path / "token"))
+    address = start(include_dashboard=True, dashboard_port=0, _node_name="before").dashboard_url
+    page.goto(capsys.readouterr().err.split()[-1])
+    expect(page.locator(".node")).to_contain_text("before")
+
+    aliquot.shutdown()
+    expect(page.get_by_role("alert")).to_contain_text("Ended")
+    expect(page.locator("main.old .node")).to_contain_text("before")
+
+    start(include_dashboard=True, dashboard_port=int(address.rpartition(":")[2]), _node_name="after")
+    expect(page.get_by_role("alert")).to_contain_text("This is a new runtime")
+    expect(page.locator("main:not(.old) .node")).to_contain_text("after")
+
+
+@pytest.mark.slow
+def test_a_restarted_head_is_announced_with_its_time_and_counted(page, tmp_path, monkeypatch):
+    monkeypatch.setenv("ALIQUOT_TOKEN", uuid.uuid4().hex)
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path))
+    aliquot.shutdown()
+    with Cluster(initialize_head=True, head_node_args={"dashboard_port": 0}) as cluster:
+        cluster.add_node(node_name="survivor")
+        link = f"http://{cluster.webui_url}/#{Security.from_environment().view_token}"
+        port = int(cluster.webui_url.rpartition(":")[2])
+        page.goto(link)
+        expect(section(page, "Nodes")).to_contain_text("survivor")
+
+        cluster.remove_node(cluster.head_node, allow_graceful=False)
+        killed_at = time.time()
+        cluster.add_node(dashboard_port=port)
+
+        expect(page.get_by_role("alert")).to_contain_text("The head was restarted")
+        expect(page.locator("main:not(.old)")).to_contain_text(re.compile("head restarted at.*survivor"))
+        assert killed_at < view(link, "status")["head"]["started_at"] < time.time()
+        assert "aliquot_head_restarts 1.0" in fetch(link, "metrics")[1]

@@ -22,6 +22,15 @@ def test_every_fact_takes_the_token_and_nothing_can_be_changed(link):
         assert fetch(link, path, method="POST")[0] == 405
 
 
+@pytest.mark.parametrize(
+    ("path", "start"), [("", "<!doctype html>"), ("page.css", ":root"), ("page.js", "//")]
+)
+def test_the_pages_own_files_need_no_token(link, path, start):
+    status, text = fetch(link, path, token="")
+
+    assert status == 200 and text.startswith(start)
+
+
 def test_metrics_follow_the_shares(link):
     group = placement_group([{"GPU": 0.75}])
     _actor = started(num_gpus=0.5, scheduling_strategy=inside(group))

@@ -3,7 +3,7 @@
 import pytest
 
 from aliquot._control.state import deaths, history
-from aliquot._control.state.gpu_history import UNKNOWN
+from aliquot._control.state.gpu_history import UNKNOWN, Reading
 from aliquot._wire import messages, queries
 from aliquot._wire.payloads import failure
 from aliquot._wire.specs import Needs
@@ -82,8 +82,37 @@ def test_a_lost_node_is_one_failure_that_names_what_it_took_and_a_drained_one_is
     (row,) = failures(rig)
     assert (row["name"], row["took_counts"]) == ("far", {"actor": 1, "task": 1, "placement group": 1})
     assert "lost with its node" in failures(rig, id=actor.spec.id)[0]["cause"]
-    lost = rig.ask(queries.LostNodes())
+    lost = rig.ask(queries.Status({}))["lost_nodes"]
     assert [(node["name"], node["lost_at"] is not None) for node in lost] == [("far", True), ("idle", False)]
+
+
+def test_a_failed_gpu_is_a_failure_as_is_its_holders_end_and_its_history_shows_it():
+    rig = Rig(CPU=1, GPU=2)
+    worker = rig.create_actor(GPU=0.5).worker
+
+    rig.report("home", messages.DeviceFailed(0, "it has fallen off the bus"))
+    rig.exit(worker.id, code=None, signal=9)
+    rig.report("home", messages.GpuLoad((None, None)))
+
+    holder, device = failures(rig)
+    assert (device["kind"], device["name"], device["cause"]) == ("GPU", "0", "It has fallen off the bus.")
+    assert holder["kind"] == "actor" and "fallen off the bus" in holder["cause"]
+    ((_, readings),) = rig.ask(queries.GpuHistory("home", -1.0))
+    assert [Reading(*each).failed for each in readings] == [True, False]
+
+
+def test_an_actor_that_can_never_start_is_a_failure_and_a_task_whose_bundle_was_removed_is_none():
+    rig = Rig(CPU=2)
+    group = rig.create_group({"CPU": 1}, {"CPU": 1}).spec.id
+    _, second = rig.leases(rig.submit(2, needs=Needs(amounts(CPU=1), group=group)))
+    rig.ask(queries.RemoveBundles(group, (1,)))
+    assert rig.state.workers[second.worker].ending
+    rig.exit(second.worker, code=None, signal=9)
+
+    rig.create_actor(Needs(amounts(CPU=1), node="absent"))
+
+    (row,) = failures(rig, text="absent")
+    assert failures(rig) == [row] and (row["kind"], row["pid"]) == ("actor", None)
 
 
 def test_output_is_found_by_its_job_and_read_on_from_a_cursor():

@@ -24,7 +24,7 @@ def look(state, causes):
     ]
     if state.history.deaths.rows and len(state.workers) % 8 == 0:  # Now and then, as searching takes time.
         rows += [searches.search(state, None, queries.Search(kind, "a", most=3)) for kind in KINDS]
-        rows += [watching.suspects(state, None, None), watching.lost_nodes(state, None, None)]
+        rows.append(watching.suspects(state, None, None))
     encode_message(
         [
             status,

@@ -20,6 +20,7 @@ from aliquot.cli._observing import address_option, json_option, observed
 
 WATCH_SECONDS = 1.0
 BAR_CELLS = 20
+MOST_LOST = 5
 _COLOURS = {"actor": "blue", "task": "green", "kept": "cyan", "exiting": "magenta", "reserved": "yellow"}
 _NOTES = {"reserved": "reserved, idle", "kept": "idle, kept for {}", "exiting": "{}, exiting"}
 _UNLISTED = ("node:", "accelerator_type:", "object_store_memory")
@@ -59,6 +60,7 @@ def render(found: Row, ascii_only: bool) -> RenderableType:
     sections = [Group(*_node(node, cells)) for node in found["nodes"]]
     plan = found["autoscaler"]
     for title, lines in {
+        "Lost nodes": [_lost(node) for node in found["lost_nodes"][:MOST_LOST] if node["lost_at"]],
         "Waiting": [_waiting(row) for row in found["waiting"]],
         "Standing requests": [_request(row) for row in found["requests"]],
         "Autoscaler": [] if plan is None else _plan(plan),
@@ -83,14 +85,28 @@ def _node(node: Row, cells: str) -> Iterator[RenderableType]:
         "  " + "  ".join(facts), "not bold"
     )
     yield title if node["answered"] else title + Text("  ! its agent does not answer", "red")
+    if node["draining"]:
+        until = f", until {_clock(node['drain_deadline'])}" if node["drain_deadline"] else ""
+        yield _text(f"  ! draining{until}: {node['draining']}", "yellow")
     for gpu in node["gpus"]:
-        name = _text(f"  GPU {gpu['id']}  ")
-        if failure := gpu.get("failure"):
+        is_uuid = gpu["id"].startswith(("GPU-", "MIG-"))
+        name = _text(f"  {gpu['id'][:12]}  " if is_uuid else f"  GPU {gpu['id']}  ")
+        if failure := gpu["failure"]:
             yield name + _text(f"! failed, and gets no work: {failure}", "bold red")
         else:
             yield name + _bar(gpu, cells) + _text(f"  {_load(gpu)}")
         if gpu["shares"] or gpu["others"]:
             yield Padding.indent(_holders(gpu), 4)
+
+
+def _lost(node: Row) -> Text:
+    return _text(node["name"], "red") + _text(f", at {_clock(node['lost_at'])}: {node['death']}", "default")
+
+
+def _clock(seconds: float) -> str:
+    """With the date, unless it is today's."""
+    then = time.localtime(seconds)
+    return time.strftime("%H:%M:%S" if then[:3] == time.localtime()[:3] else "%Y-%m-%d %H:%M:%S", then)
 
 
 def _use(name: str, node: Row) -> str:
@@ -179,4 +195,8 @@ def _summary(found: Row) -> Text:
         counted(sum(counts["groups"].values()), "placement group"),
         f"{sum(counts['waiting'].values()):,} waiting for resources",
     ]
+    if (head := found["head"])["restarts"]:
+        parts.append(
+            f"head restarted {counted(head['restarts'], 'time')}, last at {_clock(head['started_at'])}"
+        )
     return Text(", ".join(parts), "dim")

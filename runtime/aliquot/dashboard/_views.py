@@ -46,7 +46,7 @@ def all_views(manager: JobManager | None) -> dict[str, View]:
             raise ValueError(str(error)) from None
 
     return {
-        "status": View(_status),
+        "status": View(lambda observer, given: read_status(observer)),
         "waits": View(look_for_waits, hurried=True),
         "jobs": View(lambda observer, given: _jobs.job_rows(observer)),
         **{kind: View(_search_for(kind)) for kind in ("actors", "groups", "failures", "metrics")},
@@ -55,10 +55,6 @@ def all_views(manager: JobManager | None) -> dict[str, View]:
         "output": View(output),
         "gpus": View(_gpu_history, fresh_seconds=5.0),
     }
-
-
-def _status(observer: Observer, given: Parameters) -> Row:
-    return read_status(observer) | {"lost_nodes": observer.ask(queries.LostNodes())}
 
 
 def _search_for(kind: str) -> Callable[[Observer, Parameters], Row]:

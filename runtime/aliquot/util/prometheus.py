@@ -34,6 +34,8 @@ _GPU = (*_NODE, "gpu")
 _GAUGES = {
     "up": ("1 if the runtime answered.", ()),
     "nodes": ("Nodes in the runtime.", ()),
+    "head_restarts": ("How often the cluster's head has been started again.", ()),
+    "node_draining": ("1 while a node is being drained, and gets no new work.", _NODE),
     "resource_capacity": ("What a node offers.", (*_NODE, "resource")),
     "resource_available": ("What is neither granted nor reserved.", (*_NODE, "resource")),
     "gpu_share": ("The part of a GPU that is held, reserved but idle, or free.", (*_GPU, "state")),
@@ -137,6 +139,7 @@ def _samples(status: Mapping[str, Any], node_id: str | None) -> Iterator[_Readin
 def _cluster_samples(status: Mapping[str, Any]) -> Iterator[_Reading]:
     counts = status["counts"]
     yield "nodes", (), len(status["nodes"])
+    yield "head_restarts", (), status["head"]["restarts"]
     yield "autoscaler_nodes_starting", (), status["autoscaler"] and len(status["autoscaler"]["starting"])
     yield from (("waiting", (kind,), count) for kind, count in counts["waiting"].items())
     for name, key in (("actors", "actors"), ("placement_groups", "groups")):
@@ -145,6 +148,7 @@ def _cluster_samples(status: Mapping[str, Any]) -> Iterator[_Reading]:
 
 def _node_samples(node: Mapping[str, Any]) -> Iterator[_Reading]:
     where = node["name"], node["node_id"]
+    yield "node_draining", where, int(node["draining"] is not None)
     for resource, total in node["total"].items():
         if not resource.startswith("node:"):
             yield "resource_capacity", (*where, resource), total
@@ -156,10 +160,12 @@ def _node_samples(node: Mapping[str, Any]) -> Iterator[_Reading]:
 
 
 def _gpu_samples(gpu: Mapping[str, Any], where: tuple[str, ...]) -> Iterator[_Reading]:
-    reserved = sum(share["share"] for share in gpu["shares"] if share["kind"] == "reserved")
-    for name, part in {"held": 1 - gpu["free"] - reserved, "reserved": reserved, "free": gpu["free"]}.items():
-        yield "gpu_share", (*where, name), abs(round(part, 4))
-    yield "gpu_healthy", where, int(not gpu.get("failure"))
+    parts = {"held": 0.0, "reserved": 0.0, "free": gpu["free"]}
+    for share in gpu["shares"]:
+        parts["reserved" if share["kind"] == "reserved" else "held"] += share["share"]
+    for name, part in parts.items():
+        yield "gpu_share", (*where, name), round(part, 4)
+    yield "gpu_healthy", where, int(gpu["failure"] is None)
     holders = {share["worker_id"]: share for share in gpu["shares"] if share["worker_id"]}.values()
     for holder in dict.fromkeys(share["name"] for share in holders):  # A series for each pid would never end.
         for kind, key in (("used", "memory_used"), ("budget", "budget")):

@@ -84,7 +84,7 @@ class History:
         self.processes: deque[Row] = deque(maxlen=MOST_ENDED)
         self.jobs: deque[Row] = deque(maxlen=MOST_ENDED)
         self.deaths, self.gpus = Deaths(), GpuHistory()
-        self.began_at = 0.0  # The time of day at which the first node joined.
+        self.began_at = 0.0  # The time of day at which this head started.
         self.printouts = 0
         self._call_count = self._output_size = 0
 

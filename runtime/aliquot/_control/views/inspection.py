@@ -14,7 +14,7 @@ from aliquot._control.state.records import (
     SharedObject,
 )
 from aliquot._control.state.state import State
-from aliquot._control.views import holdings, overview
+from aliquot._control.views import holdings, overview, watching
 from aliquot._control.views.lookups import describe_actor, find_actor
 from aliquot._control.views.reasons import Reasons
 from aliquot._wire import queries
@@ -35,6 +35,8 @@ def status(state: State, asker: Asker, query: queries.Status) -> Row:
     waiting = overview.waiting(state, reasons)
     return {
         "nodes": overview.nodes(state),
+        "lost_nodes": watching.lost_nodes(state),
+        "head": watching.head(state),
         "waiting": waiting,
         "counts": {
             "waiting": overview.waiting_counts(state),

@@ -30,6 +30,8 @@ def nodes(state: State) -> list[Row]:
             "address": node.spec.host,
             "head": node.spec.head,
             "labels": node.spec.labels,
+            "draining": node.drain_reason or None,
+            "drain_deadline": node.drain_deadline or None,
             "total": as_floats(resources.working_amounts(node)),
             "available": as_floats(free),
             "gpus": [_gpu(node, device, shares[node, device]) for device in range(len(node.spec.devices))],

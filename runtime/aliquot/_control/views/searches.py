@@ -135,7 +135,7 @@ def _failures(state: State, query: queries.Search) -> Iterator[Row]:
 
 def _failure_text(state: State, row: Row, names: NodeNames) -> str:
     own = (row.get(key) for key in ("kind", "name", "id", "pid", "node_name", "cause"))
-    took, lines = (each["name"] for each in row.get("took", ())), (text for _, text in row.get("lines", ()))
+    took, lines = (each["name"] for each in row.get("took", ())), (text for _, text in row.get("lines") or ())
     return " ".join(map(str, filter(None, (*own, *took, *lines))))
 
 

@@ -8,18 +8,25 @@ from aliquot._control.state.state import State
 from aliquot._wire import queries
 
 MOST_HELD_UP = 200
+MOST_GONE = 100
 
 Row = dict[str, Any]
 
 
 def vitals(state: State, asker: Asker, query: queries.Vitals) -> Row:
     """A head that was restarted has a new `started_at`, and the same `cluster`."""
-    cluster = state.epoch and state.epoch.cluster
-    return {"cluster": cluster, "started_at": state.history.began_at, "now": state.time_of_day}
+    return head(state) | {"cluster": state.epoch and state.epoch.cluster, "now": state.time_of_day}
 
 
-def lost_nodes(state: State, asker: Asker, query: queries.LostNodes) -> list[Row]:
-    """Newest first. `lost_at` is None for one that was drained."""
+def head(state: State) -> Row:
+    return {"started_at": state.history.began_at, "restarts": state.epoch.number - 1 if state.epoch else 0}
+
+
+def lost_nodes(state: State) -> list[Row]:
+    """Those that were lost, and then those that were drained, which have no `lost_at`. Newest first."""
+    failures = state.history.deaths.rows
+    gone = list(reversed(state.lost_nodes))
+    gone.sort(key=lambda node: node.spec.id not in failures)
     return [
         {
             "node_id": node.spec.id,
@@ -30,8 +37,8 @@ def lost_nodes(state: State, asker: Asker, query: queries.LostNodes) -> list[Row
             "death": node.death,
             "lost_at": failure and failure["time"],
         }
-        for node in reversed(state.lost_nodes)
-        for failure in [state.history.deaths.rows.get(node.spec.id)]
+        for node in gone[:MOST_GONE]
+        for failure in [failures.get(node.spec.id)]
     ]
 
 

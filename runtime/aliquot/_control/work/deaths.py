@@ -1,9 +1,9 @@
-"""Puts a worker's death or a node's loss on record, while the state still shows what it had."""
+"""Puts the death of a worker, a GPU or a node on record, while the state still shows what it had."""
 
 from typing import Any
 
 from aliquot._control.state import history
-from aliquot._control.state.records import ActorState, Group, Node, Worker
+from aliquot._control.state.records import Actor, ActorState, Group, Node, Worker
 from aliquot._control.state.state import State
 from aliquot._wire.payloads import failure_text
 from aliquot._wording import as_floats, node_names
@@ -12,6 +12,7 @@ MOST_NAMED = 100  # Of each kind of thing that a lost node took.
 
 # The causes that the program itself gives, by their errors and by their last words.
 _INTENDED_ERRORS = ("TaskCancelledError", "OwnerDiedError", "TaskPlacementGroupRemoved")
+_INTENDED_REMOVAL = "its bundle was removed from the placement group"
 _INTENDED_ENDINGS = ("kill() was called on it.", "it called exit_actor().", "__ray_terminate__ was called.")
 
 Row = dict[str, Any]
@@ -42,13 +43,29 @@ def record_exit(state: State, worker: Worker, how: str) -> None:
     state.history.deaths.add(actor.spec.id if actor else (job, worker.label, worker.node.death), row)
 
 
+def record_refusal(state: State, actor: Actor) -> None:
+    """For an actor that has just been ended because it can never start, or start again."""
+    earlier = state.history.deaths.rows.get(actor.spec.id, {})
+    row = {
+        "kind": "actor",
+        "name": actor.spec.name or actor.name,
+        "id": f"{actor.spec.id:016x}",
+        "job_id": f"{actor.job.public_id:08x}",
+        "time": state.time_of_day,
+        "cause": _sentence(failure_text(actor.death).split(" died: ", 1)[-1]),
+        "with_node": False,
+        **{key: earlier.get(key) for key in ("node_id", "node_name", "pid", "lines")},
+    }
+    state.history.deaths.add(actor.spec.id, row)
+
+
 def record_loss(state: State, node: Node, reason: str) -> None:
     """Call before anything is done about it. A node that was drained in time is not a failure."""
     if node.spec.guest:
         return
     took = _residents(state, node)
     objects = sum(len(state.objects[blob].locations) == 1 for blob in node.blobs)
-    if (node.drain_reason or reason.endswith("was drained")) and not (took or objects):
+    if node.drain_reason and not (took or objects):
         return
     names = node_names({id: each.spec.name or each.spec.hostname for id, each in state.nodes.items()})
     row = {
@@ -57,7 +74,7 @@ def record_loss(state: State, node: Node, reason: str) -> None:
         "id": node.spec.id,
         "job_id": None,
         "time": state.time_of_day,
-        "cause": f"{reason[:1].upper()}{reason[1:].rstrip('.')}.",
+        "cause": _sentence(reason),
         "node_id": node.spec.id,
         "with_node": False,
         "gpu_count": len(node.spec.devices),
@@ -68,6 +85,26 @@ def record_loss(state: State, node: Node, reason: str) -> None:
     state.history.deaths.add(node.spec.id, row)
 
 
+def record_device_failure(state: State, node: Node, device: int) -> None:
+    reason = node.failed_devices[device]
+    row = {
+        "kind": "GPU",
+        "name": node.spec.devices[device][0],
+        "id": None,
+        "job_id": None,
+        "time": state.time_of_day,
+        "cause": _sentence(reason),
+        "node_id": node.spec.id,
+        "node_name": node.spec.name or node.spec.hostname,
+        "with_node": False,
+    }
+    state.history.deaths.add((node.spec.id, device), row)
+
+
+def _sentence(reason: str) -> str:
+    return f"{reason[:1].upper()}{reason[1:].rstrip('.')}."
+
+
 def _has_failed(worker: Worker) -> bool:
     if worker.cause is None:
         is_dead_already = worker.actor is not None and worker.actor.state is ActorState.DEAD
@@ -75,7 +112,7 @@ def _has_failed(worker: Worker) -> bool:
             worker.actor or worker.lease
         )
     error, text, _ = worker.cause[1]
-    return error not in _INTENDED_ERRORS and not text.endswith(_INTENDED_ENDINGS)
+    return not (error in _INTENDED_ERRORS or text.endswith(_INTENDED_ENDINGS) or _INTENDED_REMOVAL in text)
 
 
 def _residents(state: State, node: Node) -> dict[str, list[Row]]:

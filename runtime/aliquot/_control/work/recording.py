@@ -58,7 +58,8 @@ def on_gpu_load(state: State, node: Node, message: messages.GpuLoad) -> None:
                 held[device][worker.id] += share
     taken = {device: owned - free for device, owned, free in state.ledger.devices(CLUSTER, node.number)}
     readings = [
-        _reading(held[device], taken.get(device, 0), load, False) for device, load in enumerate(message.gpus)
+        _reading(held[device], taken.get(device, 0), load, device in node.failed_devices)
+        for device, load in enumerate(message.gpus)
     ]
     state.history.gpus.add(node.spec.id, state.time_of_day, readings)
 

@@ -24,7 +24,10 @@ export const amount = (resource, value) => (resource.endsWith("memory") ? bytes(
 export const amounts = (resources) =>
   joined(Object.entries(resources).map(([name, value]) => `${amount(name, value)} ${name.replace("gpu_memory", "GPU memory")}`), ", ");
 
-export const shares = (gpus) => joined(Object.entries(gpus).map(([id, share]) => `${share} of GPU ${id}`), ", ");
+/** An id is an index or a UUID, and the start of a UUID is enough to find it in nvidia-smi. */
+export const gpuName = (id) => (/^(GPU|MIG)-/.test(id) ? id.slice(0, 12) : `GPU ${id}`);
+
+export const shares = (gpus) => joined(Object.entries(gpus).map(([id, share]) => `${share} of ${gpuName(id)}`), ", ");
 
 export const precedence = ({ priority, preemptible, preemptions }) =>
   joined([priority, preemptible && "preemptible", preemptions && `preempted ${counted(preemptions, "time")}`], ", ");

@@ -2,13 +2,13 @@
 
 import { h } from "../base/dom.js";
 import { feed } from "../base/feeds.js";
-import { bytes, joined, sentence } from "../base/format.js";
+import { bytes, gpuName, joined, sentence } from "../base/format.js";
 import { actorsWithin } from "../parts/actors.js";
 import { failureList } from "../parts/failures.js";
 import { largeHistory } from "../parts/gpu_history.js";
 import { bar, faultList, legend, loadOf, memoryOf } from "../parts/gpus.js";
 import { badge, empty, facts, faint, from, section, title } from "../parts/layout.js";
-import { inUse, isGone, nodeState, storeOf } from "../parts/nodes.js";
+import { drainOf, inUse, isGone, nodeState, storeOf } from "../parts/nodes.js";
 import { outputSection } from "../parts/output.js";
 
 const MOST_FAILURES = 5;
@@ -28,7 +28,7 @@ function gpuCard(node, gpu, position) {
   return h(
     "div.card.node",
     { key: gpu.id },
-    h("div.node-title", h("h3", `GPU ${gpu.id}`), gpu.failure && badge("FAILED"), faint(kind)),
+    h("div.node-title", h("h3", { title: gpu.uuid }, gpuName(gpu.id)), gpu.failure && badge("FAILED"), faint(kind)),
     isPresent && bar(gpu, node),
     largeHistory(node, position),
     isPresent && [memoryList(gpu), faultList([gpu])],
@@ -42,7 +42,7 @@ function nodeFacts(node) {
     Address: node.address,
     Role: node.head && "head",
     Gone: isGone(node) && !node.lost_at && sentence(node.death),
-    Draining: node.draining && sentence(node.draining),
+    Draining: drainOf(node),
     "CPUs granted": inUse(node, "CPU"),
     "GPUs granted": inUse(node, "GPU"),
     "Memory granted": inUse(node, "memory"),

@@ -2,7 +2,7 @@
 
 import { h } from "../base/dom.js";
 import { feed } from "../base/feeds.js";
-import { amounts, counted, joined, number, sum } from "../base/format.js";
+import { amounts, clock, counted, joined, number, sum } from "../base/format.js";
 import { isSearching, link, route } from "../base/route.js";
 import { actorTable } from "../parts/actors.js";
 import { latestFailures } from "../parts/failures.js";
@@ -32,14 +32,15 @@ function figures(status, failures, waiting) {
   const inState = (state, word) => states.includes(state) && `${states.filter((each) => each === state).length} ${word}`;
   const nodeTrouble = joined([inState("LOST", "lost"), inState("NO_ANSWER", "silent")], ", ");
   const isDeadlocked = waiting.some((row) => row.is_deadlock);
+  const restarted = status.head.restarts > 0 && `head restarted at ${clock(status.head.started_at)}`;
   const ofAll = route().job && "in all jobs";
   return h(
     "div.figures",
     figure("failures", "Failures", failures ?? "–", "", failures && "bad"),
     figure("", "Waiting", number(countOf(waiting)), isDeadlocked && "deadlock", isDeadlocked ? "bad" : waiting.length && "waiting"),
-    figure("nodes", "GPUs free", number(freeOf(gpus)), joined([`of ${gpus.length}`, failedGpus && `${failedGpus} failed`], ", "), failedGpus && "bad"),
+    figure("nodes", "GPUs free", number(sum(nodes.map(freeOf))), joined([`of ${gpus.length}`, failedGpus && `${failedGpus} failed`], ", "), failedGpus && "bad"),
     figure("actors", "Actors", number(alive), joined([actors > alive && `${actors - alive} to start`, ofAll], ", ")),
-    figure("nodes", "Nodes", number(nodes.length), joined([nodeTrouble, inState("DRAINING", "draining")], ", "), nodeTrouble && "bad"),
+    figure("nodes", "Nodes", number(nodes.length), joined([nodeTrouble, inState("DRAINING", "draining"), restarted], ", "), nodeTrouble && "bad"),
   );
 }
 

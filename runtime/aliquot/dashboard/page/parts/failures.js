@@ -10,7 +10,7 @@ import { search } from "./searches.js";
 
 const MOST_LATEST = 3;
 const VIEWS = { actor: "actor", node: "node", job: "job", "placement group": "group" };
-const VERBS = { actor: "died", task: "crashed", node: "was lost", job: "failed" };
+const VERBS = { actor: "died", task: "crashed", node: "was lost", job: "failed", GPU: "failed" };
 
 const nameView = ({ kind, id, name }) => (id ? linkTo(VIEWS[kind], id, name) : name);
 
@@ -41,6 +41,7 @@ function losses({ took, took_counts: counts, objects, gpu_count: gpus }) {
 
 function details(failure, isOpen) {
   if (failure.took) return losses(failure);
+  if (!failure.lines) return null;
   const lines = failure.lines.map(([stream, text], key) => ({ key, text, is_error: stream === 2 }));
   if (lines.length === 0) return h("p.faint", "It printed nothing.");
   const last = lines.findLast((line) => line.text.trim())?.text ?? "";
@@ -54,7 +55,7 @@ function failureView(failure, isOpen) {
   const where = [whose(failure.job_id), nodeName && linkTo("node", node, nodeName), shares(gpus), moment(failure.time)];
   return h(
     "article.card.failure",
-    { key: `${kind} ${failure.id ?? [failure.job_id, failure.name]}` },
+    { key: `${kind} ${failure.id ?? [failure.job_id, failure.name, kind === "GPU" && node]}` },
     h(
       "div.failure-title",
       h("h3", faint(`${kind} `), nameView(failure), ` ${VERBS[kind]}`, times > 1 && ` ${times} times`),

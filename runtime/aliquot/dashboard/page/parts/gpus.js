@@ -1,7 +1,7 @@
 // One GPU as a bar of its shares, and what is wrong on it.
 
 import { h } from "../base/dom.js";
-import { bytes, joined, number } from "../base/format.js";
+import { bytes, gpuName, joined, number } from "../base/format.js";
 import { link, matchesSearch } from "../base/route.js";
 import { allJobs, isOfChosenJob, jobName, severalJobsRun } from "./jobs.js";
 
@@ -30,7 +30,8 @@ function shareView(share, node) {
     title: joined(lines, "\n"),
   };
   const content = [
-    `${share.share} ${name ?? "idle"}`,
+    h("span.amount", `${share.share} `),
+    name ?? "idle",
     h("small", ` ${joined([placeOf(share), severalJobsRun() && job])}`),
     used !== null && budget > 0 && h("i", { style: `width: ${Math.min(used / budget, 1) * 100}%` }),
   ];
@@ -39,7 +40,7 @@ function shareView(share, node) {
 }
 
 export function bar(gpu, node) {
-  const title = joined([`GPU ${gpu.id}`, gpu.model, gpu.failure ?? `${gpu.free} free`]);
+  const title = joined([gpuName(gpu.id), gpu.model, gpu.failure ?? `${gpu.free} free`]);
   return h("div.bar", { title, class: gpu.failure && "failed" }, gpu.shares.map((share) => shareView(share, node)));
 }
 
@@ -49,13 +50,15 @@ export function loadOf(gpu) {
   return joined([memory, Number.isFinite(gpu.utilization) && `${gpu.utilization}% busy`]) || `${number(gpu.free)} free`;
 }
 
+export const briefLoadOf = (gpu) => (gpu.memory_total && !gpu.failure ? `${bytes(gpu.memory_used)} used` : loadOf(gpu));
+
 export const faultsOf = (gpu) =>
   [
-    gpu.failure && `GPU ${gpu.id} has failed, and gets no work: ${gpu.failure}`,
-    ...gpu.shares.filter((share) => share.over_share).map((share) => `${share.name} is over its budget on GPU ${gpu.id}: it uses ${memoryOf(share)}`),
+    gpu.failure && `${gpuName(gpu.id)} has failed, and gets no work: ${gpu.failure}`,
+    ...gpu.shares.filter((share) => share.over_share).map((share) => `${share.name} is over its budget on ${gpuName(gpu.id)}: it uses ${memoryOf(share)}`),
     ...gpu.others.map(
       ({ pid, memory_used: used, ours }) =>
-        `pid ${pid} uses ${bytes(used)} of GPU ${gpu.id}, and ${ours ? "holds no share" : "was not started by aliquot"}`,
+        `pid ${pid} uses ${bytes(used)} of ${gpuName(gpu.id)}, and ${ours ? "holds no share" : "was not started by aliquot"}`,
     ),
   ].filter(Boolean);
 

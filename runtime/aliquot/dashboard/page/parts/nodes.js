@@ -1,10 +1,10 @@
 // Nodes: the map of their GPUs, which gives less detail the more there are, and their table.
 
 import { h } from "../base/dom.js";
-import { amount, bytes, clock, counted, joined, number, sentence, sum } from "../base/format.js";
+import { amount, bytes, clock, counted, gpuName, joined, number, sentence, sum } from "../base/format.js";
 import { isSearching, link, linkTo, matchesSearch } from "../base/route.js";
 import { smallHistory } from "./gpu_history.js";
-import { bar, faultList, faultsOf, loadOf, matchesShare } from "./gpus.js";
+import { bar, briefLoadOf, faultList, faultsOf, loadOf, matchesShare } from "./gpus.js";
 import { badge, faint, table } from "./layout.js";
 
 const MOST_GPUS_IN_ROWS = 32;
@@ -13,19 +13,24 @@ const MOST_TILES = 256;
 const MOST_LOST_IN_MAP = 4;
 
 export const isGone = (node) => "death" in node;
-export const freeOf = (gpus) => sum(gpus.filter((gpu) => !gpu.failure).map((gpu) => gpu.free));
+export const freeOf = (node) => (node.draining ? 0 : sum(node.gpus.map((gpu) => gpu.free)));
 
 export function nodeState(node) {
   if (isGone(node)) return node.lost_at ? "LOST" : "DRAINED";
   if (!node.answered) return "NO_ANSWER";
-  if (node.gpus.some((gpu) => gpu.failure)) return "GPU_FAILED";
-  return node.draining ? "DRAINING" : "ALIVE";
+  if (node.draining) return "DRAINING";
+  return node.gpus.some((gpu) => gpu.failure) ? "GPU_FAILED" : "ALIVE";
 }
 
 export function inUse(node, resource) {
   const total = node.total?.[resource];
   return total > 0 && `${amount(resource, total - (node.available[resource] ?? 0))} of ${amount(resource, total)}`;
 }
+
+export const drainOf = ({ draining, drain_deadline: deadline }) =>
+  draining && joined([sentence(draining), deadline && `Work that is still there at ${clock(deadline)} is ended.`], " ");
+
+const isWide = (node) => node.gpus.length > MOST_GPUS_IN_ROWS / 2;
 
 export const storeOf = ({ object_store: store }) =>
   store && joined([`${bytes(store.used)} of ${bytes(store.capacity)}`, store.spilled > 0 && `${bytes(store.spilled)} spilled`], ", ");
@@ -38,10 +43,10 @@ export const matchesNode = (node) =>
   node.gpus.some((gpu) => gpu.shares?.some((share) => matchesShare(share, node)));
 
 const gpuRow = (node) => (gpu, position) =>
-  h("div.gpu", { key: gpu.id }, h("span.gpu-id", `GPU ${gpu.id}`), bar(gpu, node), h("span.load", loadOf(gpu)), smallHistory(node, position));
+  h("div.gpu", { key: gpu.id }, h("span.gpu-id", gpuName(gpu.id)), bar(gpu, node), h("span.load", loadOf(gpu)), smallHistory(node, position));
 
 const gpuCell = (node) => (gpu) =>
-  h("div.gpu", { key: gpu.id }, h("span.gpu-id", `GPU ${gpu.id}`), h("span.load", loadOf(gpu)), bar(gpu, node));
+  h("div.gpu", { key: gpu.id }, h("span.gpu-id", gpuName(gpu.id)), h("span.load", { title: loadOf(gpu) }, briefLoadOf(gpu)), bar(gpu, node));
 
 function card(node, inRows) {
   const state = nodeState(node);
@@ -57,8 +62,8 @@ function card(node, inRows) {
     return h("div.card.node.lost", { key: node.node_id }, heading, h("p.faint", fate));
   }
   const gpus = h("div", { class: inRows ? "gpu-rows" : "gpu-cells" }, node.gpus.map((inRows ? gpuRow : gpuCell)(node)));
-  const isWide = node.gpus.length > MOST_GPUS_IN_ROWS / 2;
-  return h("div.card.node", { key: node.node_id, class: isWide && "wide" }, heading, node.gpus.length > 0 && gpus, faultList(node.gpus));
+  const drain = node.draining && h("p.faint", drainOf(node));
+  return h("div.card.node", { key: node.node_id, class: isWide(node) && "wide" }, heading, drain, node.gpus.length > 0 && gpus, faultList(node.gpus));
 }
 
 function gauge(gpu, node) {
@@ -70,7 +75,7 @@ function gauge(gpu, node) {
 
 function tile(node) {
   const state = nodeState(node);
-  const room = node.gpus.length ? `${number(freeOf(node.gpus))} free` : `${inUse(node, "CPU") || "no"} CPUs`;
+  const room = node.gpus.length ? `${number(freeOf(node))} free` : `${inUse(node, "CPU") || "no"} CPUs`;
   return link(
     { view: "node", id: node.node_id, q: "" },
     { key: node.node_id, class: ["card tile", isTroubled(node) && "marked"], title: node.name },
@@ -85,8 +90,9 @@ export const nodesInMap = (status) =>
 export function nodeMap(nodes) {
   const living = nodes.filter((node) => !isGone(node));
   if (living.length <= MOST_NODES_IN_CARDS) {
-    const inRows = sum(living.map((node) => node.gpus.length)) <= MOST_GPUS_IN_ROWS;
-    return h("div.cards", nodes.map((node) => card(node, inRows)));
+    const [narrow, wide] = [nodes.filter((node) => !isWide(node)), nodes.filter(isWide)];
+    const inRows = sum(living.filter((node) => !isWide(node)).map((node) => node.gpus.length)) <= MOST_GPUS_IN_ROWS;
+    return h("div.cards", narrow.map((node) => card(node, inRows)), wide.map((node) => card(node, false)));
   }
   const shown = [...nodes.filter(isTroubled), ...nodes.filter((node) => !isTroubled(node))].slice(0, MOST_TILES);
   const rest = nodes.length > shown.length && h("p", link({ view: "nodes" }, {}, `See all ${number(nodes.length)} nodes`));
@@ -101,7 +107,7 @@ const COLUMNS = {
   Model: (node) => joined([...new Set(node.gpus.map((gpu) => gpu.model))], ", "),
   CPUs: (node) => inUse(node, "CPU"),
   Objects: storeOf,
-  Why: (node) => isGone(node) && sentence(node.death),
+  Why: (node) => (isGone(node) ? sentence(node.death) : drainOf(node)),
 };
 
 export const nodeTable = (nodes) => table(COLUMNS, nodes, (node) => node.node_id);

@@ -33,7 +33,7 @@ function change() {
   const { runtime, replaced } = pulse;
   if (!replaced) return null;
   if (runtime.cluster && runtime.cluster === replaced.runtime.cluster) {
-    return [`The head was restarted at ${clock(runtime.started_at)}.`, "Work goes on, but earlier failures, output and history are gone."];
+    return [`The head was restarted at ${clock(runtime.started_at)}.`, "Work on the other nodes goes on, but earlier failures, output and history are gone."];
   }
   const before = `The one that this page showed before was last seen at ${clock(replaced.seen_at)}.`;
   return [`This is a new runtime, started at ${clock(runtime.started_at)}.`, before];
