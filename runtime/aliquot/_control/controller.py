@@ -100,7 +100,6 @@ VIEWS: dict[type, Callable[[State, Asker, Any], object]] = {
     queries.Search: searches.search,
     queries.FindOutput: searches.find_output,
     queries.Vitals: watching.vitals,
-    queries.LostNodes: watching.lost_nodes,
     queries.Suspects: watching.suspects,
     queries.GpuHistory: watching.gpu_history,
 }

@@ -299,10 +299,6 @@ class Vitals(NamedTuple):
     """Asks which runtime this is, and for the time on its head."""
 
 
-class LostNodes(NamedTuple):
-    pass
-
-
 class Suspects(NamedTuple):
     """Asks for the callers, and for the actors that wait for a value."""
 
@@ -418,7 +414,6 @@ Query = (
     | Search
     | FindOutput
     | Vitals
-    | LostNodes
     | Suspects
     | GpuHistory
     | Inquire

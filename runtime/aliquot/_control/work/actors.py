@@ -5,7 +5,7 @@ from typing import Any
 from aliquot._control.state import priorities, queues
 from aliquot._control.state.records import Actor, ActorState, Asker, Client, Job, Pool, Worker
 from aliquot._control.state.state import LATER, State
-from aliquot._control.work import objects, workers
+from aliquot._control.work import deaths, objects, workers
 from aliquot._wire import messages, queries
 from aliquot._wire.payloads import Payload, failure, failure_text, overflow_of, references_in
 from aliquot._wire.specs import Grant, Needs
@@ -104,6 +104,7 @@ def await_inputs(state: State, actor: Actor) -> None:
             return
     if overflow := overflow_of([objects.value_of(state, id) for _, id in actor.spec.inputs], "arguments"):
         end(state, actor, died(actor, overflow))
+        deaths.record_refusal(state, actor)
         return
     actor.state = ActorState.PENDING_CREATION
     queues.enqueue(state, actor, actor.spec.needs)

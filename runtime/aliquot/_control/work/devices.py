@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from aliquot._control.state.records import Group, Node, Worker
 from aliquot._control.state.state import State
-from aliquot._control.work import groups, resizing
+from aliquot._control.work import deaths, groups, resizing
 from aliquot._core import MODEL_PREFIX, FrameError
 from aliquot._wire import messages
 from aliquot._wire.specs import DeviceSpec, NodeSpec
@@ -38,6 +38,7 @@ def on_device_failed(state: State, node: Node, message: messages.DeviceFailed) -
         return
     node.failed_devices[device] = message.reason
     state.changed(node)
+    deaths.record_device_failure(state, node, device)
     ledger.remove_device(node.number, device)
     for client in list(node.clients.values()):
         if isinstance(client, Worker) and any(device in dict(ledger.grant_devices(g)) for g in client.grants):

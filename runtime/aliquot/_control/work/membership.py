@@ -16,7 +16,6 @@ def add_node(state: State, message: messages.NodeJoined) -> None:
     except (TypeError, ValueError) as error:
         raise FrameError(str(error)) from None
     state.changed(node)
-    state.history.began_at = state.history.began_at or state.time_of_day
     if state.agents_keep_small_values:
         state.tell_agent(node, messages.KeepSmallValues(True))
     if spec.guest:

@@ -3,7 +3,7 @@
 from aliquot._control.state import queues
 from aliquot._control.state.records import Actor, Group, Lane, Queue
 from aliquot._control.state.state import State
-from aliquot._control.work import actors, devices, leases
+from aliquot._control.work import actors, deaths, devices, leases
 from aliquot._core import GPU_MEMORY, WHOLE, Shape
 from aliquot._wire.payloads import failure
 from aliquot._wording import amount, amounts
@@ -18,6 +18,7 @@ def refuse_if_hopeless(state: State, queue: Queue) -> bool:
     elif reason and isinstance(request, Actor):
         text = f"The actor {request.name} can never start: {reason}."
         actors.end(state, request, actors.failure_of(request, "ActorUnschedulableError", text))
+        deaths.record_refusal(state, request)
     return bool(reason)
 
 

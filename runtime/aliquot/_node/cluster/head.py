@@ -27,6 +27,7 @@ class Head:
         first_block = 1 + int.from_bytes(os.urandom(8), "big") % FIRST_ID_BLOCKS
         self._loop = asyncio.get_running_loop()
         self.controller = make_controller(first_block, time.time() - self._loop.time())
+        self.controller.state.history.began_at = time.time()
         self.failure = ""  # Why the runtime is ending, if the controller has raised.
         self._nodes: dict[str, Deliver] = {}
         self._settle_due = False
