@@ -2,7 +2,6 @@
 
 import ctypes
 import os
-import subprocess
 import sys
 import uuid
 from importlib.util import find_spec
@@ -32,11 +31,7 @@ def uuids_that_cuda_sees():
 
 
 @pytest.fixture(scope="module")
-def gpus():
-    """Counted in another process, so that this one never starts CUDA."""
-    probe = "import ctypes, sys; sys.exit(ctypes.CDLL('libcuda.so.1').cuInit(0))"
-    if subprocess.run([sys.executable, "-c", probe], capture_output=True, check=False).returncode:
-        pytest.skip("this machine has no CUDA driver, or no GPU that it can use")
+def gpus(cuda_driver):
     aliquot.init(num_cpus=2)
     yield int(aliquot.cluster_resources()["GPU"])
     aliquot.shutdown()
@@ -76,6 +71,7 @@ def needs(module):
 @aliquot.remote(num_cpus=0)
 class Model:
     def __init__(self):
+        self.was_born_with_torch = "torch" in sys.modules
         import torch
 
         self.torch, self.kept = torch, []
@@ -163,6 +159,7 @@ def test_an_actor_that_is_born_with_pytorch_has_its_own_cap_and_allocator(gpus):
         Model.options(num_gpus=0.1, runtime_env=env).remote(),
     )
 
+    assert aliquot.get(capped.__ray_call__.remote(lambda model: model.was_born_with_torch))
     assert GIB < aliquot.get(capped.fill.remote()) < 2 * GIB
     assert (
         aliquot.get(other.run.remote(lambda torch: torch.cuda.get_allocator_backend())) == "cudaMallocAsync"

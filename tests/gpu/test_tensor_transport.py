@@ -1,12 +1,14 @@
 """NCCL between actors. All but the first need two GPUs."""
 
+from importlib.util import find_spec
+
 import pytest
 
 import aliquot
 from aliquot.dag import InputNode
 from aliquot.experimental.collective import create_collective_group
 
-pytestmark = pytest.mark.gpu
+pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not find_spec("torch"), reason="needs torch")]
 
 
 @aliquot.remote(num_cpus=0, num_gpus=1)
@@ -31,10 +33,10 @@ def described(value, kinds=("cuda", "cuda", "cpu")):
 
 
 @pytest.fixture
-def gpus():
+def gpus(cuda_driver):
     aliquot.shutdown()
     aliquot.init()
-    yield aliquot.cluster_resources().get("GPU", 0)
+    yield aliquot.cluster_resources()["GPU"]
     aliquot.shutdown()
 
 
@@ -46,8 +48,6 @@ def pair(gpus):
 
 
 def test_a_group_on_one_gpu_is_refused(gpus):
-    if not gpus:
-        pytest.skip("needs a GPU")
     group = aliquot.util.placement_group([{"GPU": 1}])
     halves = [Rank.options(num_gpus=0.5, placement_group=group).remote() for _ in range(2)]
 
