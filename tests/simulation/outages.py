@@ -133,9 +133,13 @@ class Outages:
         link = self.links[agent.spec.id] = Link(self, agent)
         agent.uplink, agent.downlink = link.recollection.from_node, link.send_down
 
-    def settled(self):
+    def settled(self, actions):
         """Call before the head's messages leave."""
         world = self.world
+        for *_, order in actions:
+            for _, id in order.spec.inputs if type(order) is messages.BecomeActor else ():
+                record = world.controller.state.objects.get(id)
+                require(not (record and record.producer), "an actor is begun before its arguments are known")
         self._store(world.controller)
         self._preempted.update(
             id for id, worker in world.controller.state.workers.items() if worker.preempted

@@ -125,7 +125,7 @@ class World:
         if not self.outages.restarts:
             self.precedence.settled(others)
         if self.outages.is_used:
-            self.outages.settled()
+            self.outages.settled(actions)
             self.outages.check_again_if_recovered()
         for node, client, message in actions:
             if agent := self.agents.get(node):

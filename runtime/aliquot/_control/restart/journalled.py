@@ -21,7 +21,7 @@ from aliquot._control.restart.restoring import Restoration
 from aliquot._control.restart.rows import Rows, Writes
 from aliquot._control.restart.stand_ins import StandIns
 from aliquot._control.state.keys import KeyStore
-from aliquot._control.state.records import Group, Send
+from aliquot._control.state.records import Actor, Group, Send
 from aliquot._control.state.state import Changes
 from aliquot._control.work import objects
 from aliquot._wire import messages
@@ -101,12 +101,7 @@ class JournalledController(Controller):
         if state.awaited_nodes or not self._unanswered.isdisjoint(state.nodes):
             return
         for id in self._changes.objects:
-            if id in state.objects:
-                self._stored_objects.add(id)
-                self._writes["object", id] = rows.describe_object(state.objects[id])
-            elif id in self._stored_objects:
-                self._stored_objects.remove(id)
-                self._writes["object", id] = None
+            self._write_object(id)
         self._changes.objects.clear()
         for gone in self._receipts.keys() - state.nodes.keys():
             self._forget_receipts(gone, max(self._receipts[gone], default=0))
@@ -124,12 +119,30 @@ class JournalledController(Controller):
                 changed[self._groups[number]] = None
         for record in changed:
             self._writes |= rows.describe(state, record)
+            if isinstance(record, Actor):
+                self._write_inputs(record)
         changed.clear()
         if len(self._groups) > 2 * len(state.groups):
             self._groups = {number: each for number, each in self._groups.items() if not each.inside.removed}
         writes = self._writes.copy()
         self._writes.clear()
         return writes
+
+    def _write_inputs(self, actor: Actor) -> None:
+        """The next head may construct it before the maker of its arguments has reported."""
+        for _, id in actor.spec.inputs:
+            record = self.state.objects.get(id)
+            if id in self._changes.objects and record is not None and record.producer is None:
+                self._changes.objects.remove(id)
+                self._write_object(id)
+
+    def _write_object(self, id: int) -> None:
+        if record := self.state.objects.get(id):
+            self._stored_objects.add(id)
+            self._writes["object", id] = rows.describe_object(record)
+        elif id in self._stored_objects:
+            self._stored_objects.remove(id)
+            self._writes["object", id] = None
 
     def _carry_out(self, event: Event) -> None:
         state, (node, client, message, serial) = self.state, event

@@ -92,6 +92,8 @@ class Residents:
             self._spare_unborn(worker)
         if worker.actor and worker.actor.state is not ActorState.ALIVE and messages.Constructed in facts:
             actors.on_constructed(self._state, worker, facts[messages.Constructed])
+        if worker.actor and messages.Blocked in facts:
+            leases.on_blocked(self._state, worker, facts[messages.Blocked])
         worker.preempted |= messages.Preempt in facts
         if messages.Retire in facts or messages.KillWorker in facts:
             workers.mark_ending(self._state, worker)

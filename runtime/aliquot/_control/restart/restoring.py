@@ -153,8 +153,7 @@ class Restoration:
         _assign(record, fields)
 
     def _creator(self, row: Row, job: Job) -> Client:
-        """Only a driver is known by now. What a worker made is no longer traced back to that worker."""
-        return self._state.clients.get(row["client"][0]) or self._stand_ins.departed(row["client"][0], job)
+        return self._stand_ins.client(*row["client"]) or self._stand_ins.departed(row["client"][0], job)
 
     def _pool(self, group: int) -> Pool:
         return pool_of(self._state, self._stand_ins, group)

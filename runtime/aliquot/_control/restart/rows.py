@@ -10,7 +10,17 @@ from functools import cache
 from types import NoneType, UnionType
 from typing import Any, get_args, get_origin, get_type_hints
 
-from aliquot._control.state.records import Actor, Client, Group, Job, Node, Pool, Request, SharedObject
+from aliquot._control.state.records import (
+    Actor,
+    Client,
+    Group,
+    Job,
+    Node,
+    Pool,
+    Request,
+    SharedObject,
+    Worker,
+)
 from aliquot._control.state.state import State
 
 Row = dict[str, Any]
@@ -43,7 +53,9 @@ def describe(state: State, record: Node | Job | Actor | Group) -> Writes:
 
 
 def describe_object(record: SharedObject) -> Row:
-    return fields_of(record) | {"producer": record.producer and _address(record.producer)}
+    """Whoever is making a lost blob again is asked anew by the next head."""
+    producer = None if record.size else record.producer
+    return fields_of(record) | {"producer": producer and _address(producer)}
 
 
 def fields_of(record: object) -> Row:
@@ -100,10 +112,10 @@ def _group(state: State, group: Group) -> Row:
 
 
 def _request(request: Request) -> Row:
-    job = request.job
+    job, client = request.job, request.client
     return fields_of(request) | {
         "job": (job.id, job.public_id, job.spec.namespace),
-        "client": _address(request.client),
+        "client": _address(client) if isinstance(client, Worker) else (client.id, "", client.job.id),
         "pool": group_of(request.pool),
     }
 

@@ -1,6 +1,6 @@
 """Records for what a new head has heard of, but has not yet heard from."""
 
-from aliquot._control.state.records import Client, Job, Node, SharedObject, Worker
+from aliquot._control.state.records import Client, Job, Node, Origin, SharedObject, Worker
 from aliquot._control.state.state import State
 from aliquot._control.work import objects
 from aliquot._wire.payloads import failure
@@ -63,7 +63,12 @@ class StandIns:
     def release_objects(self) -> None:
         state, kept, self._kept = self._state, sorted(self._kept), set()
         for id in kept:
-            if state.objects[id].producer is self.nobody:
+            record = state.objects[id]
+            if record.producer is self.nobody and Origin(*record.origin).call:
+                objects.resolve(state, id, None)
+                record.size = 1  # It was a blob, whose true size went with its node.
+            elif record.producer is self.nobody:
                 text = f"The object {id:016x} was lost: its maker's node did not outlive the head's restart."
                 objects.resolve(state, id, failure("ObjectLostError", text))
+                record.is_remade = True  # If it was a blob, its readers get that error.
         objects.unpin(state, kept)
