@@ -10,17 +10,7 @@ from functools import cache
 from types import NoneType, UnionType
 from typing import Any, get_args, get_origin, get_type_hints
 
-from aliquot._control.state.records import (
-    Actor,
-    Client,
-    Group,
-    Job,
-    Node,
-    Pool,
-    Request,
-    SharedObject,
-    Worker,
-)
+from aliquot._control.state.records import Actor, Client, Group, Job, Node, Pool, Request, SharedObject
 from aliquot._control.state.state import State
 
 Row = dict[str, Any]
@@ -112,10 +102,10 @@ def _group(state: State, group: Group) -> Row:
 
 
 def _request(request: Request) -> Row:
-    job, client = request.job, request.client
+    job = request.job
     return fields_of(request) | {
         "job": (job.id, job.public_id, job.spec.namespace),
-        "client": _address(client) if isinstance(client, Worker) else (client.id, "", client.job.id),
+        "client": _address(request.client),
         "pool": group_of(request.pool),
     }
 

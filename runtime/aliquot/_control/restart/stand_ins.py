@@ -26,9 +26,9 @@ class StandIns:
         return Client(id, self._nowhere, job, 0.0, gone=True)
 
     def client(self, id: int, node: str, job: int) -> Client | None:
-        """The client, unless it is known to be gone. Drivers are in the journal, so a new one is a worker."""
+        """The client, unless it is gone. A living job's driver is in the journal, so a new one is a worker."""
         state = self._state
-        if id in state.clients or node not in state.awaited_nodes or job not in state.jobs:
+        if id in state.clients or node not in state.awaited_nodes or self.job(job).ended:
             return state.clients.get(id)
         return self.worker(id, state.nodes[node], state.jobs[job])
 
