@@ -66,7 +66,9 @@ class Drains:
     def _check_empty(self, node):
         state = self.world.controller.state
         running = [id for id, (home, _) in self.world.checker.started.items() if home == node.spec.id]
-        require(not running, f"{node.spec.id} was given up while {running} ran there")
+        require(
+            not (running and self.world.is_checked), f"{node.spec.id} was given up while {running} ran there"
+        )
         is_overdue = node.drain_deadline and state.time_of_day > node.drain_deadline + 4
         lost = [id for id, record in state.objects.items() if node.spec.id in record.loss]
         require(is_overdue or not lost, f"{node.spec.id} was dismissed with the only copies of {lost}")

@@ -209,12 +209,12 @@ def test_a_thread_carries_tls_while_the_listeners_loop_is_busy(tmp_path, monkeyp
     async def send_to_a_busy_listener():
         listener = Listener("127.0.0.1", 0, security, lambda sock, hello: peers.put_nowait(sock))
         listener.carry_tls_in_a_thread()
-        with contextlib.closing(listener), await dial(listener.address, security, {}) as dialed:
-            with await peers.get() as accepted:
-                dialed.send(b"beat")
-                for _ in range(3):  # The dialer's own relay is on this loop.
-                    await asyncio.sleep(0)
-                accepted.settimeout(30)
-                return accepted.recv(4)  # This blocks the loop.
+        with await dial(listener.address, security, {}) as dialed, await peers.get() as accepted:
+            listener.close()
+            dialed.send(b"beat")
+            for _ in range(3):  # The dialer's own relay is on this loop.
+                await asyncio.sleep(0)
+            accepted.settimeout(30)
+            return accepted.recv(4)  # This blocks the loop.
 
     assert uvloop.run(send_to_a_busy_listener()) == b"beat"

@@ -71,7 +71,12 @@ def short_bundles(state: State) -> list[tuple[Group, int]]:
     if not short:
         return []
     staying = {group.inside.number: group for group in state.groups.values() if not group.vacating}
-    return [(staying[number], index) for number, index in short if number in staying]
+    silent = {node.number for node in state.awaited_nodes.values()}  # Their tasks are not known yet.
+    return [
+        (staying[number], index)
+        for number, index in short
+        if number in staying and state.ledger.bundle_node(number, index) not in silent
+    ]
 
 
 def has_gpu_work(state: State, group: Group, index: int) -> bool:
