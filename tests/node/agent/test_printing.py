@@ -37,3 +37,24 @@ async def test_a_driver_that_does_not_read_holds_only_its_own_job_until_it_has_c
     assert held == {70: False, 80: False}
     peer.close()
     drivers.close()
+
+
+async def test_the_tasks_of_a_suspended_driver_run_on_and_their_prints_are_kept(monkeypatch):
+    monkeypatch.setattr(printing, "MOST_UNSENT", 1000)
+    monkeypatch.setattr(printing, "WAIT_SECONDS", 0.01)
+    held = {}
+    prints = printing.Printing(held.__setitem__)
+    ours, drivers = socket.socketpair()
+    peer = Peer(ours.detach(), print, lambda: None)
+    prints.add_driver(1, 70, peer)
+
+    prints.send(1, FLOOD)
+    assert held == {70: True}
+    await eventually(lambda: held == {70: False})
+    unsent = peer.unsent
+    prints.send(1, FLOOD)
+
+    assert held == {70: False}
+    assert peer.unsent > unsent + 1_000_000
+    peer.close()
+    drivers.close()
