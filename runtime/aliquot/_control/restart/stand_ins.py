@@ -26,7 +26,7 @@ class StandIns:
         return Client(id, self._nowhere, job, 0.0, gone=True)
 
     def client(self, id: int, node: str, job: int) -> Client | None:
-        """The client, unless it is gone. A living job's driver is in the journal, so a new one is a worker."""
+        """The client, unless it is gone. Living jobs' drivers are known, so a new one is a worker."""
         state = self._state
         if id in state.clients or node not in state.awaited_nodes or self.job(job).ended:
             return state.clients.get(id)
