@@ -118,7 +118,7 @@ def repeat(story: Story, seed: float, folder: Path, until: float) -> int:
     return checked
 
 
-def sample_at_rest(agent: psutil.Process, folder: Path) -> Sample:
+def sample_at_rest(agent: psutil.Process, folder: Path, cluster: Cluster | None) -> Sample:
     deadline = time.monotonic() + HANG_SECONDS
     while aliquot.available_resources() != aliquot.cluster_resources():
         if time.monotonic() > deadline:
@@ -126,6 +126,9 @@ def sample_at_rest(agent: psutil.Process, folder: Path) -> Sample:
         time.sleep(0.05)
     expect(len(get(calls.on_gpu.options(num_cpus=4, num_gpus=4).remote(folder, 4))), 4)
     gc.collect()
+    if cluster:  # What a killed worker held for a reply to another node lasts until its caller ends.
+        aliquot.shutdown()
+        cluster.connect()
     time.sleep(5)  # Surplus workers and spare processes end.
     client = current.client()
     for node in aliquot.nodes():
@@ -183,7 +186,7 @@ def run(
         ):
             running = [pool.submit(repeat, story, rng.random(), folder, until) for story in stories]
             counts["results"] += sum(story.result() for story in running)
-        samples.append(sample_at_rest(agent, folder))
+        samples.append(sample_at_rest(agent, folder, cluster))
         row = number, counts["results"], counts["kills"], counts["heads"], *samples[-1]
         print("{:5} {:8} {:6} {:6} {:10.1f} {:9.1f} {:11} {:10}".format(*row), flush=True)
     overfull = [path.name.split("-")[1:] for path in folder.glob("over-*")]
