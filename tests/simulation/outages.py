@@ -1,6 +1,6 @@
 """Heads that die and start again, partitions, and a second head that takes over while the first still leads.
 
-The real journal rows and the real `Recollection` run here. What a node's devices carry is judged from the
+The real journal rows and the real `Reporter` run here. What a node's devices carry is judged from the
 orders that reach the node and the processes that live there, whichever head believes what.
 """
 
@@ -10,7 +10,7 @@ from collections import Counter, defaultdict
 from aliquot._control.restart import rows
 from aliquot._control.restart.journalled import JournalledController
 from aliquot._core import WHOLE, decode_message, encode_message
-from aliquot._node.cluster.recollection import Recollection
+from aliquot._node.cluster.reporter import Reporter
 from aliquot._wire import messages
 from aliquot._wire.specs import Epoch
 from tests.simulation.network import Wire
@@ -22,9 +22,9 @@ class Link:
 
     def __init__(self, outages, agent):
         self.outages, self.world, self.agent = outages, outages.world, agent
-        self.recollection = Recollection(self._deliver)
+        self.reporter = Reporter(self._deliver)
         self.up, self.down = Wire(self.world.network, self._at_head), Wire(self.world.network, self._at_node)
-        self.head, self.recollection.send = self.world.controller, self.up.send
+        self.head, self.reporter.send = self.world.controller, self.up.send
         self.held = None  # During a partition: what each end has sent.
         self._report = []
         self.shares = {}  # Of each worker that was granted any.
@@ -36,7 +36,7 @@ class Link:
     def break_off(self, rng):
         """A part of what the head had sent still arrives."""
         sent = [] if self.held else list(self.down.queue)
-        self.held = self.head = self.recollection.send = None
+        self.held = self.head = self.reporter.send = None
         self.up.cut()
         self.down.cut()
         for item in sent[: rng.randint(0, len(sent))]:
@@ -44,7 +44,7 @@ class Link:
 
     def report(self):
         self.head, self._report = self.world.controller, []
-        self.recollection.report_to(self.up.send)
+        self.reporter.report_to(self.up.send)
 
     def heal(self):
         held, self.held = self.held, None
@@ -78,9 +78,7 @@ class Link:
         elif self.agent.alive:
             if type(message) in (messages.BeginLease, messages.BecomeActor):
                 self._check_grant(client, message)
-            self.recollection.from_head(
-                client, _as_sent(message) if type(message) is messages.Lent else message
-            )
+            self.reporter.from_head(client, _as_sent(message) if type(message) is messages.Lent else message)
 
     def _deliver(self, client, message):
         if type(message) is messages.WorkerGone and client in self.agent.clients:
@@ -131,7 +129,7 @@ class Outages:
 
     def connect(self, agent):
         link = self.links[agent.spec.id] = Link(self, agent)
-        agent.uplink, agent.downlink = link.recollection.from_node, link.send_down
+        agent.uplink, agent.downlink = link.reporter.from_node, link.send_down
 
     def settled(self, actions):
         """Call before the head's messages leave."""
@@ -204,7 +202,7 @@ class Outages:
                 require(not stale, f"a {kind} has changed with no call of state.changed: {stale}")
         require(not self.journal["receipt"], "receipts are never forgotten")
         for link in self._living():
-            memory = link.recollection
+            memory = link.reporter
             require(
                 not memory._recent and memory._clients.keys() <= link.agent.clients.keys(),
                 "an agent never forgets",

@@ -1,7 +1,7 @@
 import pytest
 
-from aliquot._control.restart import journalled, recovery, residents
-from aliquot._node.cluster.recollection import Recollection
+from aliquot._control.restart import journalled, processes, recovery
+from aliquot._node.cluster.reporter import Reporter
 from aliquot._wire import messages
 from tests.simulation.outages import GrantedTwice
 from tests.simulation.violations import Violation
@@ -22,7 +22,7 @@ def test_no_gpu_is_granted_twice_when_two_heads_both_lead(seeds):
 
 
 def test_trusting_the_journal_over_a_nodes_report_is_caught(monkeypatch):
-    monkeypatch.setattr(residents.Residents, "settle_in", lambda *_: None)
+    monkeypatch.setattr(processes.Processes, "resume", lambda *_: None)
 
     with pytest.raises(GrantedTwice):
         for seed in range(100):
@@ -38,9 +38,9 @@ def carry_out_repeated_messages_again(patch):
 
 
 def keep_holds_in_anothers_name_from_its_agent(patch):
-    from_head = Recollection.from_head
+    from_head = Reporter.from_head
     patch.setattr(
-        Recollection,
+        Reporter,
         "from_head",
         lambda self, id, message: type(message) is messages.HeldFor or from_head(self, id, message),
     )

@@ -16,10 +16,10 @@ from typing import Any
 
 from aliquot._control.controller import FROM_WORKERS, Controller
 from aliquot._control.restart import rows
+from aliquot._control.restart.placeholders import Placeholders
 from aliquot._control.restart.recovery import Event, Recovery
 from aliquot._control.restart.restoring import Restoration
 from aliquot._control.restart.rows import Rows, Writes
-from aliquot._control.restart.stand_ins import StandIns
 from aliquot._control.state.keys import KeyStore
 from aliquot._control.state.records import Actor, Group, Send
 from aliquot._control.state.state import Changes
@@ -55,8 +55,8 @@ class JournalledController(Controller):
             self._writes["counter", name] = first
             setattr(state, name, self._reserving(name, first))
         state.keys = _JournalledKeys(self._writes, self._changes)
-        stand_ins = StandIns(state)
-        Restoration(state, stand_ins).run(stored)
+        placeholders = Placeholders(state)
+        Restoration(state, placeholders).run(stored)
         for key in stored["key"]:
             del self._writes["key", key]
         state.changes = self._changes
@@ -66,7 +66,7 @@ class JournalledController(Controller):
         self._changes.objects |= state.objects.keys() - self._stored_objects
         self._groups = {group.inside.number: group for group in state.groups.values() if group.inside.number}
         owners = {owner for _, owner in stored["key"].values()}
-        self._recovery: Recovery | None = Recovery(state, stand_ins, owners, self._carry_out)
+        self._recovery: Recovery | None = Recovery(state, placeholders, owners, self._carry_out)
         self._advance()
 
     def handle(self, now: float, node_id: str, client_id: int, message: Any, serial: int = 0) -> None:

@@ -8,8 +8,8 @@ aside until it has, so one silent node holds up nothing but what depends on it.
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from aliquot._control.restart.residents import Facts, Residents, never_started
-from aliquot._control.restart.stand_ins import StandIns
+from aliquot._control.restart.placeholders import Placeholders
+from aliquot._control.restart.processes import Facts, Processes, never_started
 from aliquot._control.state.records import Client, Node, Send
 from aliquot._control.state.state import State
 from aliquot._control.work import actors, draining, losses, objects, workers
@@ -46,11 +46,15 @@ _FOUNDING = (
 
 class Recovery:
     def __init__(
-        self, state: State, stand_ins: StandIns, key_owners: set[int], carry_out: Callable[[Event], None]
+        self,
+        state: State,
+        placeholders: Placeholders,
+        key_owners: set[int],
+        carry_out: Callable[[Event], None],
     ) -> None:
         self._key_owners = key_owners  # The clients that have ephemeral keys.
-        self._state, self._stand_ins, self._carry_out = state, stand_ins, carry_out
-        self._residents = Residents(state, stand_ins)
+        self._state, self._placeholders, self._carry_out = state, placeholders, carry_out
+        self._processes = Processes(state, placeholders)
         self._closed = [node for node in state.nodes.values() if not node.spec.guest]
         self._claims: list[_Claim] = []
         self._put_aside: list[Event] = []
@@ -75,19 +79,19 @@ class Recovery:
         del state.awaited_nodes[node.spec.id]
         self._holds_heard[node.spec.id] = summary.holds_heard
         state.tell_agent(node, messages.KeepSmallValues(state.agents_keep_small_values))
-        self._residents.recognise(node, list(map(messages.from_frame, summary.jobs)), facts)
+        self._processes.recognise(node, list(map(messages.from_frame, summary.jobs)), facts)
         for event in repeated:
             if type(event.message) in _FOUNDING:
                 self._repeat(event)
         for blob in summary.blobs:
-            self._stand_ins.keep_object(blob)
+            self._placeholders.keep_object(blob)
             objects.on_blob_copied(state, node, messages.BlobCopied(blob))
         for id, report in reports.items():
             if client := state.clients.get(id):
                 self._resume_caller(client, report)
         running = [id for id in facts if id in state.workers and messages.WorkerExited not in facts[id]]
         for id in running:
-            self._residents.settle_in(state.workers[id], facts[id])
+            self._processes.resume(state.workers[id], facts[id])
         for own in facts.values():
             for kind in (messages.LeaseClosed, messages.LeaseDone):
                 self._note_closing(own.get(kind))
@@ -95,7 +99,7 @@ class Recovery:
         for event in repeated:
             if type(event.message) is messages.WorkerExited:
                 if worker := state.workers.get(event.message.worker):
-                    self._residents.settle_exit(worker, facts[worker.id])
+                    self._processes.record_exit(worker, facts[worker.id])
             elif type(event.message) in (messages.LeaseClosed, messages.LeaseDone):
                 self._note_closing(event.message)
             elif type(event.message) not in _FOUNDING:
@@ -112,14 +116,14 @@ class Recovery:
         if state.awaited_nodes and self._must_wait(event):
             self._put_aside.append(event)
             for id in _objects_in(message):
-                self._stand_ins.keep_object(id)
+                self._placeholders.keep_object(id)
             return
         for id in _objects_in(message):
             if id not in state.objects:
-                self._stand_ins.keep_object(id)
+                self._placeholders.keep_object(id)
         if type(message) is messages.CreateActor and message.spec.id not in state.actors:
-            self._stand_ins.forget_object(message.spec.id)  # An earlier report may have shown a hold on it.
-        if type(message) is messages.Drop and any(self._stand_ins.is_kept(id) for id, _ in message.holds):
+            self._placeholders.forget_object(message.spec.id)  # A report may have shown a hold on it.
+        if type(message) is messages.Drop and any(self._placeholders.is_kept(id) for id, _ in message.holds):
             self._drops.append(event)  # The hold that it undoes may be in another node's report.
         elif not (self._is_counted(event) or self._fill_in(event)):
             self._carry_out(event)
@@ -138,7 +142,7 @@ class Recovery:
             if not state.awaited_nodes:
                 self._finish_merging()
         for node in [node for node in self._closed if node.spec.id not in state.awaited_nodes]:
-            if all(worker.gone for worker in self._residents.strays.get(node, ())):
+            if all(worker.gone for worker in self._processes.strays.get(node, ())):
                 self._closed.remove(node)
                 self._open(node)
 
@@ -177,7 +181,7 @@ class Recovery:
         self._claims += claims.values()
 
     def _set_holds(self, client: Client, id: int, times: int) -> None:
-        record = self._stand_ins.keep_object(id)
+        record = self._placeholders.keep_object(id)
         record.holders.pop(client.id, None)
         client.held.discard(id)
         if times > 0:
@@ -194,8 +198,8 @@ class Recovery:
             case messages.TakeBack(lease=id) | messages.KillLease(lease=id):
                 return id not in state.leases and id not in self._started
             case messages.Cancel(object=id):
-                producer = state.objects[id].producer if id in state.objects else self._stand_ins.nobody
-                return producer is self._stand_ins.nobody or bool(producer and self._is_silent(producer))
+                producer = state.objects[id].producer if id in state.objects else self._placeholders.nobody
+                return producer is self._placeholders.nobody or bool(producer and self._is_silent(producer))
             case messages.Promise(objects=ids):
                 return any(self._is_unknown(id) for id in ids)
             case messages.Resolve(object=id) | messages.Made(blob=id):
@@ -210,7 +214,7 @@ class Recovery:
         return client.node.spec.id in self._state.awaited_nodes
 
     def _is_unknown(self, id: int) -> bool:
-        return id not in self._state.objects or self._state.objects[id].producer is self._stand_ins.nobody
+        return id not in self._state.objects or self._state.objects[id].producer is self._placeholders.nobody
 
     def _is_counted(self, event: Event) -> bool:
         """Whether this is a hold in another's name which was in the total that the holder's agent gave."""
@@ -236,7 +240,7 @@ class Recovery:
             if message.reply:
                 state.tell(maker, messages.Answer(message.reply, None))
             return True
-        if record.producer is self._stand_ins.nobody:
+        if record.producer is self._placeholders.nobody:
             record.producer = maker
             maker.promised.add(id)
             state.changed_object(id)
@@ -294,7 +298,7 @@ class Recovery:
         state = self._state
         for event in self._drops:
             self._carry_out(event)
-        self._stand_ins.release_objects()
+        self._placeholders.release_objects()
         losses.remake_missing(state)
         for owner in self._key_owners - state.clients.keys():
             state.keys.forget_owner(owner)

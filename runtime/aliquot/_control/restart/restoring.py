@@ -2,8 +2,8 @@
 
 from typing import Any
 
+from aliquot._control.restart.placeholders import Placeholders
 from aliquot._control.restart.rows import Row, Rows, fields_from, rebuild
-from aliquot._control.restart.stand_ins import StandIns
 from aliquot._control.state import queues
 from aliquot._control.state.records import (
     Actor,
@@ -25,8 +25,8 @@ from aliquot._wire.specs import GroupSpec, Needs
 
 
 class Restoration:
-    def __init__(self, state: State, stand_ins: StandIns) -> None:
-        self._state, self._stand_ins = state, stand_ins
+    def __init__(self, state: State, placeholders: Placeholders) -> None:
+        self._state, self._placeholders = state, placeholders
 
     def run(self, rows: Rows) -> None:
         """Each kind of row refers only to the kinds before it, and a group only to an older one."""
@@ -69,7 +69,7 @@ class Restoration:
 
     def _group(self, row: Row) -> None:
         state, fields = self._state, fields_from(Group, row)
-        spec, job = fields.pop("spec"), self._stand_ins.job(*row["job"])
+        spec, job = fields.pop("spec"), self._placeholders.job(*row["job"])
         fields["vacating"] = False  # The scheduler chooses it again if its room is still needed.
         shapes = [queues.checked_shape(state, dict(amounts)) for amounts in spec.bundles]
         pool, client = self._pool(row["pool"]), self._creator(row, job)
@@ -103,15 +103,15 @@ class Restoration:
             groups.lose_bundles(state, group)
 
     def _actor(self, row: Row) -> None:
-        state, job = self._state, self._stand_ins.job(*row["job"])
+        state, job = self._state, self._placeholders.job(*row["job"])
         actor = Actor(
             **fields_from(Actor, row), job=job, client=self._creator(row, job), pool=self._pool(row["pool"])
         )
         spec, actor.pins = actor.spec, row["pinned"]
         state.actors[spec.id], actor.age = actor, next(state.numbers)
-        self._stand_ins.keep_object(spec.id).producer = None
+        self._placeholders.keep_object(spec.id).producer = None
         for id in actor.pins:
-            self._stand_ins.keep_object(id).pins += 1
+            self._placeholders.keep_object(id).pins += 1
         if actor.state is ActorState.DEAD:
             state.dead_actors.append(actor)
         else:
@@ -125,7 +125,7 @@ class Restoration:
 
     def _house(self, actor: Actor, row: Row, places: tuple[Any, ...]) -> None:
         state, node, number = self._state, self._state.nodes[row["node"]], actor.pool.number
-        worker = actor.worker = self._stand_ins.worker(row["id"], node, actor.job)
+        worker = actor.worker = self._placeholders.worker(row["id"], node, actor.job)
         worker.actor = actor
         _assign(worker, fields_from(Worker, row))
         if number is None:  # Its group was removed. It is ending, and its node stays closed until it has.
@@ -141,29 +141,33 @@ class Restoration:
         workers.relist(state, worker)
 
     def _object(self, id: int, row: Row) -> None:
-        state, record, fields = self._state, self._stand_ins.keep_object(id), fields_from(SharedObject, row)
+        state, record, fields = (
+            self._state,
+            self._placeholders.keep_object(id),
+            fields_from(SharedObject, row),
+        )
         payload = fields.pop("payload")
         if row["producer"] is None:
             for inner in references_in(payload):
-                self._stand_ins.keep_object(inner)
+                self._placeholders.keep_object(inner)
             objects.resolve(state, id, payload)
-        elif producer := self._stand_ins.client(*row["producer"]):
+        elif producer := self._placeholders.client(*row["producer"]):
             record.producer = producer
             producer.promised.add(id)
         _assign(record, fields)
 
     def _creator(self, row: Row, job: Job) -> Client:
-        return self._stand_ins.client(*row["client"]) or self._stand_ins.departed(row["client"][0], job)
+        return self._placeholders.client(*row["client"]) or self._placeholders.departed(row["client"][0], job)
 
     def _pool(self, group: int) -> Pool:
-        return pool_of(self._state, self._stand_ins, group)
+        return pool_of(self._state, self._placeholders, group)
 
 
-def pool_of(state: State, stand_ins: StandIns, group: int) -> Pool:
+def pool_of(state: State, placeholders: Placeholders, group: int) -> Pool:
     """The cluster's pool for 0. A group that the journal lacks was removed."""
     if not group or group in state.groups:
         return state.groups[group].inside if group else state.cluster
-    nobody, pool, spec = stand_ins.nobody, Pool(None), GroupSpec(group, (), "PACK", (), "", False)
+    nobody, pool, spec = placeholders.nobody, Pool(None), GroupSpec(group, (), "PACK", (), "", False)
     pool.group = Group(
         name=f"{group:016x}",
         job=nobody.job,

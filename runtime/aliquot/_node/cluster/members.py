@@ -12,10 +12,10 @@ from typing import Any
 from aliquot._core import FrameError
 from aliquot._node.agent.peer import Peer
 from aliquot._node.cluster import heartbeat
-from aliquot._node.cluster.lasting_head import LastingHead
 from aliquot._node.cluster.neighbours import Neighbours
-from aliquot._node.cluster.recollection import Part
-from aliquot._node.cluster.uplink import Standing
+from aliquot._node.cluster.reporter import Part
+from aliquot._node.cluster.restartable_head import RestartableHead
+from aliquot._node.cluster.uplink import Membership
 from aliquot._node.code.shipping import CodeCache
 from aliquot._wire import messages
 from aliquot._wire.addresses import split_address
@@ -28,7 +28,7 @@ log = logging.getLogger("aliquot")
 
 
 class Members:
-    def __init__(self, head: LastingHead, neighbours: Neighbours, code: CodeCache, lease: float) -> None:
+    def __init__(self, head: RestartableHead, neighbours: Neighbours, code: CodeCache, lease: float) -> None:
         self.head, self.neighbours, self.code, self.lease = head, neighbours, code, lease
         self.pulses = heartbeat.Pulses()
         neighbours.listener.carry_tls_in_a_thread()  # Or heartbeats would wait for the controller.
@@ -64,7 +64,7 @@ class Members:
     async def _join(self, sock: socket.socket, hello: Hello) -> None:
         spec = NodeSpec(*hello["spec"])
         if "epoch" in hello:
-            if self._standing(spec.id, hello["epoch"]) == Standing.AWAITED:
+            if self._membership(spec.id, hello["epoch"]) == Membership.AWAITED:
                 self.nodes[spec.id].resume(sock)
             return
         if earlier := self.nodes.get(hello["replaces"]):
@@ -79,19 +79,19 @@ class Members:
             member.admit()
 
     async def _beat(self, sock: socket.socket, hello: Hello) -> None:
-        standing = self._standing(hello["node"], hello["epoch"])
-        await send_value(sock, (tuple(self.head.journal.epoch), int(standing)))
-        if standing == Standing.MEMBER and (member := self.nodes.get(hello["node"])) and member.pulse:
+        membership = self._membership(hello["node"], hello["epoch"])
+        await send_value(sock, (tuple(self.head.journal.epoch), int(membership)))
+        if membership == Membership.MEMBER and (member := self.nodes.get(hello["node"])) and member.pulse:
             self.pulses.attach(member.pulse, sock)
 
-    def _standing(self, node: str, token: str) -> Standing:
+    def _membership(self, node: str, token: str) -> Membership:
         """A node that has obeyed a head of which the journal knows nothing may hold anything."""
         member = self.nodes.get(node)
         if member is None or token not in self.head.journal.tokens:
-            return Standing.UNKNOWN
+            return Membership.UNKNOWN
         if member.is_awaited:
-            return Standing.AWAITED
-        return Standing.MEMBER if member.is_connected else Standing.UNKNOWN
+            return Membership.AWAITED
+        return Membership.MEMBER if member.is_connected else Membership.UNKNOWN
 
 
 class Member:

@@ -11,7 +11,7 @@ from typing import Any
 from aliquot._node.agent.agent import Agent
 from aliquot._node.agent.peer import Peer
 from aliquot._node.cluster import heartbeat
-from aliquot._node.cluster.recollection import Recollection
+from aliquot._node.cluster.reporter import Reporter
 from aliquot._node.cluster.watchdog import Watchdog
 from aliquot._wire import messages
 from aliquot._wire.network import HANDSHAKE_DEADLINE, Hello, dial, receive_value
@@ -25,7 +25,7 @@ _CONNECT_SECONDS = 1.0  # The head's name may lead to another machine by the nex
 _WATCHDOG_DELAY = 0.5  # After the lease. An agent that is running ends its workers itself.
 
 
-class Standing(enum.IntEnum):
+class Membership(enum.IntEnum):
     """What a head makes of a node that comes to it for a lease."""
 
     MEMBER = 0
@@ -39,7 +39,7 @@ class Uplink:
         self.trouble = ""  # Why the node had to leave, unless it was asked to.
         self.lease = heartbeat.DEFAULT_LEASE
         self._security = security
-        self._recollection = Recollection(lambda client, message: self._agent.deliver(client, message))
+        self._reporter = Reporter(lambda client, message: self._agent.deliver(client, message))
         self._peer: Peer | None = None
         self._epoch = Epoch("", 0, "")
         self._expires = float("inf")
@@ -55,7 +55,7 @@ class Uplink:
     def send(self, client: int, message: Any) -> None:
         # Told of the workers that are being ended, the controller would start others here.
         if not self._agent.finished.is_set() or type(message) is messages.Printed:
-            self._recollection.from_node(client, message)
+            self._reporter.from_node(client, message)
 
     async def dial(self, hello: Hello) -> socket.socket:
         """Connect to the head, and if it is away wait for the next."""
@@ -93,14 +93,14 @@ class Uplink:
                 self._expires = min(self._expires, asked_at + self.lease)
                 self._peer, self._closed = peer, closed
                 if "epoch" in hello:
-                    self._recollection.report_to(self._send)
-                self._recollection.send = self._send
+                    self._reporter.report_to(self._send)
+                self._reporter.send = self._send
             admitted.set_result(answer.refusal)
 
         def on_end() -> None:
             closed.set()
             if self._peer is peer:
-                self._recollection.send = None
+                self._reporter.send = None
             if not admitted.done():
                 admitted.set_result(f"The head at {self.address} closed the connection.")
 
@@ -114,11 +114,11 @@ class Uplink:
         while not self.trouble:
             hello = {"purpose": "beat", "node": self._agent.spec.id, "epoch": self._epoch.token}
             with suppress(OSError, asyncio.TimeoutError), await self.dial(hello) as sock:
-                epoch, standing = await asyncio.wait_for(receive_value(sock), HANDSHAKE_DEADLINE)
-                await self._heed(Epoch(*epoch), standing, sock)
+                epoch, membership = await asyncio.wait_for(receive_value(sock), HANDSHAKE_DEADLINE)
+                await self._heed(Epoch(*epoch), membership, sock)
             await asyncio.sleep(_RETRY_SECONDS)
 
-    async def _heed(self, epoch: Epoch, standing: int, sock: socket.socket) -> None:
+    async def _heed(self, epoch: Epoch, membership: int, sock: socket.socket) -> None:
         assert self._peer is not None
         if (
             epoch != self._epoch
@@ -126,10 +126,10 @@ class Uplink:
             and epoch.number <= self._epoch.number
         ):
             return  # It has been superseded, or is about to find that out.
-        if standing == Standing.AWAITED:
+        if membership == Membership.AWAITED:
             self._peer.close()
             await self._connect({"purpose": "join", "spec": self._agent.spec, "epoch": self._epoch.token})
-        elif standing == Standing.MEMBER and not self._peer.closed:
+        elif membership == Membership.MEMBER and not self._peer.closed:
             await heartbeat.beat(sock, self._on_echo)
         elif epoch.cluster != self._epoch.cluster:
             self._give_up("the head there has begun a new cluster")
@@ -164,7 +164,7 @@ class Uplink:
         if self._watchdog is None and type(message) is messages.StartWorker:
             self._watchdog = Watchdog()
             self._watchdog.kill_workers_at(self._expires + _WATCHDOG_DELAY)
-        self._recollection.from_head(routed.client, message)
+        self._reporter.from_head(routed.client, message)
 
     def _give_up(self, trouble: str) -> None:
         if not self._agent.finished.is_set():

@@ -17,7 +17,7 @@ from typing import IO, Any
 from aliquot._control.state.state import State
 from aliquot._core import decode_message, encode_message
 from aliquot._node.code import exchange, scratch
-from aliquot._node.code.shelf import Shelf
+from aliquot._node.code.saved_files import SavedFiles
 from aliquot._node.code.snapshots import Archives
 from aliquot._runtime_env import archives
 from aliquot._runtime_env.archives import Source
@@ -73,12 +73,12 @@ def _read(source: Source, archive: bool) -> IO[bytes]:
 class CodeCache:
     """The head answers the nodes, and lets go of what only ended jobs used."""
 
-    def __init__(self, state: State, dial: Dial, snapshots: Archives, shelf: Shelf) -> None:
+    def __init__(self, state: State, dial: Dial, snapshots: Archives, saved: SavedFiles) -> None:
         self._state, self._dial, self._snapshots = state, dial, snapshots
-        self._shelf = shelf  # For what cannot be asked for again: the code of detached actors.
+        self._saved = saved  # For what cannot be asked for again: the code of detached actors.
         self._answers: dict[tuple[int, int, Source, bool], asyncio.Future[IO[bytes]]] = {}
         self._shelving: dict[tuple[int, int, Source, bool], asyncio.Task[None]] = {}
-        for (job, reloads, source, archive), file in shelf.entries():
+        for (job, reloads, source, archive), file in saved.entries():
             known = self._answers[job, reloads, Source(*source), archive] = asyncio.Future()
             known.set_result(file)
         self.services = {
@@ -107,7 +107,7 @@ class CodeCache:
 
     async def _shelve(self, key: object, answer: Awaitable[IO[bytes]]) -> None:
         with suppress(RuntimeEnvSetupError, OSError):
-            await self._shelf.put(key, await answer)
+            await self._saved.put(key, await answer)
 
     async def _serve(self, sock: socket.socket, hello: Hello) -> None:
         source = Source(*hello["source"])
@@ -137,7 +137,7 @@ class CodeCache:
         for key, answer in list(self._answers.items()):
             if key[0] not in living and answer.done():
                 self._shelving.pop(key, None)
-                self._shelf.remove(key)
+                self._saved.remove(key)
                 if not self._answers.pop(key).exception():
                     answer.result().close()
 

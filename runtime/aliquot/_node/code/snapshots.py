@@ -15,7 +15,7 @@ from dataclasses import dataclass, field
 from typing import IO
 
 from aliquot._node.code import exchange, scratch
-from aliquot._node.code.shelf import Shelf
+from aliquot._node.code.saved_files import SavedFiles
 from aliquot._runtime_env.uris import original_path
 from aliquot._wire.network import Hello
 from aliquot._wording import series
@@ -29,11 +29,11 @@ log = logging.getLogger("aliquot")
 class Archives:
     """On the head. An archive stays for as long as any job that has named it."""
 
-    def __init__(self, shelf: Shelf | None = None) -> None:
-        self._shelf = shelf or Shelf()  # It has each archive under job 0, and an empty file for each user.
-        shelved = dict(self._shelf.entries())
-        self._kept = {uri: (file, set[int]()) for (uri, job), file in shelved.items() if not job}
-        for (uri, job), file in shelved.items():
+    def __init__(self, saved: SavedFiles | None = None) -> None:
+        self._saved = saved or SavedFiles()  # Each archive under job 0, and an empty file for each user.
+        found = dict(self._saved.entries())
+        self._kept = {uri: (file, set[int]()) for (uri, job), file in found.items() if not job}
+        for (uri, job), file in found.items():
             if job:
                 file.close()
                 if uri in self._kept:
@@ -48,8 +48,8 @@ class Archives:
         self._find(uri)
         self._kept[uri][1].add(job)
         if is_new:
-            await self._shelf.put((uri, 0), archive)
-        await self._shelf.put((uri, job), None)
+            await self._saved.put((uri, 0), archive)
+        await self._saved.put((uri, job), None)
 
     async def open(self, uri: str) -> IO[bytes]:
         return open(os.dup(self._find(uri).fileno()), "rb")
@@ -60,7 +60,7 @@ class Archives:
                 del self._kept[uri]
                 archive.close()
                 for job in (0, *jobs):
-                    self._shelf.remove((uri, job))
+                    self._saved.remove((uri, job))
 
     async def serve_keep(self, sock: socket.socket, hello: Hello) -> None:
         try:

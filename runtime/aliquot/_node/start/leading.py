@@ -23,10 +23,10 @@ from aliquot._interpreter import command_for
 from aliquot._node.agent.agent import Agent
 from aliquot._node.cluster import journal as journals
 from aliquot._node.cluster.journal import Journal
-from aliquot._node.cluster.lasting_head import LastingHead
 from aliquot._node.cluster.members import KEEPER_SECONDS, Member, Members
-from aliquot._node.cluster.recollection import Recollection
-from aliquot._node.code.shelf import Shelf
+from aliquot._node.cluster.reporter import Reporter
+from aliquot._node.cluster.restartable_head import RestartableHead
+from aliquot._node.code.saved_files import SavedFiles
 from aliquot._node.code.shipping import CodeCache
 from aliquot._node.code.snapshots import Archives
 from aliquot._node.machine.resources import survey
@@ -51,21 +51,24 @@ async def serve_head(plan: Plan, on_ready: OnReady) -> str:
     offer = offer._replace(spec=spec._replace(amounts={}, head=False, guest=True) if has_front else spec)
     journal = _open_journal(plan, address)
     last_own = journal.rows["head"].get("node")
-    head = LastingHead(journal)
+    head = RestartableHead(journal)
 
-    recollection = Recollection(lambda client, message: agent.deliver(client, message))
-    recollection.send = lambda client, message, serial: head.submit(spec.id, client, message)
-    agent = Agent(offer, plan.options.spill_directory, recollection.from_node, plan.role("head", address))
+    reporter = Reporter(lambda client, message: agent.deliver(client, message))
+    reporter.send = lambda client, message, serial: head.submit(spec.id, client, message)
+    agent = Agent(offer, plan.options.spill_directory, reporter.from_node, plan.role("head", address))
     neighbours.serve(agent, lambda hello: neighbours.dial(address, hello), lambda: plan.lease)
-    shelves = journal.folder and journal.folder / "journal-code"
-    archives = agent.workers.setups.archives = Archives(Shelf(shelves and shelves / "snapshots"))
-    code = CodeCache(head.controller.state, neighbours.dial, archives, Shelf(shelves and shelves / "modules"))
+    snapshots, modules = (
+        SavedFiles(journal.folder and journal.folder / "journal-code" / name)
+        for name in ("snapshots", "modules")
+    )
+    archives = agent.workers.setups.archives = Archives(snapshots)
+    code = CodeCache(head.controller.state, neighbours.dial, archives, modules)
     members = Members(head, neighbours, code, plan.lease)
     head.on_stop += members.pulses.stop_renewing, agent.finished.set
     agent.spawn(head.keep_journal())
     await _outlive(members.nodes.get(last_own or ""))
     journal.write({("head", "node"): spec.id})
-    head.add_node(offer.spec, recollection.from_head)
+    head.add_node(offer.spec, reporter.from_head)
     if has_front:
         front = _Front(plan, spec, members)
         spec = spec._replace(id=await front.start())

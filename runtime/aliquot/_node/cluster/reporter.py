@@ -67,7 +67,7 @@ class _Client:
         )
 
 
-class Recollection:
+class Reporter:
     def __init__(self, deliver: Callable[[int, Any], None]) -> None:
         self._deliver = deliver
         self.send: Callable[[int, Any, int], None] | None = None  # To the head, while there is one.

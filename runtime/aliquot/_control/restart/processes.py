@@ -2,8 +2,8 @@
 
 from typing import Any
 
+from aliquot._control.restart.placeholders import Placeholders
 from aliquot._control.restart.restoring import pool_of
-from aliquot._control.restart.stand_ins import StandIns
 from aliquot._control.state import priorities, queues
 from aliquot._control.state.records import ActorState, Client, Job, Lane, Lease, Node, Worker
 from aliquot._control.state.state import State
@@ -15,9 +15,9 @@ from aliquot._wire.payloads import failure
 Facts = dict[type, Any]  # The latest message of each kind that a client has sent or been sent.
 
 
-class Residents:
-    def __init__(self, state: State, stand_ins: StandIns) -> None:
-        self._state, self._stand_ins = state, stand_ins
+class Processes:
+    def __init__(self, state: State, placeholders: Placeholders) -> None:
+        self._state, self._placeholders = state, placeholders
         self.strays: dict[Node, list[Worker]] = {}  # They hold what the ledger does not show.
 
     def recognise(self, node: Node, jobs: list[messages.AddJob], clients: dict[int, Facts]) -> None:
@@ -28,14 +28,14 @@ class Residents:
             job.nodes[node.spec.id] = node
         for id, facts in clients.items():
             if start := facts.get(messages.StartWorker):
-                job = known.get(start.job) or self._stand_ins.job(start.job)  # If it has long exited.
-                self._recognise_worker(self._stand_ins.worker(id, node, job), facts)
+                job = known.get(start.job) or self._placeholders.job(start.job)  # If it has long exited.
+                self._recognise_worker(self._placeholders.worker(id, node, job), facts)
             elif id not in state.clients and (welcome := facts.get(messages.Welcome)):  # It is leaving.
-                job = known.get(welcome.identity.job) or self._stand_ins.job(welcome.identity.job)
+                job = known.get(welcome.identity.job) or self._placeholders.job(welcome.identity.job)
                 state.clients[id] = node.clients[id] = Client(id, node, job, state.time_of_day)
         for client in [client for id, client in node.clients.items() if id not in clients]:
             if isinstance(client, Worker):
-                self._spare_unborn(client)
+                self._requeue_unstarted(client)
                 endings.forget_worker(state, client, "was gone when the head restarted")
             else:
                 endings.on_driver_left(state, node, messages.DriverLeft(client.id))
@@ -43,7 +43,7 @@ class Residents:
             if job.ended:
                 endings.end_job(state, job)
 
-    def settle_in(self, worker: Worker, facts: Facts) -> None:
+    def resume(self, worker: Worker, facts: Facts) -> None:
         """Charge a worker that is still running, and have it end if it was to, or if it cannot be charged."""
         state = self._state
         if messages.Lent in facts and not worker.actor:
@@ -62,7 +62,7 @@ class Residents:
         elif must_end or worker.preempted:
             workers.kill(state, worker)
 
-    def settle_exit(self, worker: Worker, facts: Facts) -> None:
+    def record_exit(self, worker: Worker, facts: Facts) -> None:
         """The old head may have dealt with this exit, and told only some of the worker's callers."""
         state, exit, actor = self._state, facts[messages.WorkerExited], worker.actor
         endings.on_worker_exited(state, worker.node, exit)
@@ -89,7 +89,7 @@ class Residents:
         if started := facts.get(messages.Started):
             worker.pid = started.pid
         if worker.actor is not None and messages.BecomeActor not in facts:
-            self._spare_unborn(worker)
+            self._requeue_unstarted(worker)
         if worker.actor and worker.actor.state is not ActorState.ALIVE and messages.Constructed in facts:
             actors.on_constructed(self._state, worker, facts[messages.Constructed])
         if worker.actor and messages.Blocked in facts:
@@ -100,7 +100,7 @@ class Residents:
         if messages.Ending in facts:
             endings.on_ending(self._state, worker, facts[messages.Ending])
 
-    def _spare_unborn(self, worker: Worker) -> None:
+    def _requeue_unstarted(self, worker: Worker) -> None:
         """The order to become an actor never reached the worker, so the actor waits again, at no cost."""
         state, actor = self._state, worker.actor
         if actor is not None and actor.state is ActorState.ALIVE:
@@ -133,14 +133,19 @@ class Residents:
             workers.mark_ending(state, worker)
         lane = None if is_over else self._lane(worker, lent)
         if not is_over or begun.grant.gpus:
-            pool = pool_of(state, self._stand_ins, lent.group)
+            pool = pool_of(state, self._placeholders, lent.group)
             if pool.number is None:
                 return False
             if not (grant := state.ledger.restore_grant(pool.number, worker.node.number, lent.place)):
                 return False
             spec = messages.from_frame(lent.lane).spec
             request = lane or Lane(
-                name=lent.name, job=worker.job, client=self._stand_ins.nobody, pool=pool, number=0, spec=spec
+                name=lent.name,
+                job=worker.job,
+                client=self._placeholders.nobody,
+                pool=pool,
+                number=0,
+                spec=spec,
             )
             workers.charge(state, worker, request, [grant])
             worker.label = lent.name
@@ -157,7 +162,7 @@ class Residents:
 
     def _lane(self, worker: Worker, lent: messages.Lent) -> Lane | None:
         state, opening = self._state, messages.from_frame(lent.lane)
-        caller = self._stand_ins.client(lent.caller, lent.caller_node, worker.job.id)
+        caller = self._placeholders.client(lent.caller, lent.caller_node, worker.job.id)
         if (
             caller is not None
             and opening.lane not in caller.lanes

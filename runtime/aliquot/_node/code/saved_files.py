@@ -18,7 +18,7 @@ _CHUNK = 1 << 20
 log = logging.getLogger("aliquot")
 
 
-class Shelf:
+class SavedFiles:
     """Each entry is a file, with a second that holds its key. With no folder, it keeps nothing."""
 
     def __init__(self, folder: Path | None = None) -> None:

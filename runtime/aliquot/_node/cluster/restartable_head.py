@@ -11,14 +11,14 @@ from aliquot._control.restart.journalled import JournalledController
 from aliquot._control.state.records import Send
 from aliquot._node.cluster.head import Deliver, Head
 from aliquot._node.cluster.journal import Journal
-from aliquot._node.cluster.recollection import Part
+from aliquot._node.cluster.reporter import Part
 
 CHECKPOINT_SECONDS = 1.0
 
 log = logging.getLogger("aliquot")
 
 
-class LastingHead(Head):
+class RestartableHead(Head):
     controller: JournalledController
 
     def __init__(self, journal: Journal) -> None:

@@ -9,7 +9,7 @@ from aliquot._wire.specs import JobSpec, NodeSpec
 _NO_JOB = JobSpec("", "", {}, (), "", (), b"", False, "")
 
 
-class StandIns:
+class Placeholders:
     def __init__(self, state: State) -> None:
         self._state = state
         self._nowhere = Node(NodeSpec("", "", "", "", {}, {}, (), False), -1, death="it was lost")
