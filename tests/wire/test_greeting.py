@@ -13,7 +13,7 @@ def test_a_driver_of_the_first_release_gets_a_refusal_that_it_can_read_and_so_ca
     job = ("", "python", {}, (), "", (), b"", False, "", False, "", "")
     channel = Channel(local.connect(address).detach())
     channel.send((8, (job, "0.1.0")))
-    (refusal,) = session._first_frames(channel)
+    (refusal,) = session._first_frames(channel, timeout=None)
     channel.close()
 
     text = f"This is aliquot 0.1.0, but the runtime is {aliquot.__version__}. Install the same."
