@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Generator
-from typing import Any
+from typing import Any, NoReturn
 
 from aliquot._api.objects import get
 from aliquot._core import ObjectRef
@@ -25,10 +25,10 @@ class CompiledDAGRef:
         """Return the value, or raise the error of the call that failed.
 
         Raises:
-            RayChannelTimeoutError: It was not ready within `timeout` seconds.
+            RayChannelTimeoutError: It was not ready within `timeout` seconds. None and -1 are no limit.
         """
         try:
-            return get(self._aliquot_result, timeout=timeout)
+            return get(self._aliquot_result, timeout=None if timeout == -1 else timeout)
         except GetTimeoutError as error:
             if self._aliquot_result._failed:
                 raise
@@ -36,6 +36,11 @@ class CompiledDAGRef:
 
     def __await__(self) -> Generator[Any, None, Any]:
         return self._aliquot_result.__await__()
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError(
+            "A compiled graph's result can be passed only to a graph's execute(). Get its value first."
+        )
 
 
 class CompiledDAG:
@@ -52,6 +57,11 @@ class CompiledDAG:
         self._kill_actors: Callable[[], None] | None = kill_actors
         self._is_async, self._most_in_flight = is_async, most_in_flight
         self._in_flight: list[list[ObjectRef[Any]]] = []
+
+    @property
+    def is_teardown(self) -> bool:
+        """Whether `teardown` was called."""
+        return self._run is None
 
     def execute(self, /, *args: Any, **kwargs: Any) -> Any:
         """Start a run, and return a `CompiledDAGRef`; for a `MultiOutputNode`, a list of them.
@@ -79,6 +89,9 @@ class CompiledDAG:
             self._kill_actors()
         self._run = self._kill_actors = None
         self._in_flight.clear()
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("A compiled graph stays in its process. Pass its last node, and compile that.")
 
     def _start(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if self._run is None:

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import copy
 import itertools
+import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
-from aliquot._api.graphs.compiled import CompiledDAG
+from aliquot._api.graphs.compiled import CompiledDAG, CompiledDAGRef
 from aliquot._api.graphs.planning import Planner
 from aliquot._api.graphs.runs import Runner
 from aliquot._api.tensors.groups import CommunicatorHandle
@@ -81,15 +82,25 @@ class DAGNode:
             raise TypeError(
                 f"{name!r} is not an option of experimental_compile. {hint(name, _WITHOUT_EFFECT)}"
             )
+        most = _max_inflight_executions
+        if most is not None and not (isinstance(most, int) and most > 0):
+            raise ValueError(f"_max_inflight_executions must be a whole number from 1 up, not {most!r}.")
         steps = steps_of(self)
         _check_compilable(steps)
-        takes_parts = any(isinstance(node, InputAttributeNode) for node in steps)
+        keys = [node.key for node in steps if isinstance(node, InputAttributeNode)]
+        takes_parts, positions = bool(keys), [key for key in keys if isinstance(key, int)]
+        most_positional = max(positions, default=-1) + 1 if min(positions, default=0) >= 0 else math.inf
         start, is_list = _starter(steps), isinstance(self, MultiOutputNode)
 
         def run_once(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
             if not takes_parts and (len(args) != 1 or kwargs):
                 raise ValueError(
                     "This graph uses its input whole, so give execute() one positional argument."
+                )
+            if takes_parts and len(args) > most_positional:
+                raise ValueError(
+                    f"This graph uses {most_positional} positional argument(s), and execute() was given "
+                    f"{len(args)}. In a compiled graph, given[0] and given.name are arguments of execute()."
                 )
             refs = start(DAGInputData(*args, **kwargs) if takes_parts else args[0])
             return refs if is_list else refs[0]
@@ -99,7 +110,7 @@ class DAGNode:
                 if isinstance(node, ClassMethodNode):
                     node._method._kill_actor()
 
-        return CompiledDAG(run_once, kill_actors, enable_asyncio, _max_inflight_executions)
+        return CompiledDAG(run_once, kill_actors, enable_asyncio, most)
 
     def with_tensor_transport(
         self,
@@ -266,6 +277,10 @@ class ClassMethodNode(DAGNode):
         super().__init__(args, kwargs, after)
         self._method = method
 
+    def get_method_name(self) -> str:
+        """The name of the method that this node calls."""
+        return self._method.name if isinstance(self._method, _UnboundMethod) else self._method._name
+
     def get_options(self) -> dict[str, Any]:
         method = self._method
         return dict(method.given_options if isinstance(method, _UnboundMethod) else method._options)
@@ -322,6 +337,8 @@ def _check_compilable(steps: Sequence[DAGNode]) -> None:
             )
         if isinstance(node, ClassNode):
             raise ValueError("A compiled graph's actors must exist. Create them with .remote(), not .bind().")
+        if isinstance(node, MultiOutputNode) and node is not steps[-1]:
+            raise ValueError("A MultiOutputNode can only end a compiled graph. Bind its nodes as arguments.")
         arguments = (*node._args, *node._kwargs.values())
         if any(any(nodes_in(each)) for each in arguments if not isinstance(each, DAGNode)):
             raise ValueError(
@@ -358,15 +375,19 @@ def _starter(steps: Sequence[DAGNode]) -> Callable[[Any], list[Any]]:
 def run(steps: Sequence[DAGNode], given: Any) -> Any:
     results: dict[DAGNode, Any] = {}
     for node in steps:
-        results[node] = node._run(results, given)
+        result = node._run(results, given)
+        results[node] = result._aliquot_result if type(result) is CompiledDAGRef else result
     return results[steps[-1]]
 
 
 def nodes_in(value: Any) -> Iterator[DAGNode]:
-    if isinstance(value, DAGNode):
-        yield value
-    for _, part in _parts(value):
-        yield from nodes_in(part)
+    pending, seen = [value], set()
+    while pending:
+        if isinstance(value := pending.pop(), DAGNode):
+            yield value
+        elif id(value) not in seen and (parts := _parts(value)):
+            seen.add(id(value))  # A container may hold itself.
+            pending += (part for _, part in parts)
 
 
 def _parts(value: Any) -> Iterable[tuple[Any, Any]]:
@@ -382,9 +403,9 @@ def _filled(value: Any, results: dict[DAGNode, Any]) -> Any:
     """`value`, with each node replaced by its result."""
     if isinstance(value, DAGNode):
         return results[value]
-    changes = {key: new for key, part in _parts(value) if (new := _filled(part, results)) is not part}
-    if not changes:
+    if not any(nodes_in(value)):
         return value
+    changes = {key: new for key, part in _parts(value) if (new := _filled(part, results)) is not part}
     if isinstance(value, tuple):
         make = getattr(value, "_make", type(value))
         return make(changes.get(index, item) for index, item in enumerate(value))

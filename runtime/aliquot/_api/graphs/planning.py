@@ -7,9 +7,11 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from aliquot._api.graphs.plans import CALLER, Output, Plan, Step, as_argument
+from aliquot._api.objects import wait
 from aliquot._api.services import ActorAddress
 from aliquot._api.tensors.groups import groups_with
 from aliquot._client import current
+from aliquot._core import ObjectRef
 
 
 @dataclass
@@ -34,6 +36,7 @@ class Planner:
         self._groups: dict[str, dict[int, None]] = {}
         self._needs_caller = ""  # Why the graph must run as ordinary calls, if it must.
         self._is_hinted = False
+        self._bound_refs: set[ObjectRef[Any]] = set()
         self._start = self._new_input(lambda given: None)  # For the steps that wait for nothing else.
 
     def add_input(self, node: object, take: Callable[[Any], Any]) -> None:
@@ -45,6 +48,8 @@ class Planner:
         spec, own = template.spec, current.worker and current.worker.actor
         if own and own.id == actor.id:
             raise ValueError("An actor cannot compile a graph that calls it, since it would wait for itself.")
+        if spec.num_returns == 0:
+            raise ValueError(f"{spec.name} has num_returns=0, but a compiled graph needs each call's result.")
         is_plain = spec.num_returns > 0 and not (spec.collects_items or method._declared()[0].is_generator)
         if not is_plain or spec.timeout or template.retries or actor.max_pending_calls >= 0:
             self._needs_caller = spec.name
@@ -54,6 +59,7 @@ class Planner:
         for slot in read.values() or [self._start]:
             slot.readers[actor.id] = None
         constants = {at: None if at in read else as_argument(each) for at, each in places.items()}
+        self._bound_refs.update(each for each in places.values() if type(each) is ObjectRef)
         step = Step(
             spec._replace(tensor_transport=""),
             [constants[at] for at in range(len(args))],
@@ -85,6 +91,8 @@ class Planner:
         if self._needs_caller:
             self._refuse_hints()
             return None
+        if refs := list(self._bound_refs):  # An actor that waited for one might be needed to make it.
+            wait(refs, num_returns=len(refs), fetch_local=False)
         steps: dict[int, list[Step]] = {actor: [] for actor in self._actors}
         for actor, step, made in self._calls:
             steps[actor].append(step._replace(outputs=[self._output(slot) for slot in made]))

@@ -10,6 +10,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
+from aliquot._api.graphs.compiled import CompiledDAGRef
 from aliquot._api.graphs.plans import Output, Plan, Reader, as_argument, hand_over
 from aliquot._api.tensors.parcels import on_device
 from aliquot._client.client import Client
@@ -101,10 +102,14 @@ class Circuit:
                     answer._listen(partial(self._close_on, self._links[id]))
 
     def start(self, given: object) -> list[Ref]:
-        client, packed = self._client, []
+        client, packed, awaited = self._client, [], {}
         for take, output, readers in self._inputs:
-            part = as_argument(take(given))
-            payload, contained = client.values.pack_local(on_device(part, output.device))
+            part = take(given)
+            if type(part) is CompiledDAGRef:
+                part = part._aliquot_result
+            if type(part) is ObjectRef:
+                awaited[output.slot] = part
+            payload, contained = client.values.pack_local(on_device(as_argument(part), output.device))
             packed.append((output.slot, readers, payload, contained))
         for position, (slot, readers, payload, contained) in enumerate(packed):
             if contained:  # Only now, so that an input which cannot be pickled leaves nothing held.
@@ -112,8 +117,11 @@ class Circuit:
         with client.lock:
             run, self._runs = self._runs, self._runs + 1
             for slot, readers, payload, _ in packed:
-                for reader in readers:
-                    reader.channel.send((calls.VALUE, self._id, (run, slot, payload)))
+                frame = calls.VALUE, self._id, (run, slot, payload)
+                if slot in awaited:  # An actor that waited for it could not serve the call that makes it.
+                    client.references.when_done(awaited[slot], partial(_send, frame, readers))
+                else:
+                    _send(frame, readers)
             refs = {slot: client.references.new() for slot in self._plan.results}
             self._unfinished[run] = _Run(dict(refs), packed)
             if self.failure is not None:
@@ -169,3 +177,8 @@ class Circuit:
 
     def _close_on(self, link: WorkerLink, answer: Ref | None = None) -> None:
         link.channel.send((calls.CLOSE_GRAPH, self._id))
+
+
+def _send(frame: tuple[Any, ...], readers: list[Reader], awaited: Ref | None = None) -> None:
+    for reader in readers:
+        reader.channel.send(frame)
