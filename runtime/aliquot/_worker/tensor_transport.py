@@ -11,6 +11,7 @@ import contextlib
 import sys
 import threading
 import traceback
+from collections import defaultdict
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
@@ -52,7 +53,7 @@ class Membership:
         self._up, self._down = map(collective._group, self._names[1:])
         self._gpu = sys.modules["torch"].cuda.current_device() if backend == "nccl" else None
         self._senders = [ThreadPoolExecutor(1, "aliquot-tensors") for _ in range(size)]
-        self._receiving = [threading.Lock() for _ in range(size)]
+        self._receiving: dict[int, threading.Lock] = defaultdict(threading.Lock)
 
     def start_sending(self, tensors: list[Any], peer: int) -> None:
         """Whatever can fail does so before the peer begins to wait."""
@@ -61,14 +62,22 @@ class Membership:
         ]
         self._senders[peer].submit(self._send, staged, peer)
 
-    def receive(self, layouts: list[Layout], peer: int, ask: Callable[[], object]) -> list[Any]:
+    def receive(self, layouts: list[Layout], peer: int, ask: Callable[[], bool]) -> list[Any] | None:
+        """None if the peer, when asked, will not send them."""
         import torch
 
         device = "cpu" if self._gpu is None else f"cuda:{self._gpu}"
         tensors = [torch.empty(each.shape, dtype=each.dtype, device=device) for each in layouts]
         with self._receiving[peer]:
-            ask()
-            self._transfer((self._up if peer < self.rank else self._down).recv, map(_as_bytes, tensors), peer)
+            if not ask():
+                return None
+            group, buffers = self._up if peer < self.rank else self._down, list(map(_as_bytes, tensors))
+            try:
+                self._transfer(group.recv, buffers, peer)
+            except RuntimeError as error:
+                raise ObjectLostError(
+                    f"The result's tensors stopped coming, so the actor that has them may have died: {error}"
+                ) from None
         return tensors
 
     def leave(self) -> None:
@@ -148,10 +157,13 @@ def keep_tensors(
     return _Redeemed(Ticket(source, token, ranks, skeleton, layouts))
 
 
-def send_tensors(token: int, group: str, peer: int) -> None:
-    if group not in _memberships:
-        raise ObjectLostError(f"The actor that has the result's tensors has left the group {group!r}.")
-    _memberships[group].start_sending(_kept_for(token), peer)
+def send_tensors(token: int, group: str, rank: int, peer: int) -> bool:
+    """False if this actor has not that rank any more. The group's name may be another group's by now."""
+    own = _memberships.get(group)
+    if own is None or own.rank != rank:
+        return False
+    own.start_sending(_kept_for(token), peer)
+    return True
 
 
 def return_tensors(token: int) -> list[Any]:
@@ -174,12 +186,13 @@ def _redeem(ticket: Ticket) -> Any:
         client.waiting.until_done([answer])
         return client.values.load(answer)
 
+    tensors = None
     if id in kept:
         tensors = [each.detach() for each in kept[id]]
     elif name := next((name for name in ticket.ranks if name in _memberships), None):
-        own = _memberships[name]
-        tensors = own.receive(ticket.layouts, ticket.ranks[name], lambda: ask("send_tensors", name, own.rank))
-    else:
+        own, source = _memberships[name], ticket.ranks[name]
+        tensors = own.receive(ticket.layouts, source, lambda: ask("send_tensors", name, source, own.rank))
+    if tensors is None:
         tensors = ask("return_tensors")
     stays = [each.device == "cuda" and not torch.cuda.is_available() for each in ticket.layouts]
     return ticket.skeleton.filled([

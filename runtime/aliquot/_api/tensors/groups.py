@@ -9,6 +9,7 @@ from typing import Any
 
 from aliquot._api.objects import get
 from aliquot._api.services import ActorAddress
+from aliquot._client import current
 from aliquot.exceptions import RayActorError
 
 _made: dict[str, CommunicatorHandle] = {}
@@ -50,14 +51,19 @@ def create_collective_group(
         The group, once every actor has joined.
 
     Raises:
-        ValueError: The backend is unknown, the name is taken, an actor is given twice, or under NCCL two
-            actors are on one GPU.
+        ValueError: The backend is unknown, the name is taken, an actor is given twice or is the caller,
+            or under NCCL two actors are on one GPU.
+        ActorDiedError: One of the actors is dead.
     """
     group = CommunicatorHandle(actors, name or uuid.uuid4().hex, _check_backend(backend))
     if not actors or len(set(actors)) < len(actors):
         raise ValueError(f"A collective group takes one or more actors, each once, not {list(actors)}.")
     if any(each.name == group.name for each in _living()):
         raise ValueError(f"A collective group is already named {name!r}. Destroy it, or choose another name.")
+    own = current.worker and current.worker.actor
+    if own and any(each.id == own.id for each in group._addresses):
+        raise ValueError("An actor cannot create a group that it is in, since it would wait for itself.")
+    get([each.call("ready") for each in group._addresses])  # The others would wait for a dead one to join.
     terms = group.name, group.backend.lower(), len(actors)
     try:
         get([each.call("join_group", *terms, rank) for rank, each in enumerate(group._addresses)])
