@@ -50,11 +50,12 @@ class ActorPlugin(Plugin):
         actor = get_proper_type(handle.args[0]) if isinstance(handle, Instance) and handle.args else None
         if not isinstance(actor, Instance):
             return context.default_attr_type
-        if actor.type.get(name) is None and not actor.type.fallback_to_any:
+        method = get_proper_type(find_member(name, actor, actor))
+        is_data = isinstance(method, Instance) and not method.type.has_readable_member("__call__")
+        if is_data or (actor.type.get(name) is None and not actor.type.fallback_to_any):
             message = f'The actor "{actor.type.name}" has no method "{name}"'
             context.api.fail(message, context.context, code=ATTR_DEFINED)
             return _ANY
-        method = get_proper_type(find_member(name, actor, actor))
         if not isinstance(method, CallableType) or method.variables:
             return context.default_attr_type
         parameters = Parameters(method.arg_types, method.arg_kinds, method.arg_names)
