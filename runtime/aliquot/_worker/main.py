@@ -1,8 +1,8 @@
 """Where a worker starts. The fork server imports this once, so every worker is born with it loaded."""
 
+import _signal  # Without the enums of `signal`, whose pages each worker would have to copy.
 import atexit
 import os
-import signal
 import sys
 import traceback
 from typing import Any
@@ -22,6 +22,7 @@ from aliquot._worker.worker import Worker
 
 EXIT_HOOK_SECONDS = 10
 
+os.environ.setdefault("PYTHONBREAKPOINT", "aliquot.util.pdb.set_trace")
 preloading.watch()
 
 
@@ -42,8 +43,8 @@ def main(payload: bytes, fds: list[int]) -> None:
         if current.worker is worker:  # Not in a child that user code forked, and let return.
             worker.flush_before_exit()
     # A hook that never returns, as when multiprocessing joins a child, must not keep this worker's GPU.
-    signal.signal(signal.SIGALRM, signal.SIG_DFL)
-    signal.alarm(EXIT_HOOK_SECONDS)
+    _signal.signal(_signal.SIGALRM, _signal.SIG_DFL)
+    _signal.alarm(EXIT_HOOK_SECONDS)
     atexit._run_exitfuncs()
 
 
@@ -52,7 +53,6 @@ def _prepare(worker: Worker, runtime_env: dict[str, Any]) -> bool:
         _runtime_env.activate(runtime_env)
         _ray.follow_driver()
         worker.title_prefix = "ray::" if _ray.PACKAGE_FOLDER in sys.path else "aliquot::"
-        os.environ.setdefault("PYTHONBREAKPOINT", "aliquot.util.pdb.set_trace")
         if "ALIQUOT_LOGGING_CONFIG" in os.environ:
             from aliquot._api import logging_config  # Most jobs have none.
 

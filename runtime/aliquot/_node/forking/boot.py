@@ -1,5 +1,6 @@
 """The script that a fork server's interpreter runs: it makes aliquot importable, and hands over."""
 
+import gc
 import marshal
 import os
 import sys
@@ -19,6 +20,7 @@ class AgentsPackages:
 
 
 def main() -> None:
+    gc.disable()  # Until all is loaded. A collection would only leave holes, which every worker would dirty.
     settings = marshal.loads(os.read(0, 1 << 20))
     here = os.path.dirname(os.path.abspath(__file__))
     own = [path for path in sys.path if path not in (here, os.path.realpath(here))]

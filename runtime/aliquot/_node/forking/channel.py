@@ -5,6 +5,7 @@ A packet is a marshalled tuple, which any two supported Pythons read alike, and 
 
 from __future__ import annotations
 
+import _socket
 import errno
 import marshal
 import os
@@ -27,6 +28,7 @@ EXITED = 5  # (wait status) The worker's whole tree has been reaped.
 FAILED = 6  # (reason) A fork, a preload or a worker's set-up.
 
 LONGEST_REASON = 3000  # Characters; at four bytes each, a packet still fits.
+_KIND = int(socket.AF_UNIX), int(socket.SOCK_SEQPACKET)
 _PACKET_SIZE = 16384
 _FD_SPACE = socket.CMSG_SPACE(253 * 4)  # The most that Linux passes at once.
 _CLOSE_ON_EXEC = int(socket.MSG_CMSG_CLOEXEC)
@@ -35,14 +37,19 @@ _NO_SIGPIPE = int(socket.MSG_NOSIGNAL)
 
 
 def pair() -> tuple[socket.socket, socket.socket]:
-    return socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+    return socket.socketpair(*_KIND)
+
+
+def bare_pair() -> tuple[_socket.socket, _socket.socket]:
+    """Without the wrapper that is written in Python, whose pages a keeper and its worker would both copy."""
+    return _socket.socketpair(*_KIND)
 
 
 def encode(value: Any) -> bytes:
     return marshal.dumps(value, 4)
 
 
-def send(sock: socket.socket, packet: tuple[Any, ...], fds: Sequence[int] = ()) -> bool:
+def send(sock: _socket.socket, packet: tuple[Any, ...], fds: Sequence[int] = ()) -> bool:
     """Send a packet, and say whether the other end was still there."""
     rights = [(socket.SOL_SOCKET, socket.SCM_RIGHTS, struct.pack(f"{len(fds)}i", *fds))] if fds else []
     try:
@@ -52,13 +59,13 @@ def send(sock: socket.socket, packet: tuple[Any, ...], fds: Sequence[int] = ()) 
     return True
 
 
-def send_failure(sock: socket.socket, reason: str) -> None:
+def send_failure(sock: _socket.socket, reason: str) -> None:
     if len(reason) > LONGEST_REASON:
         reason = f"{reason[: LONGEST_REASON // 3]}\n...\n{reason[-LONGEST_REASON // 2 :]}"
     send(sock, (FAILED, reason))
 
 
-def receive(sock: socket.socket) -> tuple[tuple[Any, ...] | None, list[int]]:
+def receive(sock: _socket.socket) -> tuple[tuple[Any, ...] | None, list[int]]:
     """Return the next packet, None at the end, and its descriptors. Raise EMFILE if they found no room."""
     try:
         data, rights, flags, _ = sock.recvmsg(_PACKET_SIZE, _FD_SPACE, _CLOSE_ON_EXEC)

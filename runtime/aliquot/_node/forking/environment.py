@@ -6,12 +6,13 @@ import os
 import socket
 import sys
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 from aliquot._node.forking.launch import Launch, needs_fresh_interpreter
 from aliquot._runtime_env.driver_code import DriverCode, program_folders
 from aliquot._runtime_env.preloads import read_at_import
 from aliquot._runtime_env.variables import DEVICE_VARIABLES, WORKING_DIR_VARIABLE, expand
+from aliquot._wire.tuples import NamedTuple
 
 if TYPE_CHECKING:
     from aliquot._wire.specs import JobSpec

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import _socket
 import atexit
 import fcntl
 import gc
@@ -11,6 +12,7 @@ import signal
 import socket
 import sys
 import weakref
+from contextlib import closing
 from typing import Any, NoReturn
 
 from aliquot._interpreter import outlive_warning_signals
@@ -63,7 +65,6 @@ def _take_standard_streams() -> socket.socket:
 
 
 def _load(entry: str, preload: tuple[str, ...]) -> Program:
-    gc.disable()  # A collection now would only leave holes, which every worker would then dirty.
     module, _, function = entry.partition(":")
     program = Program(
         getattr(importlib.import_module(module), function), import_preloads(preload), HotPages()
@@ -95,7 +96,7 @@ def _fork_keepers(control: socket.socket, program: Program) -> None:
         packet, fds = channel.receive(control)
         if packet is None:
             return
-        with socket.socket(fileno=fds[0]) as agent:
+        with closing(_socket.socket(fileno=fds[0])) as agent:
             agent.setblocking(True)  # A preload may have set a default timeout.
             try:
                 pid = os.fork()

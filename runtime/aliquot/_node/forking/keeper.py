@@ -6,10 +6,10 @@ cost one fork and one exit, not two of each.
 
 from __future__ import annotations
 
+import _socket
 import os
 import select
 import signal
-import socket
 import sys
 from typing import NoReturn
 
@@ -19,7 +19,7 @@ from aliquot._node.machine import linux
 
 
 class Keeper:
-    def __init__(self, agent: socket.socket, program: Program) -> None:
+    def __init__(self, agent: _socket.socket, program: Program) -> None:
         self._agent = agent
         self._program = program
         self._worker = 0
@@ -72,7 +72,7 @@ class Keeper:
 
     def _fork_worker(self) -> None:
         keeper = os.getpid()
-        ours, theirs = channel.pair()
+        ours, theirs = channel.bare_pair()
         pid = os.fork()
         if pid == 0:
             ours.close()

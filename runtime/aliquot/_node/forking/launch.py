@@ -9,10 +9,10 @@ import signal
 import socket
 import subprocess
 import sys
-from typing import NamedTuple
 
 from aliquot._node.forking import channel
 from aliquot._version import __version__
+from aliquot._wire.tuples import NamedTuple
 
 _BOOT_SCRIPT = os.path.join(os.path.dirname(os.path.abspath(__file__)), "boot.py")
 _PACKAGE_ROOT = _BOOT_SCRIPT.rsplit(os.sep, 4)[0]

@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 import _signal  # The wrappers in `signal` build enums, and a fresh fork pays for each page that it touches.
+import _socket
 import marshal
 import os
-import socket
 import sys
 from collections.abc import Callable
-from typing import NamedTuple, NoReturn
+from typing import NoReturn
 
 from aliquot._node.forking import channel
 from aliquot._node.forking.hot_pages import HotPages
 from aliquot._node.forking.preload import Preloaded
 from aliquot._node.machine import linux
+from aliquot._wire.tuples import NamedTuple
 
 
 class Program(NamedTuple):
@@ -26,7 +27,7 @@ class _SetupError(Exception):
     pass
 
 
-def become_worker(program: Program, keeper: int, agent: socket.socket, requests: socket.socket) -> NoReturn:
+def become_worker(program: Program, keeper: int, agent: _socket.socket, requests: _socket.socket) -> NoReturn:
     code = 1
     try:
         _leave_keeper(keeper)
@@ -66,7 +67,7 @@ def _leave_keeper(keeper: int) -> None:
     linux.offer_to_oom_killer()
 
 
-def _await_request(requests: socket.socket) -> tuple[bytes, list[int]]:
+def _await_request(requests: _socket.socket) -> tuple[bytes, list[int]]:
     requests.setblocking(True)
     try:
         packet, fds = channel.receive(requests)

@@ -5,10 +5,10 @@ from __future__ import annotations
 import itertools
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
 
 from aliquot._node.machine import gpu_drivers
 from aliquot._node.machine.gpu_drivers import Card, DriverError
+from aliquot._wire.tuples import NamedTuple
 
 CUDA = "CUDA_VISIBLE_DEVICES"
 HIP = "HIP_VISIBLE_DEVICES"
@@ -19,8 +19,7 @@ _NO_DEVICES = re.compile(r"-\d+|NoDevFiles|none|void|", re.IGNORECASE)
 _UNKNOWN = Card(None, None, None)
 
 
-@dataclass(frozen=True, repr=False)
-class Device:
+class Device(NamedTuple):
     id: str
     card: Card  # A logical device's has no UUID.
     offered: int = 0  # The size that the user gave it, if any.
@@ -31,8 +30,7 @@ class Device:
         return self.offered or self.card.memory or 0
 
 
-@dataclass(frozen=True, repr=False)
-class Inventory:
+class Inventory(NamedTuple):
     devices: tuple[Device, ...]
     from_list: bool  # The ids are a visible-devices list's (or MIG names), not our own 0, 1, 2...
     env: dict[str, str]  # What every worker needs.
@@ -131,14 +129,14 @@ def with_sizes(inventory: Inventory, sizes: Sequence[int]) -> Inventory:
                 f"gpu_memory gives GPU {device.id} {size:,} bytes, but it has only {device.card.memory:,}. "
                 f"Leave gpu_memory out to offer all of it."
             )
-        sized.append(replace(device, offered=size))
-    return replace(inventory, devices=tuple(sized))
+        sized.append(device._replace(offered=size))
+    return inventory._replace(devices=tuple(sized))
 
 
 def by_uuid(inventory: Inventory) -> Inventory:
     """For use once a card has failed, since CUDA may or may not count it."""
-    named = (replace(device, id=device.card.uuid or device.id) for device in inventory.devices)
-    return replace(inventory, devices=tuple(named))
+    named = (device._replace(id=device.card.uuid or device.id) for device in inventory.devices)
+    return inventory._replace(devices=tuple(named))
 
 
 def device_environment(inventory: Inventory, positions: Sequence[int]) -> dict[str, str | None]:
@@ -271,7 +269,7 @@ def _find(id: str, cards: list[Card], ordered: bool) -> Card | None:
         return None if int(id) >= len(cards) else cards[int(id)] if ordered else _UNKNOWN
     if id.startswith("MIG-GPU-"):  # The older form: MIG-<the card's UUID>/<instance>/<compute instance>.
         parent = _find(id.removeprefix("MIG-").partition("/")[0], cards, ordered)
-        return parent and replace(parent, uuid=None, memory=None, instances=())
+        return parent and parent._replace(uuid=None, memory=None, instances=())
     units = [unit for card in cards for unit in (card, *card.instances)]
     matches = [unit for unit in units if unit.uuid and unit.uuid.lower().startswith(id.lower())]
     return matches[0] if len(matches) == 1 else None

@@ -10,10 +10,10 @@ import re
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass, replace
 from typing import Any
 
 from aliquot._node.machine import gpu_names
+from aliquot._wire.tuples import NamedTuple
 
 _WSL_DEVICE = "/dev/dxg"
 _NVIDIA_FILES = ("/proc/driver/nvidia/version", "/dev/nvidiactl", _WSL_DEVICE)
@@ -21,8 +21,7 @@ _PCI_DEVICES = "/sys/bus/pci/devices"
 _MASK_WORDS = 64  # Of 64 bits each, in a set of cores or of NUMA nodes.
 
 
-@dataclass(frozen=True, repr=False)
-class Card:
+class Card(NamedTuple):
     """A physical GPU, or a MIG instance of one."""
 
     uuid: str | None
@@ -111,9 +110,8 @@ def _card_at(nvml: Any, index: int) -> Card:
         instances = tuple(_identify(nvml, instance, card) for instance in _mig_instances(nvml, handle))
     except nvml.NVMLError as error:
         return Card(None, None, None, fault=f"the driver cannot reach it ({error})")
-    return replace(
-        card, instances=instances, fault=None if instances else "it is in MIG mode with no instance"
-    )
+    fault = None if instances else "it is in MIG mode with no instance"
+    return card._replace(instances=instances, fault=fault)
 
 
 def _describe(nvml: Any, handle: Any) -> Card:
@@ -141,7 +139,7 @@ def _describe(nvml: Any, handle: Any) -> Card:
 
 def _identify(nvml: Any, handle: Any, like: Card) -> Card:
     memory = memory_of(nvml, handle)
-    return replace(like, uuid=ask(nvml, nvml.nvmlDeviceGetUUID, handle), memory=memory and memory[1])
+    return like._replace(uuid=ask(nvml, nvml.nvmlDeviceGetUUID, handle), memory=memory and memory[1])
 
 
 def _members(mask: Iterable[int] | None) -> frozenset[int]:
@@ -165,7 +163,7 @@ def _with_islands(nvml: Any, cards: list[Card]) -> list[Card]:
             joined = islands[one] | islands[other]
             islands |= dict.fromkeys(joined, joined)
     numbers = {index: min(island) for index, island in islands.items() if len(island) > 1}
-    return [replace(card, island=numbers.get(index, -1)) for index, card in enumerate(cards)]
+    return [card._replace(island=numbers.get(index, -1)) for index, card in enumerate(cards)]
 
 
 def memory_of(nvml: Any, handle: Any) -> tuple[int, int] | None:

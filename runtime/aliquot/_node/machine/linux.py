@@ -59,12 +59,14 @@ def set_name(name: bytes) -> None:
 
 def offer_to_oom_killer() -> None:
     """Have the kernel, if memory runs out, pick this process or its children before the agent or a keeper."""
-    with suppress(OSError):
+    try:  # Not `suppress`, which would cost each new worker several page faults.
         fd = os.open("/proc/self/oom_score_adj", os.O_WRONLY)
         try:
             os.write(fd, b"1000")
         finally:
             os.close(fd)
+    except OSError:
+        return
 
 
 def flush_c_streams() -> None:

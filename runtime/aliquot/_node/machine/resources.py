@@ -3,12 +3,13 @@
 import os
 import socket
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 from aliquot._core import WHOLE, to_units
 from aliquot._node.machine import limits
 from aliquot._node.machine.devices import Device, Inventory, detect_devices, with_sizes
 from aliquot._wire.specs import DeviceSpec, NodeSpec
+from aliquot._wire.tuples import NamedTuple
 
 _INSTANCE_LABEL = "aliquot/instance"  # The autoscaler gives it to each node that it starts.
 

@@ -17,10 +17,10 @@ from aliquot._node.machine import linux
 from aliquot._node.processes.orphans import Orphans
 from aliquot._node.processes.output import Outputs, Stream
 from aliquot._node.processes.server_link import ServerLink
+from aliquot._wire.tuples import NamedTuple
 
 
-@dataclass(frozen=True)
-class Exit:
+class Exit(NamedTuple):
     """How a worker ended: with an exit code or by a signal, or else it could not start."""
 
     pid: int  # 0 if it never had a process.
