@@ -23,7 +23,7 @@ _IOVEC = struct.Struct("PN")  # A page's address, and 1.
 _IS_OWN = bytes(byte & 0x81 == 0x81 for byte in range(256))
 
 _copy_bytes = ctypes.CDLL("libc.so.6").process_vm_writev  # Not a sanitizer's, which would check the bytes.
-_copy_bytes.argtypes = [ctypes.c_int, *[ctypes.c_char_p, ctypes.c_ulong] * 2, ctypes.c_ulong]
+_copy_bytes.argtypes = (ctypes.c_int, *(ctypes.c_char_p, ctypes.c_ulong) * 2, ctypes.c_ulong)
 
 
 class HotPages:
@@ -67,7 +67,7 @@ class HotPages:
         return self._shared[start : start + count * _IOVEC.size]
 
     def _written_by(self, pid: int) -> set[int]:
-        pages = set()
+        pages: set[int] = set()
         with open(f"/proc/{pid}/pagemap", "rb", buffering=0) as pagemap:
             for region in self._regions:
                 first, end = (int(address, 16) // mmap.PAGESIZE for address in region.split(b"-"))
