@@ -42,6 +42,11 @@ def test_a_script_needs_no_init_no_guard_and_no_shutdown_and_sees_its_workers_pr
     assert done.stderr.endswith(") no newline\n")
 
 
+def test_the_client_is_left_to_load_while_the_agent_boots(tmp_path):
+    script = "import sys; from aliquot import init, util; print(*sys.modules)"
+    assert not {"aliquot._client.client", "cloudpickle"} & set(run_script(tmp_path, script).stdout.split())
+
+
 def test_importing_aliquot_loads_nothing_heavy(tmp_path):
     heavy = "{'numpy', 'asyncio', 'click', 'rich', 'optuna', 'aiohttp', 'highspy', 'kubernetes', 'psutil'}"
     script = f"import sys; from aliquot import *; print(sorted({heavy} & set(sys.modules)))"

@@ -9,16 +9,18 @@ import sys
 import uuid
 from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager, suppress
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from aliquot import _runtime_env, exceptions
 from aliquot._client import submitted
-from aliquot._client.client import Client
 from aliquot._client.embedded import EmbeddedAgent
 from aliquot._core import Channel, encode_message
 from aliquot._version import __version__
 from aliquot._wire import greeting, local, messages
 from aliquot._wire.specs import JobSpec
+
+if TYPE_CHECKING:
+    from aliquot._client.client import Client
 
 LEAVE_SECONDS = 10.0
 _LONGEST_ENTRYPOINT = 2000
@@ -194,6 +196,8 @@ def _absolute_sys_path() -> tuple[str, ...]:
 
 
 def _join(sock: socket.socket, job: JobSpec, timeout: float | None = None) -> Client:
+    from aliquot._client.client import Client  # Only now, so that it loads while a new agent boots.
+
     channel = Channel(os.dup(sock.fileno()))
     try:
         channel.send(messages.to_frame(messages.Join(job, __version__)))

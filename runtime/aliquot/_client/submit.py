@@ -4,16 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from aliquot._client import current
-from aliquot._client.client import Client
 from aliquot._client.shell.generator import ObjectRefGenerator
 from aliquot._client.state.actor_lane import ActorLane
 from aliquot._client.state.lanes import CallLane
 from aliquot._client.state.streams import Stream
 from aliquot._core import Call, Invoker, ObjectRef, are_scalars, argument_shape, new_reference
 from aliquot._wire.calls import STREAMING, CallSpec
+
+if TYPE_CHECKING:
+    from aliquot._client.client import Client
 
 MOST_SHAPES = 64
 Inputs = list[tuple[int | str, ObjectRef[Any]]]

@@ -12,9 +12,10 @@ from collections.abc import Callable, Mapping, Sequence
 from importlib import import_module
 from itertools import takewhile
 from types import FunctionType, ModuleType
-from typing import Any, NamedTuple
+from typing import Any
 
 from aliquot._runtime_env.uris import is_within
+from aliquot._wire.tuples import NamedTuple
 
 DRIVER_CODE = "_driver_code"  # The key of a merged environment that holds a `DriverCode`.
 

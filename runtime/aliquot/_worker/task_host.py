@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import signal
+import _signal  # Without the enums of `signal`, whose pages each worker would have to copy.
 import threading
 import time
 import traceback
@@ -44,8 +44,8 @@ class TaskHost(Worker):
         self._import_was_cut = False  # A module such as NumPy can then never be imported in this process.
         client.handlers[messages.BeginLease] = self._on_begin_lease
         client.handlers[messages.EndLease] = self._on_end_lease
-        for number in (CANCEL_SIGNAL, signal.SIGINT):  # A stray SIGINT does not end the worker.
-            signal.signal(number, self._on_signal)
+        for number in (CANCEL_SIGNAL, _signal.SIGINT):  # A stray SIGINT does not end the worker.
+            _signal.signal(number, self._on_signal)
 
     def serve(self) -> None:
         title.show(self.board, self.title_prefix, "IDLE")
@@ -197,7 +197,7 @@ class TaskHost(Worker):
     def _interrupt(self, call: Received) -> None:
         main = threading.main_thread().ident
         assert main is not None
-        signal.pthread_kill(main, CANCEL_SIGNAL)
+        _signal.pthread_kill(main, CANCEL_SIGNAL)
 
     def _on_signal(self, number: int, frame: FrameType | None) -> None:
         """Interrupt user code alone, and once."""

@@ -5,11 +5,9 @@ from __future__ import annotations
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from aliquot._api.calls.handles import reference_of
 from aliquot._client import current
 from aliquot._client.queries import ask
 from aliquot._core import ObjectRef
-from aliquot._store.serialization import deregister_serializer, register_serializer
 from aliquot._wire import queries
 from aliquot.util import scheduling_strategies
 from aliquot.util.placement_group import (
@@ -21,6 +19,7 @@ from aliquot.util.placement_group import (
 )
 
 if TYPE_CHECKING:
+    from aliquot._store.serialization import deregister_serializer, register_serializer
     from aliquot.util._in_store import empty_in_store
     from aliquot.util._progress import progress
     from aliquot.util._span import span
@@ -85,6 +84,8 @@ if not TYPE_CHECKING:
     def __getattr__(name: str) -> object:
         if name in _HOMES:
             return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+        if name in ("deregister_serializer", "register_serializer"):
+            return getattr(import_module("aliquot._store.serialization"), name)
         if name in _SUBMODULES:
             return import_module(f"{__name__}.{name}")
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
@@ -108,6 +109,8 @@ def list_named_actors(all_namespaces: bool = False) -> list[Any]:
 
 def actor_is_alive(actor: Any) -> bool:
     """False once the actor is dead for good. One that is waiting to start, or restarting, is alive."""
+    from aliquot._api.calls.handles import reference_of
+
     ref = reference_of(actor, "actor_is_alive")
     client = ref._client
     if client.failure is not None:
@@ -118,5 +121,7 @@ def actor_is_alive(actor: Any) -> bool:
 
 def actor_death(actor: Any) -> ObjectRef[str]:
     """A reference that resolves, to the cause, when the actor dies for good. It is not a handle."""
+    from aliquot._api.calls.handles import reference_of
+
     ref = reference_of(actor, "actor_death")
     return ref._client.ask_later(queries.ActorDeath(ref._id))

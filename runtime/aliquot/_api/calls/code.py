@@ -5,12 +5,14 @@ from __future__ import annotations
 import os
 from collections.abc import Sequence
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from aliquot._client.client import Client
 from aliquot._core import Finalizer
 from aliquot._store.serializers import with_serializers
 from aliquot._wire.payloads import Payload
+
+if TYPE_CHECKING:
+    from aliquot._client.client import Client
 
 
 class _Captured(list[object]):

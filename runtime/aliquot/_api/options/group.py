@@ -4,16 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
 from operator import index as as_index
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from aliquot._api.options.bundles import Bundle, check_bundles, check_selectors
 from aliquot._client import current
-from aliquot._client.client import Client
 from aliquot._core import MAX_BUNDLES, ObjectRef
 from aliquot._ids import PlacementGroupID
 from aliquot._wire import queries
 from aliquot._wording import as_floats
 from aliquot.exceptions import GetTimeoutError
+
+if TYPE_CHECKING:
+    from aliquot._client.client import Client
 
 
 class BundleDevices(NamedTuple):

@@ -1,13 +1,18 @@
 """Refuses at once the work that no bundle of its placement group could ever hold."""
 
+from __future__ import annotations
+
 from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING
 
 from aliquot._api.options.group import PlacementGroup
-from aliquot._client.client import Client
 from aliquot._core import GPU_MEMORY, WHOLE, from_units
 from aliquot._gpu_memory import OPTION, as_asked
 from aliquot._wire.specs import Needs
 from aliquot._wording import quantity
+
+if TYPE_CHECKING:
+    from aliquot._client.client import Client
 
 
 def check_room(name: str, needs: Needs, group: PlacementGroup, client: Client) -> None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from aliquot import _runtime_env
 from aliquot._api.options.checks import amounts_of, precedence_of
@@ -15,12 +15,14 @@ from aliquot._api.options.strategies import (
     NodeLabelSchedulingStrategy,
     PlacementGroupSchedulingStrategy,
 )
-from aliquot._client.client import Client
 from aliquot._client.current import Context
 from aliquot._core import WHOLE, encode_message
 from aliquot._ids import PlacementGroupID
 from aliquot._wire.calls import EVERYTHING, STREAMING, CallSpec
 from aliquot._wire.specs import Needs
+
+if TYPE_CHECKING:
+    from aliquot._client.client import Client
 
 _PLACEMENT_OPTIONS = (
     "scheduling_strategy",
