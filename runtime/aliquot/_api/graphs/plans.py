@@ -41,6 +41,9 @@ class Plan(NamedTuple):
     results: list[int]  # The slots that `execute` returns.
     groups: dict[str, list[int]]  # For each backend that the graph needs a group of its own for, the actors.
 
+    def backends_of(self, actor: int) -> list[str]:
+        return [backend for backend, members in self.groups.items() if actor in members]
+
 
 class Reader(NamedTuple):
     """Another process, to which this one sends values."""

@@ -79,7 +79,7 @@ class Circuit:
     def open(self) -> None:
         """Wait until every actor is ready for runs, or set `failure`."""
         client, plan = self._client, self._plan
-        self._await([each.call("ready") for each in plan.actors.values()])
+        self._await([each.call("ready", *plan.backends_of(id)) for id, each in plan.actors.items()])
         with client.lock:
             for id, address in plan.actors.items():
                 if self.failure is None and (link := client.links.to_actor(address.lane())):

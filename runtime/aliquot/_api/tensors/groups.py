@@ -63,7 +63,8 @@ def create_collective_group(
     own = current.worker and current.worker.actor
     if own and any(each.id == own.id for each in group._addresses):
         raise ValueError("An actor cannot create a group that it is in, since it would wait for itself.")
-    get([each.call("ready") for each in group._addresses])  # The others would wait for a dead one to join.
+    # The others would wait for one that is dead, or lacks the backend.
+    get([each.call("ready", group.backend) for each in group._addresses])
     terms = group.name, group.backend.lower(), len(actors)
     try:
         get([each.call("join_group", *terms, rank) for rank, each in enumerate(group._addresses)])
