@@ -301,7 +301,7 @@ class RayChannelError(RaySystemError):
     """The compiled graph was torn down."""
 
 
-class RayChannelTimeoutError(RayChannelError, TimeoutError):
+class RayChannelTimeoutError(RayChannelError, GetTimeoutError):
     """An output of a compiled graph was not ready in time."""
 
 

@@ -1,7 +1,9 @@
 """The driver never imports torch here, which would cost seconds. Checks run in the actors."""
 
 import os
+import sys
 from importlib.util import find_spec
+from unittest import mock
 
 import pytest
 
@@ -9,7 +11,7 @@ import aliquot
 from aliquot._wire.payloads import inline_size
 from aliquot._worker import tensor_transport
 from aliquot.dag import InputNode
-from aliquot.exceptions import ActorDiedError
+from aliquot.exceptions import ActorDiedError, ObjectLostError
 from aliquot.experimental import wait_tensor_freed
 from aliquot.experimental.collective import (
     create_collective_group,
@@ -163,3 +165,54 @@ def test_a_dead_sender_is_reported_and_its_group_can_be_destroyed(ranks):
         aliquot.get(ranks[1].run.remote(as_list, sent), timeout=30)
     destroy_collective_group(group)
     assert [each.name for each in get_collective_groups()] == ["pair"]
+
+
+def test_a_result_outlives_its_group_and_another_of_the_same_name(ranks):
+    create_collective_group(ranks[1:], "gloo", "again")
+    sent = ranks[1].send.remote(weights)
+    destroy_collective_group("again")
+    create_collective_group(ranks[:0:-1], "gloo", "again")
+
+    assert aliquot.get(ranks[2].run.remote(as_list, sent), timeout=30) == [0, 1, 2, 3]
+    destroy_collective_group("again")
+
+
+def test_a_sender_that_dies_while_sending_loses_the_result(ranks):
+    def send_nothing(self):
+        tensor_transport.Membership.start_sending = lambda *_: None
+        return self.weights
+
+    def kill_once_asked(self, refs):
+        transfer = tensor_transport.Membership._transfer
+        with mock.patch.object(
+            tensor_transport.Membership, "_transfer", lambda *args: [aliquot.kill(doomed), transfer(*args)]
+        ):
+            aliquot.get(refs[0])
+
+    doomed = Rank.remote()
+    group = create_collective_group([doomed, ranks[2]], "gloo")
+
+    with pytest.raises(ObjectLostError, match="stopped coming"):
+        aliquot.get(ranks[2].run.remote(kill_once_asked, [doomed.send.remote(send_nothing)]), timeout=30)
+    destroy_collective_group(group)
+
+
+def test_a_group_that_cannot_form_leaves_no_actor_waiting(ranks):
+    dead = Rank.remote()
+    aliquot.kill(dead)
+
+    with pytest.raises(ActorDiedError):
+        create_collective_group([ranks[0], dead], "gloo")
+    with pytest.raises(ValueError, match="wait for itself"):
+        aliquot.get(ranks[0].run.remote(lambda self: create_collective_group(ranks, "gloo")), timeout=30)
+
+
+def test_an_actor_without_pytorch_leaves_no_other_waiting(ranks):
+    lacking = Rank.remote()
+    aliquot.get(lacking.run.remote(lambda self: sys.modules.update({"torch.distributed": None})))
+    graph = lacking.run.bind(as_list, ranks[0].run.bind(weights, InputNode()).with_tensor_transport("gloo"))
+
+    for join in (graph.experimental_compile, lambda: create_collective_group([ranks[0], lacking], "gloo")):
+        with pytest.raises(ModuleNotFoundError, match="needs PyTorch"):
+            join()
+        assert aliquot.get(ranks[0].run.remote(lambda self: "free"), timeout=30) == "free"

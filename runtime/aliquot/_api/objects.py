@@ -69,7 +69,7 @@ def get(object_refs: Any, *, timeout: float | None = None, _use_object_store: bo
     if isinstance(object_refs, ObjectRefGenerator):
         return object_refs
     if hasattr(object_refs, "_aliquot_result"):  # A compiled graph's.
-        return get(object_refs._aliquot_result, timeout=timeout)
+        return object_refs.get(timeout)
     if current.inherited and isinstance(object_refs, list) and any(map(_is_inherited, object_refs)):
         return _get_one_by_one(object_refs, timeout)
     refs, client, ready = survey(object_refs, "get", distinct=False)

@@ -23,6 +23,7 @@ def explain(subject: ObjectRef[Any] | ObjectRefGenerator[Any] | ActorHandle[Any]
     from aliquot._observe import explanations
     from aliquot._observe.observer import Observer
 
+    subject = getattr(subject, "_aliquot_result", subject)  # A compiled graph's.
     if isinstance(subject, ObjectRefGenerator):
         subject = subject.completed()
     if isinstance(subject, ObjectRef):

@@ -12,6 +12,7 @@ from aliquot._api.services import ActorAddress
 from aliquot._worker import tensor_transport
 from aliquot._worker.stages import Stage
 from aliquot._worker.worker import Worker
+from aliquot.util import collective
 
 
 class Services:
@@ -24,8 +25,11 @@ class Services:
     def __init__(self, worker: Worker, start_runtime_thread: Callable[[], None]) -> None:
         self._worker, self._start_runtime_thread = worker, start_runtime_thread
 
-    def ready(self) -> None:
-        pass
+    def ready(self, *backends: str) -> None:
+        """Raises if it could not join groups of these backends, in which the others would wait for it."""
+        for backend in backends:
+            collective._distributed()
+            collective._check_backend(backend)
 
     def join_group(self, name: str, backend: str, size: int, rank: int) -> None:
         tensor_transport.join_group(name, backend, size, rank)

@@ -47,6 +47,7 @@ get(untyped.remote(counter.add.remote(1)))
 
 @aliquot.remote(num_cpus=1)
 class Model(Counter):
+    size: int = 0
     def name(self, *, short: bool = False) -> str: return ""
     async def load(self, path: str) -> bytes: return b""
     def lines(self) -> Iterator[str]: yield ""
@@ -68,6 +69,9 @@ method: aliquot.actor.ActorMethod = model.name
 aliquot.get_actor("any").add.remote("its class is not known")
 aliquot.get_actor("any").other.remote()
 
+def annotated(handle: aliquot.actor.ActorHandle[Counter]) -> None:
+    assert_type(get(handle.add.remote(1)), int)
+
 async def main() -> None:
     assert_type(await f.remote(1), str)
 
@@ -76,6 +80,8 @@ f.remote()  # wrong
 f.remote(f.remote(1))  # wrong
 g.remote("a", quiet=True)  # wrong
 f.options(num_cpus=2).remote(1, 2)  # wrong
+counter.add(1)  # wrong
+model.size.remote()  # wrong
 counter.add.remote("1")  # wrong
 counter.name.remote()  # wrong
 model.nmae.remote()  # wrong

@@ -148,6 +148,9 @@ def test_a_late_run_is_explained_and_outlasts_the_teardown(stages, tmp_path):
         GetTimeoutError, match=r"goes through the actor Stage, which is busy with Stage\.apply"
     ):
         aliquot.get(result, timeout=0.02)
+    with pytest.raises(aliquot.exceptions.RayChannelTimeoutError):
+        aliquot.get(result, timeout=0)
+    assert "busy with Stage.apply" in aliquot.explain(result)
     compiled.teardown()
     gate.open()
 
@@ -173,3 +176,52 @@ def test_a_methods_timeout_is_honoured(stages, tmp_path):
     with pytest.raises(TaskTimeoutError):
         compiled.execute(gate.wait).get()
     gate.open()
+
+
+def test_an_actor_serves_the_calls_that_make_a_graphs_arguments(stages, tmp_path):
+    gate, (first, second, _) = Gate(tmp_path / "gate"), stages
+    bound = second.apply.remote(lambda: aliquot.get(first.add.remote(10)))
+    compiled = first.add.bind(InputNode(), bound).experimental_compile()
+
+    result = compiled.execute(first.add.remote(second.apply.remote(lambda: [gate.wait(), 1][-1])))
+    gate.open()
+
+    assert result.get(timeout=30) == 11
+
+
+def test_a_result_can_start_another_run_and_is_refused_elsewhere(stages):
+    compiled = stages[0].add.bind(InputNode(), 1).experimental_compile()
+
+    assert compiled.execute(compiled.execute(1)).get(timeout=-1) == 3
+    assert aliquot.get(stages[1].add.bind(InputNode()).execute(compiled.execute(1))) == 2
+    with pytest.raises(TypeError, match="unsupported operand"):
+        compiled.execute(compiled.execute("text")).get()
+    with pytest.raises(TypeError, match="Get its value first"):
+        stages[1].add.remote(compiled.execute(1))
+    with pytest.raises(TypeError, match="Pass its last node"):
+        stages[1].add.remote(compiled)
+    compiled.teardown()
+    assert compiled.is_teardown
+
+
+def test_what_a_compiled_graph_cannot_honour_is_refused(stages):
+    add, given = stages[0].add, InputNode()
+
+    with pytest.raises(ValueError, match="uses 1 positional"):
+        add.bind(given[0]).experimental_compile().execute(1, 2)
+    with pytest.raises(ValueError, match="only end"):
+        add.bind(MultiOutputNode([add.bind(given)])).experimental_compile()
+    with pytest.raises(ValueError, match="num_returns=0"):
+        add.options(num_returns=0).bind(given).experimental_compile()
+    for most in (0, "3"):
+        with pytest.raises(ValueError, match="from 1 up"):
+            add.bind(given).experimental_compile(_max_inflight_executions=most)
+
+
+def test_a_bound_argument_may_hold_itself(stages):
+    ring = []
+    ring.append(ring)
+    node = stages[0].apply.bind(InputNode(), ring)
+
+    assert node.get_method_name() == "apply"
+    assert aliquot.get([node.execute(len), node.experimental_compile().execute(len)]) == [1, 1]
