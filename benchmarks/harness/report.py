@@ -15,7 +15,14 @@ from pathlib import Path
 from harness.turns import PACKAGES, PROJECT, Figures
 
 DOCS = PROJECT / "docs"
-TITLES = {"ray": "Ray", "dask": "Dask", "pool": "process pool"}
+TITLES = {
+    "ray": "Ray",
+    "ray_compiled": "Ray compiled",
+    "monarch": "Monarch",
+    "dask": "Dask",
+    "pool": "process pool",
+}
+DISTRIBUTIONS = PACKAGES | {"monarch": "torchmonarch"}
 
 
 def title(runtime: str) -> str:
@@ -84,7 +91,7 @@ def _setting(runtimes: Sequence[str], options: argparse.Namespace) -> dict[str, 
     versions = {"Python": platform.python_version()}
     for runtime in runtimes:
         with contextlib.suppress(KeyError, importlib.metadata.PackageNotFoundError):
-            versions[title(runtime)] = importlib.metadata.version(PACKAGES[runtime])
+            versions[title(runtime)] = importlib.metadata.version(DISTRIBUTIONS[runtime])
     model = re.search(r"model name\s*: (.+)", Path("/proc/cpuinfo").read_text())
     return {
         "rounds": options.rounds,

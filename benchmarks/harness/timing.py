@@ -45,13 +45,17 @@ class Plan:
         self._write({"row": row, "figure": figure})
 
     def measure(self, rows: Iterable[Callable[[], float]]) -> None:
-        """Record each planned row under its function's name. A row that fails does not stop the next."""
+        """Record each planned row under its function's name."""
         for row in rows:
-            if row.__name__ in self.rows:
-                try:
-                    self.record(row.__name__, row())
-                except Exception:
-                    self._write({"row": row.__name__, "error": traceback.format_exc()})
+            self.measure_as(row.__name__, row)
+
+    def measure_as(self, row: str, figure: Callable[[], float]) -> None:
+        """Record the row if it is planned. One that fails does not stop the next."""
+        if row in self.rows:
+            try:
+                self.record(row, figure())
+            except Exception:
+                self._write({"row": row, "error": traceback.format_exc()})
 
     def _write(self, entry: dict[str, object]) -> None:
         # Runtimes print, so figures go to a file; and at once, so that a later hang does not lose them.

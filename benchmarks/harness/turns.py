@@ -20,7 +20,14 @@ from pathlib import Path
 from harness.timing import Plan
 
 PROJECT = Path(__file__).resolve().parents[2]
-PACKAGES = {"aliquot": "aliquot", "ray": "ray", "xoscar": "xoscar", "dask": "distributed"}
+PACKAGES = {
+    "aliquot": "aliquot",
+    "ray": "ray",
+    "ray_compiled": "ray",
+    "monarch": "monarch",
+    "xoscar": "xoscar",
+    "dask": "distributed",
+}
 
 
 @dataclass(frozen=True)
@@ -98,7 +105,7 @@ def prepare(options: argparse.Namespace) -> list[str]:
     runtimes = [name for name in options.known if name in (options.on or [name]) and name not in missing]
     _check_outputs(options, runtimes)
     _pin_to_cores(options.cores)
-    packages = [PACKAGES[name] for name in runtimes if name in PACKAGES]
+    packages = {PACKAGES[name] for name in runtimes if name in PACKAGES}
     _compile_bytecode(packages)
     if refusal := run([sys.executable, "-c", ""], options):
         sys.exit(f"No private network could be made; --host-network runs without one.\n{refusal}")

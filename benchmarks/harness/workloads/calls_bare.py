@@ -1,31 +1,12 @@
 """What the machine does with no runtime at all, for the rows of calls.py where that means something."""
 
 import os
-import socket
 
 from harness.timing import Plan
+from harness.workloads import sockets
 
 plan = Plan.from_argv()
 os.environ["OMP_NUM_THREADS"] = "1"
-
-
-def ping_pong() -> float:
-    """Round trips of a few bytes between two processes, over a blocking Unix socket."""
-    ours, theirs = socket.socketpair()
-    if (child := os.fork()) == 0:
-        ours.close()
-        while message := theirs.recv(64):
-            theirs.send(message)
-        os._exit(0)
-
-    def step() -> None:
-        ours.send(b"ping")
-        assert ours.recv(64) == b"ping"
-
-    with ours, theirs:
-        rate = plan.rate(step)
-    os.waitpid(child, 0)
-    return rate
 
 
 def put_100mb() -> float:
@@ -45,7 +26,7 @@ def training_job() -> float:
     return plan.rate(lambda: training.in_one_process(shards))
 
 
-round_trips = ping_pong()
+round_trips = sockets.round_trips_per_second(plan, 4)
 for row in ("actor_sync", "task_sync", "async_actor_await"):
     plan.record(row, round_trips)
 plan.measure([put_100mb, training_job])
