@@ -1,7 +1,9 @@
 import collections
 import ctypes
 import gc
+import math
 import os
+import pickle
 import signal
 import subprocess
 import sys
@@ -11,8 +13,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
 
-from aliquot._core import memfd_create
+from aliquot._core import Region, memfd_create, pack_plain
 from aliquot._store import mapping, tensors
 from aliquot._store.mapping import StoreFile
 from aliquot._store.serialization import (
@@ -273,6 +277,113 @@ def test_an_arrow_table_is_read_in_place_and_a_slice_travels_alone(arena):
     assert not arena.releases
     assert len(dumps(table.slice(9, 3))) < 2000
     assert loads(dumps(table.slice(9, 3)))["n"].to_pylist() == [9, 10, 11]
+
+
+def test_a_slice_of_any_arrow_value_travels_alone():
+    pa = pytest.importorskip("pyarrow")
+    numbers = pa.array(np.arange(20_000))
+    columns = {
+        "numbers": numbers,
+        "text": numbers.cast(pa.string()),
+        "lists": pa.ListArray.from_arrays(np.arange(20_001, dtype="i4"), numbers),
+        "records": pa.StructArray.from_arrays([numbers], ["n"]),
+        "gaps": pa.array(np.arange(20_000), mask=np.arange(20_000) % 2 == 0),
+        "flags": pa.array(np.ones(20_000, bool)),
+        "nothing": pa.nulls(20_000),
+        "tensors": pa.FixedShapeTensorArray.from_numpy_ndarray(np.ones((20_000, 2))),
+    }
+    table = pa.table(columns, metadata={"made": "here"})
+    for whole in (table, table.to_batches()[0], table["text"], *columns.values()):
+        for part in (whole.slice(9, 3), whole.slice(9, 0)):
+            data = dumps(part)
+            assert len(data) < 3000
+            assert type(loads(data)) is type(part)
+            assert loads(data).equals(part)
+    assert loads(dumps(table.slice(9, 3))).schema.metadata == {b"made": b"here"}
+
+
+def test_tensors_of_every_kind_and_in_any_container_are_read_in_place(arena, torch):
+    class Tagged(torch.Tensor):
+        pass
+
+    plain = torch.arange(100_000.0)
+    noted = plain.clone()
+    noted.note = "kept"
+    model = torch.nn.Linear(400, 400, bias=False)
+    for value, find in [
+        (model.state_dict(), lambda back: back["weight"]),
+        (model, lambda back: back.weight),
+        (Point(1, {"deep": [plain]}), lambda back: back.y["deep"][0]),
+        (plain.as_subclass(Tagged), lambda back: back),
+        (noted, lambda back: back),
+    ]:
+        pickled = dumps(value)
+        region = Region.allocate(pickled.size)
+        pickled.write_into(region, 0)
+        back, original = find(loads(region)), find(value)
+        assert (
+            0 <= back.data_ptr() - np.frombuffer(region, "u1").ctypes.data < region.size < 1.1 * back.nbytes
+        )
+        assert (type(back), vars(back)) == (type(original), vars(original))
+        assert torch.equal(back, original)
+
+
+def test_a_tensor_with_attributes_still_shares_its_storage_with_a_plain_one(arena, torch):
+    noted = torch.zeros(100_000)
+    noted.note = "kept"
+    tail, whole = arena.round_trip((noted[50_000:], noted))
+    whole[50_005] = 7
+    assert tail[5] == 7
+
+
+def test_a_data_frame_is_read_in_place(arena):
+    pandas = pytest.importorskip("pandas")
+    frame = pandas.DataFrame({"real": np.arange(20_000.0), "whole": np.arange(20_000)})
+    back = arena.round_trip(frame)
+    assert back.equals(frame)
+    column = back["whole"].to_numpy()
+    del back
+    assert not arena.releases
+    del column
+    gc.collect()
+    assert len(arena.releases) == 1
+
+
+scalars = st.none() | st.booleans() | st.integers() | st.floats() | st.text(st.characters()) | st.binary()
+small_arrays = st.builds(
+    lambda shape, dtype, order: np.arange(math.prod(shape)).astype(dtype).reshape(shape, order=order),
+    st.lists(st.integers(0, 3), max_size=3),
+    st.sampled_from(["f4", "i8", "?", ">i2", "U3"]),
+    st.sampled_from("CF"),
+)
+plain_values = st.recursive(
+    scalars | small_arrays,
+    lambda inner: st.lists(inner) | st.lists(inner).map(tuple) | st.dictionaries(scalars, inner),
+)
+
+
+@settings(max_examples=50, deadline=None, suppress_health_check=list(HealthCheck))
+@given(plain_values)
+def test_a_plain_value_comes_back_exactly(value):
+    assert repr(loads(dumps(value))) == repr(value)
+
+
+def test_plain_values_skip_pickle_unless_a_part_occurs_twice():
+    array, circle = np.zeros(3), []
+    circle.append(circle)
+    dumps(array)  # From now on, its type is known.
+
+    assert loads(pack_plain({"step": (1, 2.0, "three"), "data": array}))["data"].flags.writeable
+    assert pack_plain([array, array]) is pack_plain(circle) is pack_plain(Point(1, 2)) is None
+    first, second = loads(dumps([array, array]))
+    assert first is second
+
+
+def test_a_plain_value_that_is_cut_short_is_refused():
+    data = pack_plain([1, "text", 2.0])
+    for length in range(1, len(data)):
+        with pytest.raises(pickle.UnpicklingError, match="ends in the middle"):
+            loads(data[:length])
 
 
 def test_an_unpicklable_part_is_named():

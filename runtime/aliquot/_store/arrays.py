@@ -12,34 +12,38 @@ from typing import Any
 from aliquot._core import Buffers
 from aliquot._store import tensors
 
+Reducer = Callable[[Any, Buffers], Any]
 
-def _reduce_table(table: Any, buffers: Buffers) -> Any:
-    """Arrow's own pickling needs no copy, but sends all of the table that a slice was cut from."""
+
+def _reduce_arrow_array(array: Any, buffers: Buffers) -> Any:
+    """Arrow's own pickling needs no copy, but sends all that a slice was cut from.
+
+    Tables, batches and columns are pickled as their arrays, so this covers them too.
+    """
     pyarrow = sys.modules["pyarrow"]
+    if not isinstance(array, pyarrow.Array):
+        return NotImplemented
     try:
-        if table.nbytes * 2 >= table.get_total_buffer_size():
-            return NotImplemented
-        sink = pyarrow.BufferOutputStream()
-        with pyarrow.ipc.new_stream(sink, table.schema) as writer:
-            writer.write_table(table)
+        half, kind = array.get_total_buffer_size() // 2, array.type
+        # `nbytes` takes longer than all the rest of the pickling.
+        used = len(array) * kind.bit_width // 8 if pyarrow.types.is_primitive(kind) and half else array.nbytes
+        return NotImplemented if used >= half else pyarrow.concat_arrays([array]).__reduce__()
     except pyarrow.ArrowException:
         return NotImplemented
-    extended = any(isinstance(field.type, pyarrow.BaseExtensionType) for field in table.schema)
-    # The stream format forgets an extension type that the reader has not registered.
-    return NotImplemented if extended else (_load_table, (sink.getvalue(),))
 
 
-def _load_table(data: Any) -> Any:
-    import pyarrow
+def find_reducer(cls: type) -> Reducer | None:
+    module = cls.__module__
+    if module == "pyarrow.lib":
+        return _reduce_arrow_array
+    return _REDUCERS.get((module, cls.__name__)) if type(module) is str else None
 
-    return pyarrow.ipc.open_stream(data).read_all()
 
-
-# Class name -> (its module, its reducer).
-REDUCERS: dict[str, tuple[str, Callable[[Any, Buffers], Any]]] = {
-    "ndarray": ("numpy", lambda array, buffers: buffers.reduce_array(array)),
-    "Tensor": ("torch", tensors.reduce_tensor),
-    "Table": ("pyarrow.lib", _reduce_table),
+_REDUCERS: dict[tuple[str, str], Reducer] = {
+    ("numpy", "ndarray"): lambda array, buffers: buffers.reduce_array(array),
+    ("torch", "Tensor"): tensors.reduce_tensor,
+    ("torch.storage", "TypedStorage"): tensors.reduce_storage,
+    (tensors.__name__, "Span"): tensors.Span.reduce,
 }
 
-LOADERS: tuple[object, ...] = (_load_table, tensors.load_storage, tensors.load_tensor)
+LOADERS: tuple[object, ...] = (tensors.load_span, tensors.load_storage, tensors.load_tensor)

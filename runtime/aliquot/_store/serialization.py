@@ -40,9 +40,8 @@ class _Pickler(cloudpickle.Pickler):
             return NotImplemented
         if registered and cls in registered:
             return registered[cls].reduce(value)
-        reducer = arrays.REDUCERS.get(cls.__name__)
-        if reducer is not None and cls.__module__ == reducer[0]:
-            return reducer[1](value, self.buffers)
+        if (reducer := arrays.find_reducer(cls)) is not None:
+            return reducer(value, self.buffers)
         if cls is types.CodeType:
             return _reduce_code(value)
         if cls is _EndOfCaptures:

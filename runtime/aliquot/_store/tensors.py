@@ -20,24 +20,28 @@ class _Layout(NamedTuple):
     allocator: int  # That of an ordinary storage.
 
 
-class _Storage:
-    """The span of a torch storage that the tensors of one value use.
+class Span:
+    """The part of a torch storage that the tensors of one value use.
 
     They share it again when loaded, and a small slice of a large tensor does not take the rest along.
     """
 
-    def __init__(self, storage: Any, buffers: Buffers) -> None:
-        self._view = memoryview(Region.borrow(storage.data_ptr(), storage.nbytes(), storage))
-        self._start, self._end = len(self._view), 0
+    def __init__(self, storage: Any, address: int, size: int, buffers: Buffers, is_all_used: bool) -> None:
+        self._view = memoryview(Region.borrow(address, size, storage))
+        self._start, self._end = size, 0
         self._arguments: tuple[Any, ...]
-        if buffers.admit(len(self._view)):
+        if buffers.admit(size):
             self._arguments = (bytearray(self._view),)
+        elif is_all_used:
+            self._arguments = (buffers.defer(self._span),)
         else:
             self._arguments = (buffers.defer(self._span), buffers.defer(self._span_start))
 
     def include(self, start: int, end: int) -> None:
-        self._start = min(self._start, start - start % ALIGNMENT)
-        self._end = max(self._end, end)
+        if start < self._start:
+            self._start = start - start % ALIGNMENT
+        if end > self._end:
+            self._end = end
 
     def _span(self) -> memoryview:
         return self._view[self._start : self._end]
@@ -45,39 +49,64 @@ class _Storage:
     def _span_start(self) -> memoryview:
         return memoryview(self._start.to_bytes(8, "little"))
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def reduce(self, buffers: Buffers) -> tuple[Any, ...]:
         arguments, self._arguments = self._arguments, ()  # Leaves no cycle to keep the storage alive.
-        return load_storage, arguments
+        return load_span, arguments
 
 
 def reduce_tensor(tensor: Any, buffers: Buffers) -> Any:
     plain = tensor.is_cpu and tensor.layout is sys.modules["torch"].strided and not vars(tensor)
     if not plain or tensor.is_quantized or tensor.is_nested or tensor.is_conj() or tensor.is_neg():
         return NotImplemented
-    if not tensor.numel():
+    if not (count := tensor.numel()):
         return NotImplemented
-    untyped = tensor.untyped_storage()
-    key = untyped.data_ptr(), untyped.nbytes()
     shape, strides, width = tuple(tensor.shape), tensor.stride(), tensor.element_size()
+    if not tensor.is_contiguous():
+        count = 1 + sum((n - 1) * stride for n, stride in zip(shape, strides, strict=True))
     start = tensor.storage_offset() * width
-    end = start + width * (1 + sum((n - 1) * stride for n, stride in zip(shape, strides, strict=True)))
-    if not key[0] or end > key[1]:  # Its storage was taken away, as sharded training does.
+    if (span := _span_of(tensor.untyped_storage(), start, start + count * width, buffers)) is None:
         return NotImplemented
-    if key not in buffers.storages:
-        buffers.storages[key] = _Storage(untyped, buffers)
-    storage = buffers.storages[key]
-    storage.include(start, end)
-    dtype = str(tensor.dtype).removeprefix("torch.")
-    return load_tensor, (storage, dtype, start, shape, strides, tensor.requires_grad)
+    return load_tensor, (span, _name_of(tensor.dtype), start, shape, strides, tensor.requires_grad)
 
 
-def load_storage(data: Chunk, start: Chunk = b"") -> tuple[Any, int]:
+def reduce_storage(storage: Any, buffers: Buffers) -> Any:
+    """What torch's own pickling makes of the other tensors: subclasses, and those that have attributes."""
+    untyped = getattr(storage, "_untyped_storage", None)  # `untyped()` warns that the class is deprecated.
+    if untyped is None or untyped.device.type != "cpu":
+        return NotImplemented
+    if (span := _span_of(untyped, 0, untyped.nbytes(), buffers)) is None:
+        return NotImplemented
+    return load_storage, (span, _name_of(storage.dtype))
+
+
+@functools.cache
+def _name_of(dtype: object) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def _span_of(storage: Any, start: int, end: int, buffers: Buffers) -> Span | None:
+    key = address, size = storage.data_ptr(), storage.nbytes()
+    if not address or not 0 < end <= size:  # Its memory was taken away, as sharded training does.
+        return None
+    if (span := buffers.storages.get(key)) is None:
+        span = buffers.storages[key] = Span(storage, address, size, buffers, end - start == size)
+    span.include(start, end)
+    return span
+
+
+def load_span(data: Chunk, start: Chunk = b"") -> tuple[Any, int]:
     import torch
 
     flat = torch.frombuffer(data, dtype=torch.uint8)
-    if isinstance(data, bytearray) or not _make_resizable(flat.untyped_storage()):
-        flat = flat.clone()
-    return flat.untyped_storage(), int.from_bytes(start, "little")
+    if isinstance(data, bytearray) or not _make_resizable(storage := flat.untyped_storage()):
+        storage = flat.clone().untyped_storage()
+    return storage, int.from_bytes(start, "little")
+
+
+def load_storage(span: tuple[Any, int], dtype: str) -> Any:
+    import torch
+
+    return torch.TypedStorage(wrap_storage=span[0], dtype=getattr(torch, dtype), _internal=True)
 
 
 def load_tensor(
