@@ -172,6 +172,16 @@ async def test_a_store_that_ends_under_a_connected_reader_leaves_its_arrays(node
     assert (values_of(array), node.resident_megabytes()) == ([1], 1)
 
 
+async def test_a_store_that_ends_leaves_what_a_program_has_built_and_not_sent(node):
+    place = await node.store.allocate(1, MB, "client")
+    array = np.frombuffer(node.file.map_for_writing(place % ON_DISK, MB, lambda: None), np.uint8)
+    array[:] = 1
+
+    node.store.abandon()
+
+    assert values_of(array) == [1]
+
+
 async def test_without_file_locks_the_arrays_are_copied_instead(node, monkeypatch):
     def refuse(*_):
         raise OSError(errno.EINVAL, "Invalid argument")

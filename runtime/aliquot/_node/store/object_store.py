@@ -232,10 +232,12 @@ class ObjectStore:
             if timer is not None:
                 timer.cancel()
         self._slots.close()
-        claims.abandon(self.fd, self._pinned_ranges().items())
+        written = list(self._unsealed.values())  # A program may have built an array in one.
+        ranges = [(e.offset, e.size) for e in written if e.offset is not None]
+        claims.abandon(self.fd, [*self._pinned_ranges().items(), *ranges])
         if self._spill.exists:
-            read = [self._blobs[blob] for blob in self._pins if blob in self._blobs]
-            claims.abandon(self.spill_fd, [(e.position, e.size) for e in read if e.position is not None])
+            used = [*written, *(self._blobs[blob] for blob in self._pins if blob in self._blobs)]
+            claims.abandon(self.spill_fd, [(e.position, e.size) for e in used if e.position is not None])
 
     def close(self) -> None:
         self.abandon()
