@@ -110,6 +110,7 @@ cdef class Link:
     cdef bint offered  # It is in its lane's `open_links`.
     cdef set defined
     cdef object local_blobs
+    cdef ClientSlots slots
     cdef bint is_remote
 
     def __init__(self):
@@ -119,6 +120,7 @@ cdef class Link:
 
     def lead_to(self, str node, local_blobs):
         self.local_blobs = local_blobs
+        self.slots = None if local_blobs is None else local_blobs.slots
         self.is_remote = local_blobs is not None and node != local_blobs.node
 
     cdef send(self, Call call):
@@ -155,15 +157,27 @@ cdef class Link:
         for frame in frames:
             if frame[0] == RESULT_FRAME and (call := self.in_flight.get(frame[1])) is not None:
                 call.lane.note_duration(frame[3])
-                payload = frame[2]
-                if type(call.returns) is ObjectRef and (type(payload) is not tuple or not payload[2]):
-                    del self.in_flight[call.id]
-                    call.lane.lock.keep(call)
-                    (<ObjectRef>call.returns)._resolve(payload)
+                if type(call.returns) is ObjectRef and self.finish_if_plain(call, frame[2]):
                     continue
             self.on_other_frame(self.take_over_blobs(frame))
         if self.lane is not None:
             self.lane.refill(self)
+
+    cdef bint finish_if_plain(self, Call call, payload) except -1:
+        """If the result holds no reference, and at most a blob that was handed over in the table."""
+        cdef ObjectRef ref = call.returns
+        if type(payload) is tuple and payload[2]:
+            kind, data, inside = payload
+            if kind != HANDED_OVER_KIND or len(inside) > 1 or self.slots is None:
+                return False
+            if self.slots.slot_holding(data[0]) == NO_SLOT:
+                return False
+            ref._contained = [self.slots.take_over(data[0], data[2])]
+            payload = STORED_KIND, data, inside
+        del self.in_flight[call.id]
+        call.lane.lock.keep(call)
+        ref._resolve(payload)
+        return True
 
     cdef tuple take_over_blobs(self, tuple frame):
         if frame[0] == RESULT_FRAME:
@@ -288,12 +302,13 @@ cdef class Invoker:
     cdef readonly object pins, signature
     cdef readonly set proven  # Shapes of arguments that passed every check, and need none again.
     cdef Ids ids
+    cdef DirectStore store
     cdef object client, pack, submit_any, running
 
     def __init__(self, Template template, Lane lane, pins, signature, Ids ids, client, pack, submit_any, running):
         self.template, self.lane, self.pins, self.signature = template, lane, pins, signature
         self.ids, self.client, self.pack, self.submit_any, self.running = ids, client, pack, submit_any, running
-        self.proven = set()
+        self.proven, self.store = set(), client.values.blobs.direct
 
     def invoke(self, tuple args, dict kwargs):
         cdef Lane lane = self.lane
@@ -363,8 +378,10 @@ cdef class Invoker:
         call.returns, call.pins, call.retries = ref, self.pins, self.template.retries
         if are_scalars(args, kwargs):
             call.arguments = args
-        elif (packed := inline_plain_payload((args, kwargs))) is not None:
-            call.packed = packed
+        elif type(data := pack_plain((args, kwargs))) is bytes:
+            call.packed = PICKLED_KIND, data, ()
+        elif self.store is not None and (blob := self.store.write_unless_drafted(data)) is not None:
+            call.packed, call.pins = self.store.payload_for(STORED_KIND, blob), (self.pins, [blob])
         else:
             call.packed, carried = self.pack((args, kwargs))
             if carried:

@@ -42,24 +42,29 @@ cdef class Received:
             return self.frame[3]
         try:
             return self.plain_arguments()
-        except MemoryError:  # It is met again where it can be reported.
+        except Exception:  # It is met again where it can be reported.
             return None
 
     cdef plain_arguments(self):
         arguments, packed, inputs = self.frame[3:]
-        for place, payload in inputs or ():
-            if type(place) is not int or (type(payload) is tuple and not loads_in_silence(payload)):
-                return None
+        cdef DirectStore store = self.caller.store
         if arguments is None:
-            if not loads_in_silence(packed):
+            if (data := plain_data(store, packed)) is None:
                 return None
-            arguments, keywords = unpack(packed[1])
+            arguments, keywords = unpack(data)
             if keywords:
                 return None
         if inputs:
             arguments = list(arguments)
             for place, payload in inputs:
-                arguments[place] = unpack(payload[1]) if type(payload) is tuple else payload
+                if type(place) is not int:
+                    return None
+                if type(payload) is not tuple:
+                    arguments[place] = payload
+                elif (data := plain_data(store, payload)) is None:
+                    return None
+                else:
+                    arguments[place] = unpack(data)
         return arguments
 
     cpdef int64_t end(self, Board board, bint failed) except -2:
@@ -70,12 +75,26 @@ cdef class Received:
         if not self.target.returns_one:
             return False
         payload = value
-        if not is_scalar(value) and (payload := inline_plain_payload(value)) is None:
-            return False
+        if not is_scalar(value):
+            if type(data := pack_plain(value)) is bytes:
+                payload = PICKLED_KIND, data, ()
+            elif (payload := self.hand_over(data)) is None:
+                return False
+            else:
+                more_follow = False  # The journal could repeat it, and a blob is taken over once.
         cdef int64_t microseconds = self.end(board, False)
         if microseconds >= 0:
             board.reply(self.caller.channel, (RESULT_FRAME, self.id, payload, microseconds), more_follow)
         return True
+
+    cdef tuple hand_over(self, Pickled pickled):
+        cdef Inbox caller = self.caller
+        if caller.store is None or not caller.is_local:
+            return None
+        cdef LocalBlob blob = caller.store.write_unless_drafted(pickled)
+        if blob is None or self.id not in caller.unanswered or not blob.hand_over(caller.client):
+            return None
+        return caller.store.payload_for(HANDED_OVER_KIND, blob)
 
 
 cdef class Inbox:
@@ -86,6 +105,7 @@ cdef class Inbox:
     cdef readonly dict targets, unanswered
     cdef public int64_t lease
     cdef public bint is_local
+    cdef public DirectStore store
     cdef object accept
 
     def __init__(self, int64_t client, accept):

@@ -1,4 +1,4 @@
-// Copies that are too large for the processor's caches. Nothing here touches Python.
+// Large copies. Nothing here touches Python.
 #pragma once
 
 #include <sched.h>
@@ -19,9 +19,9 @@
 namespace aliquot {
 
 constexpr size_t CACHE_LINE = 64;
-constexpr size_t COPY_BLOCK = 1 << 20;
+constexpr size_t COPY_BLOCK = 256 << 10;
 constexpr size_t FITS_THE_CACHE = 8 << 20;    // Less than this is better left there, for its reader.
-constexpr size_t BYTES_PER_COPIER = 8 << 20;  // Less would not repay starting a thread.
+constexpr size_t BYTES_PER_COPIER = 2 << 20;  // Less would not repay starting a thread.
 constexpr size_t MOST_COPIERS = 4;
 constexpr size_t WORTH_A_FENCE = 16 << 10;
 
@@ -69,15 +69,15 @@ class BulkCopy {
     // One core cannot use all of the memory's bandwidth. A few take blocks in turn, so that one which has
     // other work to do holds nobody up.
     void run() const noexcept {
-        if (total < FITS_THE_CACHE) {
-            for (const Block& block : blocks_) std::memcpy(block.target, block.source, block.size);
-            return;
-        }
         std::atomic<size_t> next{0};
         auto copy_blocks = [&] {
-            for (size_t at; (at = next++) < blocks_.size();)
-                copy_past_cache(blocks_[at].target, blocks_[at].source, blocks_[at].size);
+            for (size_t at; (at = next++) < blocks_.size();) {
+                const Block& block = blocks_[at];
+                if (total < FITS_THE_CACHE) std::memcpy(block.target, block.source, block.size);
+                else copy_past_cache(block.target, block.source, block.size);
+            }
         };
+        if (total < 2 * BYTES_PER_COPIER) return copy_blocks();
         size_t copiers = std::min({total / BYTES_PER_COPIER, MOST_COPIERS, usable_cores()});
         std::vector<std::thread> helpers;
         try {

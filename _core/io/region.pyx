@@ -6,6 +6,7 @@ from cpython.exc cimport PyErr_SetFromErrno
 from cpython.mem cimport PyMem_Free, PyMem_Malloc
 from libc.stdint cimport uintptr_t
 from libc.string cimport memcpy
+from libcpp.vector cimport vector
 from posix.mman cimport (
     MAP_FAILED, MAP_FIXED, MAP_NORESERVE, MAP_PRIVATE, MAP_SHARED, PROT_READ, PROT_WRITE, madvise, mmap, munmap,
 )
@@ -32,6 +33,9 @@ cdef extern from "io/copying.hpp" namespace "aliquot" nogil:
 cdef extern from "<pthread.h>" nogil:
     int pthread_atfork(void (*before)() noexcept, void (*in_parent)() noexcept, void (*in_child)() noexcept)
 
+cdef enum:
+    GRANULE = 1 << 18
+
 # By this an object knows that it was inherited. Python's own hooks run later than some finalizers.
 cdef unsigned long forks_so_far = 0
 
@@ -50,6 +54,8 @@ cdef class Region:
     cdef char* start
     cdef readonly Py_ssize_t size
     cdef bint mapped, shared
+    cdef bint is_unread  # A window that the program never saw.
+    cdef vector[bint] populated  # By granule.
     cdef void* allocation
     cdef Windows windows
     cdef object on_release
@@ -95,6 +101,19 @@ cdef class Region:
         with nogil:  # Only a hint: before Linux 5.14 it fails, and the pages fault in one by one.
             madvise(self.start + offset, size, MADV_POPULATE_READ)
 
+    cdef int populate_once(self, Py_ssize_t offset, Py_ssize_t size) except -1:
+        """Doing it again would add a third to the cost of a write."""
+        cdef size_t granule, end = (offset + size) // GRANULE + 1
+        cdef bint is_due = False
+        if self.populated.size() < end:
+            self.populated.resize(end)
+        for granule in range(offset // GRANULE, end):
+            is_due |= not self.populated[granule]
+            self.populated[granule] = True
+        if is_due:
+            self.populate(offset, size)
+        return 0
+
     cdef int check_range(self, Py_ssize_t offset, Py_ssize_t size) except -1:
         if offset < 0 or size < 0 or size > self.size - offset:
             raise ValueError(f"{size} bytes at {offset} do not fit a region of {self.size}")
@@ -107,7 +126,7 @@ cdef class Region:
         if self.mapped:
             munmap(self.start, self.size)
         elif self.windows is not None:
-            self.windows.shut(self.start, self.size)
+            self.windows.shut(self.start, self.size, self.is_unread)
         PyMem_Free(self.allocation)
         if self.on_release is not None:
             self.on_release()

@@ -150,10 +150,13 @@ cdef class Pickled:
             end = part.offset + part.size
         return data
 
-    def write_into(self, Region region not None, Py_ssize_t offset):
+    cpdef write_into(self, Region region, Py_ssize_t offset):
         cdef BulkCopy copy
         cdef Part part
+        if region is None:
+            raise TypeError("There is no region to write into.")
         region.check_range(offset, self.size)
+        region.populate_once(offset, self.size)
         for part in self.parts_to_write():
             copy.add(region.start + offset + part.offset, part.start, part.size)
         run_copy(&copy)

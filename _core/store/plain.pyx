@@ -177,23 +177,13 @@ cdef read_plain(const char* start, size_t size, list buffers):
     return reader.read()
 
 
-cdef inline_plain_payload(value):
-    """None unless the value is plain, and small enough to travel in a message."""
-    data = pack_plain(value)
-    return (PICKLED_KIND, data, ()) if type(data) is bytes else None
-
-
-cdef bint loads_in_silence(payload) except -1:
-    """Whether `unpack` makes the payload's value without running any bytecode."""
-    if not is_of_kind(payload, PICKLED_KIND):
-        return False
-    cdef bytes data = (<tuple>payload)[1]
-    cdef const char* start = data
+cdef bint is_silent(const char* start, size_t size) noexcept:
+    """Whether `unpack` makes the value that lies here without running any bytecode."""
     cdef LayoutHeader header
-    if start[0] == PLAIN_STREAM:
+    if size and start[0] == PLAIN_STREAM:
         return True
-    if ndarray is None or <size_t>len(data) < sizeof(header):
+    if ndarray is None or size < sizeof(header):
         return False
     memcpy(&header, start, sizeof(header))
     cdef size_t stream = sizeof(header) + sizeof(LayoutEntry) * header.buffers
-    return header.magic == LAYOUT_MAGIC and stream < <size_t>len(data) and start[stream] == PLAIN_STREAM
+    return header.magic == LAYOUT_MAGIC and stream < size and start[stream] == PLAIN_STREAM

@@ -6,7 +6,7 @@ from libcpp.unordered_map cimport unordered_map
 from posix.mman cimport MADV_DONTFORK
 from posix.stat cimport fstat, struct_stat
 
-from functools import partial
+import functools
 
 cdef extern from "store/slots.hpp" nogil:
     const int SLOT_COUNT "aliquot::SharedSlots::SLOTS"
@@ -42,6 +42,8 @@ cdef extern from "store/slots.hpp" nogil:
         void free(int slot)
         bint retire(int slot)
         void forget(int64_t client)
+
+cdef object partial = functools.partial  # A blob may outlive the module's globals.
 
 MOST_SLOTS = SLOT_COUNT
 SLOT_TABLE_SIZE = sizeof(SharedSlots)
@@ -92,7 +94,7 @@ cdef class ClientSlots:
             self.mapped, self.fd = map_slots(self.fd, self.offset), -1
         return self.mapped
 
-    def take(self, int64_t id, int64_t size):
+    cpdef LocalBlob take(self, int64_t id, int64_t size):
         cdef SharedSlots* table = self.table()
         cdef LocalBlob blob = self.new_blob(id, size)
         if table == NULL or (slot := table.begin_writing(id, size, self.client)) == NO_SLOT:
@@ -102,14 +104,16 @@ cdef class ClientSlots:
         return blob
 
     cpdef LocalBlob take_over(self, int64_t id, int64_t size):
-        cdef SharedSlots* table = self.table()
         cdef LocalBlob blob = self.new_blob(id, size)
-        cdef int slot = table.find(id) if table else NO_SLOT
-        if slot != NO_SLOT and table.is_held(slot, id):
-            blob.slot = slot
-        blob.is_local = True
+        blob.slot, blob.is_local = self.slot_holding(id), True
         self.blobs[id] = <PyObject*>blob
         return blob
+
+    cdef int slot_holding(self, int64_t id) noexcept:
+        """NO_SLOT if the agent has adopted the blob."""
+        cdef SharedSlots* table = self.table()
+        cdef int slot = table.find(id) if table else NO_SLOT
+        return slot if slot != NO_SLOT and table.is_held(slot, id) else NO_SLOT
 
     def find(self, int64_t id):
         return <object>self.blobs[id] if self.blobs.count(id) else None
@@ -120,7 +124,7 @@ cdef class ClientSlots:
             found.append(<object>entry.second)
         return found
 
-    def pin(self, int64_t id):
+    cpdef SlotPin pin(self, int64_t id):
         cdef SharedSlots* table = self.table()
         cdef SlotPin pin = SlotPin.__new__(SlotPin)
         pin.slot = table.find(id) if table else NO_SLOT
@@ -147,12 +151,12 @@ cdef class LocalBlob:
     cdef readonly bint is_local
     cdef readonly object reference
 
-    def end_writing(self):
+    cpdef bint end_writing(self) except -1:
         cdef SharedSlots* table = self.slots.table()
         self.slots.blobs[self._id] = <PyObject*>self
         return table != NULL and table.end_writing(self.slot, self._id)
 
-    def hand_over(self, int64_t client):
+    cpdef bint hand_over(self, int64_t client) except -1:
         cdef SharedSlots* table = self.slots.table()
         if not (table and self.is_local and self.slot != NO_SLOT and table.hand_over(self.slot, self._id, client)):
             return False

@@ -39,7 +39,7 @@ cdef class Windows:
             unistd.close(self.pagemap)
         self.pagemap = -1
 
-    def open(self, Py_ssize_t offset, Py_ssize_t size, on_release):
+    cpdef Region open(self, Py_ssize_t offset, Py_ssize_t size, on_release):
         cdef Region window = Region.__new__(Region)
         if self.is_spoiled or size > self.whole.size - offset:
             return None
@@ -49,8 +49,8 @@ cdef class Windows:
         window.windows = self
         return window
 
-    cdef void shut(self, char* start, size_t size) noexcept:
-        if self.may_be_written(start, size) and madvise(start, size, MADV_DONTNEED):
+    cdef void shut(self, char* start, size_t size, bint is_unread) noexcept:
+        if not is_unread and self.may_be_written(start, size) and madvise(start, size, MADV_DONTNEED):
             self.is_spoiled = True  # The program has locked those pages.
         self.starts.erase(start)
 

@@ -169,11 +169,25 @@ def test_after_shutdown_an_array_keeps_its_values_and_no_more_of_the_store(spill
         arena_bytes()
 
 
-def test_a_program_that_ends_with_an_array_in_hand_ends_quietly(tmp_path):
+def test_arrays_in_slots_and_arrays_built_in_the_store_keep_their_values_after_shutdown(spill):
+    arrays = [aliquot.get(aliquot.put(np.full(MB, number, np.uint8))) for number in range(3)]
+    for number in (3, 4):
+        arrays.append(aliquot.util.empty_in_store(2 * MB, np.uint8))
+        arrays[-1][:] = number
+    aliquot.put(arrays[-1])
+
+    aliquot.shutdown()
+
+    assert [(array.min(), array.max()) for array in arrays] == [(number, number) for number in range(5)]
+
+
+def test_a_program_that_ends_with_arrays_and_references_in_hand_ends_quietly(tmp_path):
     source = """
         import aliquot, numpy as np
         aliquot.init(num_cpus=0)
         np.kept = kept = aliquot.get(aliquot.put(np.ones(100_000)))
+        np.refs = refs = [aliquot.put(kept) for _ in range(3)]
+        unsent = aliquot.util.empty_in_store(200_000)
     """
     run = run_script(tmp_path, source)
     assert (run.returncode, run.stderr) == (0, "")

@@ -2,6 +2,7 @@
 
 import sqlite3
 import threading
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -33,6 +34,7 @@ def test_an_interrupted_put_leaves_nothing_in_the_store(runtime, monkeypatch, st
         patch.setattr(waiting, "answer", lambda ref: interrupt() if next(answers) == step else answer(ref))
         if step.startswith("write"):
             patch.setattr(StoreFile, "write", interrupt)
+            patch.setattr(current.client().values.blobs, "direct", SimpleNamespace(write=lambda _: None))
         aliquot.put(bytes(size))
 
     eventually(lambda: not stored()["objects"])

@@ -10,13 +10,12 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
-from aliquot._core import Pickled, Region, Windows, unpack
+from aliquot._core import MappedFile, Pickled, Region, Windows, unpack
 from aliquot._store import files
 from aliquot._store.claims import Claim, Descriptor, Range, is_claimed, trim_if_abandoned
 
 # Linux allows a process 65,530 mappings by default, and malloc needs its share. Later reads are copies.
 _MAX_MAPPINGS = 30_000
-_GRANULE = 1 << 18
 
 _files: set[weakref.ref[StoreFile]] = set()
 
@@ -25,7 +24,7 @@ class DetachedError(Exception):
     """The agent no longer keeps objects in place for this process."""
 
 
-class StoreFile:
+class StoreFile(MappedFile):
     """Writes and reads objects at the offsets that the agent gives. Safe from any thread.
 
     It knows which ranges are in use, and claims them when pins stop counting: at a fork, and in `detach`.
@@ -33,15 +32,9 @@ class StoreFile:
 
     def __init__(self, fd: int, mapped_size: int = 0) -> None:
         """Takes `fd` over. With a `mapped_size` it keeps the file mapped, which is faster for memory."""
-        self._file: Descriptor | None = Descriptor(fd)
+        super().__init__(Descriptor(fd))
         self._mapped_size = 0 if files.address_space_limit() else mapped_size
-        self._shared: Region | None = None
-        self._windows: Windows | None = None
         self._windows_are_due = bool(self._mapped_size)
-        self._touched: set[int] = set()  # Populating these again would add a third to the cost of a write.
-        self._in_use: dict[weakref.ref[Region], Range] = {}
-        self._forks: list[Claim] = []  # One for each fork under way. Any of them covers all that is in use.
-        self._detached = False
         self._anchors: list[Region | None] = []  # Of the claims that this process holds.
         self._claimed = self._dropped = 0  # Bytes.
         _files.add(weakref.ref(self, _files.discard))
@@ -56,11 +49,6 @@ class StoreFile:
         region, end = self._shared, offset + pickled.size
         if region is None or region.size < end:  # A fragmented arena grows past its capacity, sparsely.
             region = self._shared = files.map_range(file.fd, 0, max(self._mapped_size, end), shared=True)
-            self._touched.clear()
-        granules = range(offset // _GRANULE, end // _GRANULE + 1)
-        if not self._touched.issuperset(granules):
-            region.populate(offset, pickled.size)
-            self._touched.update(granules)
         pickled.write_into(region, offset)
 
     def map_for_writing(self, offset: int, size: int, on_release: Callable[[], None]) -> Region:
@@ -129,8 +117,7 @@ class StoreFile:
         return copy
 
     def _begin_use(self, region: Region, offset: int, size: int) -> Descriptor:
-        # First, so that no claim misses it.
-        self._in_use[weakref.ref(region, self._in_use.pop)] = offset, size
+        self._note_use(region, offset, size)  # First, so that no claim misses it.
         if (file := self._file) is None or self._detached:
             raise DetachedError
         for claim in self._forks.copy():

@@ -8,6 +8,7 @@ from __future__ import annotations
 import _thread
 import gc
 import os
+import traceback
 import weakref
 from collections.abc import Iterable
 from functools import partial
@@ -18,7 +19,7 @@ from aliquot._client.shell.local_blobs import LocalBlobs
 from aliquot._client.shell.waiting import Waiting
 from aliquot._client.state.references import References
 from aliquot._client.state.requests import Requests
-from aliquot._core import Finalizer, LocalBlob, ObjectRef, Pickled, Region
+from aliquot._core import DirectStore, Finalizer, LocalBlob, ObjectRef, Pickled, Region, unpack
 from aliquot._store.layout import ON_DISK
 from aliquot._store.mapping import DetachedError, StoreFile
 from aliquot._wire import local, messages
@@ -58,12 +59,15 @@ class Blobs:
         self._spilled: StoreFile | None = None
         self.local = references.local_blobs = LocalBlobs(connection, requests, references, identity, arena_fd)
         self._slots = self.local.slots
-        self._drafts: weakref.WeakKeyDictionary[Region, _Draft] = weakref.WeakKeyDictionary()
+        self._drafts: dict[weakref.ref[Region], _Draft] = {}
+        self.direct = DirectStore(self._slots, self._arena, requests.ids, self.node, self._drafts)
 
     def store(self, pickled: Pickled) -> LocalBlob | ObjectRef[Any]:
         """The blob lasts for as long as what this returns."""
         if self._drafts and (built := self._store_around_draft(pickled)) is not None:
             return built
+        if (blob := self.direct.write(pickled)) is not None:
+            return blob
         if (blob := self._slots.take(self._requests.ids.take(), pickled.size)) is None:
             return self._store_through_agent(pickled)
         try:
@@ -81,6 +85,13 @@ class Blobs:
         return blob
 
     def load(self, blob: int) -> Any:
+        if (window := self.direct.view(blob)) is not None:
+            try:
+                return unpack(window)
+            except BaseException as error:
+                del window  # A traceback may keep this frame for long, and those below, which hold views.
+                traceback.clear_frames(error.__traceback__)
+                raise
         if (pin := self._slots.pin(blob)) is None:
             return self.read(self.pin(blob))
         try:
@@ -107,7 +118,7 @@ class Blobs:
             if isinstance(error, DetachedError):
                 self._raise_detached()
             raise
-        self._drafts[memory] = _Draft(blob, file, offset, lead, keeps)
+        self._drafts[weakref.ref(memory, self._drafts.pop)] = _Draft(blob, file, offset, lead, keeps)
         return memory
 
     def prefetch(self, payloads: Iterable[Payload]) -> None:
@@ -171,13 +182,10 @@ class Blobs:
         return blob
 
     def _store_around_draft(self, pickled: Pickled) -> ObjectRef[Any] | None:
-        for memory in filter(None, (each() for each in self._drafts.keyrefs())):
-            if (draft := self._drafts.get(memory)) is None or not pickled.can_build_around(
-                memory, draft.lead
-            ):
+        for watched, (blob, file, offset, lead, keeps) in self._drafts.copy().items():
+            if (memory := watched()) is None or not pickled.can_build_around(memory, lead):
                 continue
-            blob, file, offset, lead, keeps = draft
-            self._drafts.pop(memory, None)
+            self._drafts.pop(watched, None)
             if file.stop_sharing(memory, offset + lead):
                 keeps.append(self.pin(blob._id))  # Before the Seal, after which it could be spilled.
                 pickled.build_around(memory, lead)
