@@ -43,6 +43,7 @@ include "store/slots.pyx"
 include "store/layout.pyx"
 include "store/pickling.pyx"
 include "store/plain.pyx"
+include "store/direct.pyx"
 
 # The autoscaler's search.
 include "planner/node_model.pyx"

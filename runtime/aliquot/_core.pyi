@@ -1,4 +1,5 @@
 import asyncio
+import weakref
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from concurrent.futures import Future
@@ -11,6 +12,7 @@ from aliquot._client.state.links import WorkerLink
 from aliquot._client.state.references import Hold
 from aliquot._client.state.streams import Stream
 from aliquot._ids import JobID, TaskID
+from aliquot._store.claims import Claim, Descriptor
 from aliquot._wire.calls import CallSpec
 from aliquot._wire.payloads import Payload
 
@@ -592,6 +594,7 @@ class Inbox:
     targets: Final[dict[int, Target]]
     unanswered: Final[dict[int, Received]]
     is_local: bool  # Whether the caller is on this node.
+    store: DirectStore | None
     lease: int
 
     def __init__(self, client: int, accept: Callable[[list[Received]], None]) -> None: ...
@@ -757,6 +760,32 @@ class ClientSlots:
     def all(self) -> list[LocalBlob]: ...
     def pin(self, id: int) -> SlotPin | None: ...
     def detach(self) -> None: ...
+
+class MappedFile:
+    """The part of `StoreFile` that compiled code needs."""
+
+    _file: Descriptor | None
+    _shared: Region | None  # The whole file, for writing.
+    _windows: Windows | None
+    _forks: list[Claim]  # One for each fork under way. Any of them covers all that is in use.
+    _detached: bool
+    _in_use: Final[dict[weakref.ref[Region], tuple[int, int]]]
+
+    def __init__(self, file: Descriptor) -> None: ...
+    def _note_use(self, region: Region, offset: int, size: int) -> None:
+        """The range is in use for as long as `region` lives."""
+
+class DirectStore:
+    """Writes and reads blobs where that takes no waiting and no new mapping. Otherwise it returns None."""
+
+    def __init__(
+        self, slots: ClientSlots, arena: MappedFile, ids: Ids, node: str, drafts: dict[Any, Any]
+    ) -> None:
+        """While there are `drafts`, calls leave their values to `Blobs`."""
+
+    def write(self, pickled: Pickled) -> LocalBlob | None: ...
+    def view(self, blob: int, only_plain: bool = False) -> Region | None:
+        """The blob stays pinned for as long as this lives."""
 
 class SlotTable:
     """The agent's use of the table. Raises `MemoryError` if it cannot be mapped."""

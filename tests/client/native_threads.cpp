@@ -5,8 +5,10 @@
 #include <cstdio>
 #include <cstdlib>
 
+#include "io/copying.hpp"
 #include "io/outbox.hpp"
 #include "io/signals.hpp"
+#include "store/slots.hpp"
 
 using namespace aliquot;
 
@@ -118,10 +120,46 @@ void no_signal_is_lost_whichever_thread_takes_it() {
     require(handled == SIGNALS, "a signal was handled twice");
 }
 
+// Threads stand in for processes, so that the sanitizer sees a write that overlaps a read.
+void no_slot_is_written_while_it_is_read() {
+    constexpr int CLIENTS = 3, ROUNDS = 5000, RANGES = 4;
+    static SharedSlots table;
+    int64_t arena[RANGES] = {};
+    for (int slot = 0; slot < RANGES; slot++) table.open(slot, slot, 1), table.free(slot);
+    auto write_and_read = [&](int64_t client) {
+        for (int64_t blob = client * ROUNDS; blob < (client + 1) * ROUNDS; blob++) {
+            int own = table.begin_writing(blob, 1, client);
+            if (own != SharedSlots::NONE) arena[own] = blob, table.end_writing(own, blob);
+            std::this_thread::yield();
+            int slot = blob % RANGES;
+            int64_t other = table.latest_blob[slot];
+            if (int cell = table.pin(slot, other, client); cell != SharedSlots::NONE) {
+                std::this_thread::yield();
+                require(arena[slot] == other, "a pinned blob changed");
+                table.unpin(slot, cell, client);
+            }
+            if (own != SharedSlots::NONE) table.release(own, blob, client);
+        }
+    };
+    std::vector<std::thread> clients;
+    for (int client = 1; client <= CLIENTS; client++) clients.emplace_back(write_and_read, client);
+    for (std::thread& client : clients) client.join();
+}
+
+void a_copy_on_several_threads_is_whole() {
+    std::vector<char> source(2 * BYTES_PER_COPIER + 1, 1), target(source.size());
+    BulkCopy copy;
+    copy.add(target.data(), source.data(), source.size());
+    copy.run();
+    require(target == source, "a block was not copied");
+}
+
 }  // namespace
 
 int main() {
     every_frame_leaves_in_order();
     no_signal_is_lost_whichever_thread_takes_it();
+    no_slot_is_written_while_it_is_read();
+    a_copy_on_several_threads_is_whole();
     puts("The native threads kept their promises.");
 }

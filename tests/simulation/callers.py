@@ -30,7 +30,7 @@ class Client(CallingState):
 
     inherited = False
     waiting = SimpleNamespace(host=None)
-    values = SimpleNamespace(pack=_pack, pack_local=_pack)
+    values = SimpleNamespace(pack=_pack, pack_local=_pack, blobs=SimpleNamespace(direct=None))
 
 
 class Process:

@@ -107,6 +107,7 @@ class EventLoopGroup:
             requests = client.requests
             is_settled = requests.promises == requests.promises_confirmed and not worker.exiting
             if not (is_settled and call.answer_if_plain(worker.board, value, more_follow)):
+                del arguments  # The result may need their room in the store.
                 frame = worker.result_frame(call, value)
         except BaseException as error:
             if isinstance(error, SystemExit) or (isinstance(error, GeneratorExit) and worker.retiring):

@@ -95,6 +95,7 @@ class Worker:
             is_settled = requests.promises == requests.promises_confirmed and not self.exiting
             if is_settled and call.answer_if_plain(self.board, value, bool(self.ready)):
                 return
+            del arguments  # The result may need their room in the store.
             frame = self.result_frame(call, value)
         except SystemExit:
             raise
@@ -314,7 +315,7 @@ class Worker:
             )
             return
         caller = Caller(self, message.client, self.client.lock, self.client.references)
-        caller.is_local = message.is_local
+        caller.is_local, caller.store = message.is_local, self.client.values.blobs.direct
         self.callers.add(caller)
 
         def on_end() -> None:
