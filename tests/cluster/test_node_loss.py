@@ -3,6 +3,7 @@ import signal
 import time
 
 import numpy as np
+import psutil
 import pytest
 
 import aliquot
@@ -102,6 +103,29 @@ def test_a_frozen_agents_workers_are_gone_before_its_actor_restarts(cluster):
     with pytest.raises(ObjectLostError):
         aliquot.get(large)
     assert aliquot.get(actor.place.remote())[0] == spare.node_id
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("cluster", [{"node_lease": 24}], indirect=True)
+def test_a_hung_agents_work_moves_before_its_lease_ends_but_a_paused_machine_loses_nothing(cluster):
+    node = cluster.add_node()
+    actor = Resident.remote()
+    place = aliquot.get(actor.place.remote())
+    machine = [psutil.Process(node.pid), *psutil.Process(node.pid).children(recursive=True)]
+    for process in machine:
+        process.suspend()
+    time.sleep(10)
+    for process in machine:
+        process.resume()
+    assert aliquot.get(actor.place.remote()) == place
+
+    machine[0].suspend()
+    (lost,) = eventually(lambda: [each for each in aliquot.nodes() if not each["Alive"]])
+    assert "its agent hung for 8 s" in lost["DeathReasonMessage"] and not is_running(place[1])
+
+    machine[0].resume()
+    assert aliquot.get(actor.place.remote(), timeout=60)[0] != node.node_id
+    assert node.remaining_processes_alive()
 
 
 @pytest.mark.slow

@@ -1,5 +1,5 @@
 """In a container, the command is process 1. The kernel shields that from every kill inside the container,
-and gives it every orphan, which an agent would take for a worker's and end. So the agent is its child."""
+and gives it every orphan, such as those of `kubectl exec`, to reap. So the agent runs as its child."""
 
 import os
 import signal
