@@ -76,3 +76,22 @@ def test_sigterm_hands_over_the_objects_and_ends_the_rest_at_the_deadline(cluste
     with pytest.raises(aliquot.exceptions.ActorDiedError, match=r"lost with its node.*stopped") as caught:
         aliquot.get(mortal.place.remote())
     assert caught.value.preempted
+
+
+@pytest.mark.slow
+def test_a_drain_goes_on_under_the_next_head(cluster, tmp_path):
+    leaving = cluster.add_node(num_cpus=2)
+    started, release = Gate(tmp_path / "started"), Gate(tmp_path / "release")
+    task = large.remote(started, release)
+    started.wait()
+    assert ask(queries.Drain(leaving.node_id, 600.0))
+
+    cluster.remove_node(cluster.head_node, allow_graceful=False)
+    cluster.add_node(num_cpus=0)
+    later = aliquot.remote(here).remote()
+    spare = cluster.add_node()
+    assert aliquot.get(later) == spare.node_id
+    release.open()
+
+    eventually(lambda: not leaving.remaining_processes_alive())
+    assert aliquot.get(task).sum() == 100_000

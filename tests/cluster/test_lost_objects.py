@@ -56,6 +56,9 @@ class Keeper:
     def make(self):
         return np.zeros(LENGTH)
 
+    def total(self, array):
+        return array.sum()
+
     def keep(self, refs):
         self.refs = refs
 
@@ -69,8 +72,12 @@ def lost(tmp_path_factory):
     aliquot.shutdown()
     head = {"num_cpus": 0, "resources": {"head": 1}}
     with Cluster(initialize_head=True, connect=True, head_node_args=head) as cluster:
-        doomed = cluster.add_node(resources={"doomed": 1, "scarce": 1})
+        doomed = cluster.add_node(resources={"doomed": 1, "scarce": 1, "roomy": 1})
+        restarting = Keeper.options(
+            resources={"roomy": 1}, max_restarts=1, max_task_retries=1, allow_out_of_order_execution=True
+        ).remote()
         made = SimpleNamespace(
+            of_a_restarting_actor=added.remote(restarting.make.remote(), np.ones(LENGTH)),
             chain=added.remote(
                 added.remote(filled.remote(1), aliquot.put(np.full(LENGTH, 2))), np.ones(LENGTH)
             ),
@@ -97,8 +104,8 @@ def lost(tmp_path_factory):
         with pytest.raises(GetTimeoutError, match="still being copied"):
             aliquot.get(made.awaited, timeout=0.05)
         cluster.remove_node(doomed, allow_graceful=False)
-        cluster.add_node(resources={"scarce": 1})
-        made.node = doomed.node_id
+        cluster.add_node(resources={"scarce": 1, "roomy": 1})
+        made.node, made.restarting = doomed.node_id, restarting
         yield made
 
 
@@ -136,6 +143,10 @@ def test_the_second_run_may_give_a_small_value_or_raise(lost):
 def test_an_actors_result_is_an_error_that_names_the_call_and_the_node(lost):
     with pytest.raises(ObjectLostError, match=rf"Keeper.make .*\({lost.node}\).*actor"):
         aliquot.get(lost.of_an_actor)
+
+
+def test_a_method_with_retries_runs_again_even_for_a_call_to_the_same_actor(lost):
+    assert aliquot.get(lost.restarting.total.remote(lost.of_a_restarting_actor), timeout=60) == LENGTH
 
 
 def test_a_chain_ends_at_a_task_that_may_not_be_retried(lost):

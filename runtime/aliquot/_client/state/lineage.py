@@ -6,12 +6,13 @@ whoever asks for the old one. Everything here needs the lock.
 
 from __future__ import annotations
 
-import os
 from collections import Counter, OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 
+from aliquot._client.state.actor_lane import ActorLane
 from aliquot._client.state.inputs import Inputs
+from aliquot._client.state.lanes import CallLane
 from aliquot._client.state.links import Links
 from aliquot._client.state.ports import Ports
 from aliquot._client.state.references import Contained, Ref, References, mark_seen
@@ -22,16 +23,19 @@ from aliquot._client.state.task_lane import TaskLane
 from aliquot._core import Call, Lock
 from aliquot._wire import calls, messages, queries
 from aliquot._wire.payloads import Payload, blob_in, failure, inline_size, references_in
+from aliquot._wire.specs import TaskSpec
+from aliquot.exceptions import PendingCallsLimitExceeded
 
 LIMIT_VARIABLE = "ALIQUOT_LINEAGE_BYTES"
 DEFAULT_LIMIT = 256 << 20
 _RECIPE_BYTES = 1024  # About what one takes here, apart from its function and arguments.
+_USED_UP = "It has used up its retries."
 
 OnResult = Callable[[Ref], object]
 
 
-def limit_from_environment() -> int:
-    setting = os.environ.get(LIMIT_VARIABLE) or str(DEFAULT_LIMIT)
+def limit_in(environ: Mapping[str, str]) -> int:
+    setting = environ.get(LIMIT_VARIABLE) or str(DEFAULT_LIMIT)
     if not setting.isdecimal():
         raise ValueError(f"{LIMIT_VARIABLE} is {setting!r}. Set a whole number of bytes, or 0 for none.")
     return int(setting)
@@ -40,10 +44,10 @@ def limit_from_environment() -> int:
 class _Task:
     """What it takes to make a call again. It holds no reference, so it keeps no object or actor alive."""
 
-    __slots__ = ("arguments", "inputs", "lane", "packed", "template")
+    __slots__ = ("arguments", "inputs", "packed", "route", "template")
 
-    def __init__(self, call: Call, lane: TaskLane) -> None:
-        self.lane = lane.spec._replace(needs=lane.spec.needs._replace(near=""))
+    def __init__(self, call: Call) -> None:
+        self.route = _route_of(call.lane)
         self.template, self.arguments, self.packed = call.template, call.arguments, call.packed
         self.inputs = call.inputs or ()
 
@@ -100,7 +104,7 @@ class Lineage:
     ) -> None:
         self._ports, self._requests, self._references = ports, requests, references
         self._links, self._routes, self._inputs, self._node = links, routes, inputs, node
-        self.limit = limit_from_environment()
+        self.limit = DEFAULT_LIMIT
         self.size = 0
         self._recipes: OrderedDict[int, _Recipe] = OrderedDict()  # By call, oldest first.
         self._results: dict[int, _Result] = {}  # By blob.
@@ -117,8 +121,8 @@ class Lineage:
         blob, name = found[0], call.template.spec.name
         recipe = self.reruns.get(call.id) or self._recipes.get(call.id)
         refusal = "" if recipe else _refusal(call)
-        if recipe is None and isinstance(call.lane, TaskLane) and not refusal:
-            recipe = self._record(call, _Task(call, call.lane))
+        if recipe is None and not refusal:
+            recipe = self._record(call, _Task(call))
         if recipe is not None and recipe.task is not None:
             recipe.blobs.add(blob)
             self._results[blob] = recipe, position
@@ -140,7 +144,7 @@ class Lineage:
             if recipe is None:
                 self._ports.send(messages.Remade(blob, _forgotten()))
             elif recipe.run is None and recipe not in spent and not recipe.retries:
-                self._ports.send(messages.Remade(blob, _cannot("It has used up its max_retries.")))
+                self._ports.send(messages.Remade(blob, _cannot(_USED_UP)))
             else:
                 if recipe.run is None and recipe not in spent:
                     recipe.retries -= recipe.retries > 0
@@ -168,7 +172,7 @@ class Lineage:
         streams = spec.num_returns == calls.STREAMING
         template = self._routes.template(spec._replace(stream_ahead=calls.EVERYTHING), task.template.retries)
         id = self._requests.ids.take(max(spec.num_returns, 1))
-        call = recipe.run = Call(id, template, self._routes.task_lane(task.lane))
+        call = recipe.run = Call(id, template, self._lane_for(task.route))
         call.arguments, call.packed, call.inputs = task.arguments, task.packed, task.inputs
         call.retries, recipe.seen, self.reruns[id] = recipe.retries, 0, recipe
         call.pins = [references.adopt(each) for payload in task.payloads() for each in references_in(payload)]
@@ -182,14 +186,19 @@ class Lineage:
         call.returns = _Items(self._ports.lock, references, refs[0], on_item) if streams else refs
         self._submit(call, recipe.sources)
 
+    def _lane_for(self, route: TaskSpec | int) -> CallLane:
+        if isinstance(route, int):
+            return self._routes.actor_lane(route, ordered=False, max_pending_calls=-1)
+        return self._routes.task_lane(route)
+
     def _submit(self, call: Call, sources: dict[int, _Result]) -> None:
         """The call waits, holding no resources, until each of its arguments exists."""
         inputs = [(place, self._usable(payload, sources)) for place, payload in call.inputs or ()]
         call.inputs, call.pins = inputs, (call.pins, inputs)
         try:
             self._inputs.submit(call)
-        except ValueError as refusal:
-            call.lane.fail(call, failure("ValueError", str(refusal)))
+        except (ValueError, PendingCallsLimitExceeded) as refusal:
+            call.lane.fail(call, failure(type(refusal).__name__, str(refusal)))
 
     def _usable(self, payload: Payload, sources: dict[int, _Result]) -> Ref:
         """A reference to the value, or to what takes its place."""
@@ -325,12 +334,21 @@ def _settled(references: References, payload: Payload, contained: Contained = No
     return ref
 
 
+def _route_of(lane: CallLane) -> TaskSpec | int:
+    """What a task asks for, or a method's actor."""
+    if isinstance(lane, ActorLane):
+        return lane.actor
+    assert isinstance(lane, TaskLane)
+    return lane.spec._replace(needs=lane.spec.needs._replace(near=""))
+
+
 def _refusal(call: Call) -> str:
-    if not isinstance(call.lane, TaskLane):
-        return "An actor's method is not run again, because the actor's state has moved on."
+    if call.lane.ordered:  # A second run could be stuck behind a call that waits for its result.
+        return "A method is not run again on an actor that takes its calls in order."
     if not call.template.retries:
-        return "It is not run again, because it has max_retries=0."
-    return "" if call.retries else "It has used up its max_retries."
+        option = "max_retries" if isinstance(call.lane, TaskLane) else "max_task_retries"
+        return f"It is not run again, because it has {option}=0."
+    return "" if call.retries else _USED_UP
 
 
 def _cannot(why: str) -> Payload:
