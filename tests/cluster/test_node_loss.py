@@ -7,6 +7,8 @@ import psutil
 import pytest
 
 import aliquot
+from aliquot._client import session
+from aliquot._wire import local
 from aliquot.cluster_utils import Cluster
 from aliquot.exceptions import ActorDiedError, ObjectLostError, RayError
 from aliquot.util import placement_group, placement_group_table
@@ -58,16 +60,18 @@ def test_a_lost_nodes_task_actor_and_bundle_move_and_its_object_is_an_error(clus
         aliquot.get(mortal.place.remote())
 
 
-def test_nodes_and_their_workers_end_with_a_killed_head(cluster):
+@pytest.mark.parametrize("cluster", [{"node_lease": 2}], indirect=True)
+def test_workers_end_with_the_lease_if_no_head_follows_a_killed_one(cluster):
     node = cluster.add_node()
     actor = Resident.remote()
     _, pid = aliquot.get(actor.place.remote())
 
     cluster.remove_node(cluster.head_node, allow_graceful=False)
 
-    eventually(lambda: not node.remaining_processes_alive() and not is_running(pid))
+    eventually(lambda: not is_running(pid))
     with pytest.raises(RayError, match="agent is lost"):
         aliquot.get(actor.place.remote())
+    assert node.remaining_processes_alive()
 
 
 def test_a_test_cluster_ends_with_a_killed_program(tmp_path):
@@ -133,3 +137,9 @@ def test_a_quiet_cluster_outlasts_its_leases(cluster):
     node = cluster.add_node()
     aliquot.get(aliquot.remote(lambda: time.sleep(11)).options(max_retries=0).remote())
     assert node.remaining_processes_alive()
+
+
+def test_a_driver_that_comes_before_the_front_is_served_by_the_heads_own_agent(cluster):
+    (own,) = (each for each in local.find_started(cluster.address) if local.role_of(each).kind == "head")
+    with local.connect(own) as sock:
+        session._join(sock, session._describe_job(session.Settings(), False), timeout=30).close()

@@ -18,19 +18,14 @@ def test_a_program_gets_gpu_nodes_survives_losing_one_and_gives_them_back(cluste
 
 
 @pytest.mark.slow
-def test_a_node_stays_while_it_has_the_only_copy_of_an_object(cluster):
+def test_an_idle_node_hands_over_the_only_copy_of_an_object_and_leaves(cluster):
     cluster.autoscale(LOCAL, {"pair": PAIR})
-    large = aliquot.remote(lambda: bytes(10**7)).remote()
+    large = aliquot.remote(max_retries=0)(lambda: bytes(10**7)).remote()
     aliquot.wait([large], fetch_local=False)
-    holder = cluster.instances()
-    request_resources(num_cpus=2)
-    eventually(lambda: len(cluster.instances()) == 2)
 
-    request_resources()
-    eventually(lambda: cluster.instances() == holder)
+    eventually(lambda: not cluster.instances())
 
     assert len(aliquot.get(large)) == 10**7
-    eventually(lambda: not cluster.instances())
 
 
 @pytest.mark.slow
@@ -48,11 +43,11 @@ def test_nodes_get_different_gpus_of_the_list_and_end_with_the_autoscaler(cluste
     eventually(lambda: not cluster.instances())
 
 
-def test_the_autoscaler_ends_with_an_error_when_the_head_is_lost(cluster):
+def test_the_autoscaler_ends_with_an_error_when_the_head_ends(cluster):
     autoscaler = cluster.autoscale(LOCAL, {"pair": PAIR})
     cluster.wait_for_log("Scaling the cluster")
 
-    cluster.head.kill()
+    cluster.head.terminate()
 
     assert autoscaler.wait() == 1
     assert f"Error: The head at {cluster.address} is gone" in cluster.log.read_text()

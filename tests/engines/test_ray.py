@@ -48,7 +48,7 @@ def test_ray_gets_its_gpus_back_when_the_head_ends_even_with_no_autoscaler(clust
     eventually(lambda: cluster.instances() and gpus_held() == 2)
 
     autoscaler.kill()
-    cluster.head.kill()
+    cluster.head.terminate()
 
     eventually(lambda: gpus_held() == 0)
 
