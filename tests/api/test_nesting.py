@@ -1,3 +1,4 @@
+import asyncio
 import os
 
 import numpy as np
@@ -23,6 +24,13 @@ def test_tasks_nest_on_one_cpu():
         return n if n < 2 else sum(aliquot.get([fibonacci.remote(n - 1), fibonacci.remote(n - 2)]))
 
     assert aliquot.get(fibonacci.remote(6), timeout=60) == 8
+
+
+def test_a_task_that_awaits_lends_its_cpu():
+    async def children():
+        return await asyncio.gather(call.remote(int, "1"), call.remote(int, "2"))
+
+    assert aliquot.get(call.remote(lambda: asyncio.run(children())), timeout=60) == [1, 2]
 
 
 def test_a_task_starts_an_actor_that_outlives_its_worker():

@@ -32,7 +32,8 @@ class Reader:
         self.clients, self.from_controller = {CLIENT: None}, {}
         self.locations = lambda: ("holder",)
         self.served = {}
-        self.neighbours.serve(self, "head")
+        self.lease = 45.0
+        self.neighbours.serve(self, None, lambda: self.lease)
 
     def report(self, event):
         if type(event) is messages.Locate:
@@ -81,7 +82,7 @@ def test_a_prefetch_copies_together_pins_nothing_and_stops_at_half_of_the_room(t
 def test_a_failed_prefetch_leaves_the_error_to_the_reader(tmp_path):
     async def story():
         async with reading(tmp_path) as reader:
-            reader.locations, reader.neighbours.verdict_seconds = lambda: ("dead",), 0
+            reader.locations, reader.lease = lambda: ("dead",), -60.0
             await reader.neighbours.prefetch(range(3), CLIENT)
             with pytest.raises(ObjectLostError, match="from dead"):
                 await reader.first_byte_of(1)

@@ -41,7 +41,9 @@ class Losses:
         blobs = [blob[0] for blob in map(blob_in, call.inputs) if blob]
         if call.id in self.reruns:
             call.carried = [id for id in call.carried if id in blobs]
-        return not worker.is_actor and any(id in objects and not objects[id].locations for id in blobs)
+        invocation = call.connection.caller.unfinished.get(call.id)
+        keeps_order = worker.is_actor and (invocation is None or invocation.ordered_by)
+        return not keeps_order and any(id in objects and not objects[id].locations for id in blobs)
 
     def is_large(self, call, chance):
         """Whether a result is a blob. A second run's has no references, which could lead back to it."""

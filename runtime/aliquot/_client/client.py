@@ -9,6 +9,7 @@ from aliquot._client.shell.blobs import Blobs
 from aliquot._client.shell.connection import Connection
 from aliquot._client.shell.values import Values
 from aliquot._client.shell.waiting import Waiting
+from aliquot._client.state import lineage
 from aliquot._client.state.actor_lane import ActorLane
 from aliquot._client.state.calling import CallingState
 from aliquot._client.state.lanes import completion_of
@@ -29,6 +30,7 @@ class Client(CallingState):
     def __init__(self, identity: Identity, arena_fd: int) -> None:
         self.connection = connection = Connection()
         super().__init__(connection, identity)
+        self.lineage.limit = lineage.limit_in(os.environ)
         self.inherited = False  # This is a forked child's copy of its parent's client.
         self.address = identity.address
         self.origin = identity.address, identity.namespace, identity.client  # What a child process joins.

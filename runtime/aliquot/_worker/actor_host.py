@@ -123,6 +123,7 @@ class ActorHost(Worker):
 
     def _on_become_actor(self, message: messages.BecomeActor) -> None:
         self._to_construct, self.actor = message, message.spec
+        self.keeps_order = Interface(*message.spec.interface).ordered
         self.grant, self.restarts = message.grant, message.restarts
         if message.spec.captures_children:
             current.context = current.Context(self.client, message.grant.group)

@@ -36,6 +36,7 @@ class Worker:
         self.client, self.board = client, board
         self.grant = Grant({}, (), 0, ())
         self.actor: ActorSpec | None = None
+        self.keeps_order = False  # Otherwise a call whose argument was lost goes back to its caller.
         self.restarts = 0
         self.lease = 0
         self.title_prefix = ""
@@ -115,16 +116,18 @@ class Worker:
             target.function = self._announcing(function) if target.spec.timeout else function
         args, kwargs = (arguments, {}) if arguments is not None else unpack(packed)
         if inputs:
-            args = self.fill_in(args, kwargs, inputs)
+            args = self.fill_in(args, kwargs, inputs, self.keeps_order)
         return target.function(*args, **kwargs)
 
-    def fill_in(self, args: Iterable[Any], kwargs: dict[str, Any], inputs: Sequence[Any]) -> list[Any]:
+    def fill_in(
+        self, args: Iterable[Any], kwargs: dict[str, Any], inputs: Sequence[Any], waits_if_lost: bool = True
+    ) -> list[Any]:
         """Put the values of reference arguments in their places, and return the positional ones."""
         positional, blobs = list(args), self.client.values.blobs
         if blobs.may_be_remote:
             blobs.prefetch(payload for _, payload in inputs)
         for place, payload in inputs:
-            value = self.client.values.unpack(payload, waits_if_lost=self.actor is not None)
+            value = self.client.values.unpack(payload, waits_if_lost)
             (kwargs if isinstance(place, str) else positional)[place] = value
         return positional
 

@@ -34,7 +34,7 @@ class Members:
         neighbours.listener.carry_tls_in_a_thread()  # Or heartbeats would wait for the controller.
         self.changed = asyncio.Event()  # Set when a node joins, reports or is lost.
         self.nodes: dict[str, Member] = {}
-        neighbours.services |= {"join": self._join, "beat": self._beat, **code.services}
+        neighbours.services |= {"join": self._join, "beat": self._beat, "hung": self._hung, **code.services}
         for id, node in head.controller.state.awaited_nodes.items():
             self.nodes[id] = Member(self, node.spec)
             self.nodes[id].await_report()
@@ -83,6 +83,11 @@ class Members:
         await send_value(sock, (tuple(self.head.journal.epoch), int(membership)))
         if membership == Membership.MEMBER and (member := self.nodes.get(hello["node"])) and member.pulse:
             self.pulses.attach(member.pulse, sock)
+
+    async def _hung(self, sock: socket.socket, hello: Hello) -> None:
+        """From a node's watchdog, which has ended its workers."""
+        if member := self.nodes.get(hello["node"]):
+            member.lose(f"its agent hung for {hello['seconds']:.0f} s")
 
     def _membership(self, node: str, token: str) -> Membership:
         """A node that has obeyed a head of which the journal knows nothing may hold anything."""

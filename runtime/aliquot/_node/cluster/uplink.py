@@ -22,6 +22,7 @@ _MOST_UNSENT = 4 << 20  # Past this, workers' prints wait for the network.
 _FAREWELL_SECONDS = 5.0
 _RETRY_SECONDS = 0.1
 _CONNECT_SECONDS = 1.0  # The head's name may lead to another machine by the next try.
+_LEAST_HANG = 5.0  # Seconds. A shorter pause of the agent never counts as a hang.
 _WATCHDOG_DELAY = 0.5  # After the lease. An agent that is running ends its workers itself.
 
 
@@ -45,6 +46,7 @@ class Uplink:
         self._expires = float("inf")
         self._closed = asyncio.Event()
         self._watchdog: Watchdog | None = None  # From the first worker on.
+        self._fed_at = 0.0
 
     async def join(self, agent: Agent, replaces: str = "") -> None:
         """`replaces` is the id of the node that this process was, whose workers are all gone."""
@@ -143,13 +145,19 @@ class Uplink:
     def _has_lease(self) -> bool:
         if heartbeat.now() >= self._expires:
             self._give_up(f"its head has not answered for {self.lease:g} s")
+        elif heartbeat.now() >= self._fed_at + heartbeat.INTERVAL:
+            self._feed_watchdog()
         return not self.trouble
 
     def _on_echo(self, sent_at: float) -> None:
         if self._has_lease():
             self._expires = sent_at + self.lease
-            if self._watchdog is not None:
-                self._watchdog.kill_workers_at(self._expires + _WATCHDOG_DELAY)
+            self._feed_watchdog()
+
+    def _feed_watchdog(self) -> None:
+        self._fed_at = heartbeat.now()
+        if self._watchdog and not self._watchdog.kill_workers_at(self._expires + _WATCHDOG_DELAY):
+            self._give_up(f"its agent hung for {self._watchdog.patience:.0f} s")
 
     def _send(self, client: int, message: Any, serial: int) -> None:
         assert self._peer is not None
@@ -162,8 +170,8 @@ class Uplink:
             return
         message = messages.from_frame(routed.frame)
         if self._watchdog is None and type(message) is messages.StartWorker:
-            self._watchdog = Watchdog()
-            self._watchdog.kill_workers_at(self._expires + _WATCHDOG_DELAY)
+            self._watchdog = Watchdog(self.address, self._agent.spec.id, max(self.lease / 3, _LEAST_HANG))
+            self._feed_watchdog()
         self._reporter.from_head(routed.client, message)
 
     def _give_up(self, trouble: str) -> None:

@@ -54,7 +54,7 @@ async def serve_head(plan: Plan, on_ready: OnReady) -> str:
     head = RestartableHead(journal)
 
     reporter = Reporter(lambda client, message: agent.deliver(client, message))
-    reporter.send = lambda client, message, serial: head.submit(spec.id, client, message)
+    reporter.send = lambda client, message, serial: head.submit(offer.spec.id, client, message)
     agent = Agent(offer, plan.options.spill_directory, reporter.from_node, plan.role("head", address))
     neighbours.serve(agent, lambda hello: neighbours.dial(address, hello), lambda: plan.lease)
     snapshots, modules = (
