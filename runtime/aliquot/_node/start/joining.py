@@ -6,6 +6,7 @@ import asyncio
 import gc
 import os
 import pickle
+import signal
 import socket
 import sys
 from contextlib import suppress
@@ -33,6 +34,7 @@ from aliquot.exceptions import AuthenticationError
 
 REJOIN_SECONDS = 600.0  # After that, the machine is better given back to whatever started the agent.
 _RETRY_SECONDS = 0.5
+_HANDLED = signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2
 
 
 async def serve_node(plan: Plan, on_ready: OnReady) -> str:
@@ -105,6 +107,7 @@ def main() -> None:
 async def _rejoin(plan: Plan, on_ready: OnReady) -> str:
     stopped = asyncio.Event()
     stop_on_signals(stopped.set)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, _HANDLED)
     if plan.parent:
         end_with(plan.parent)
     waiting = asyncio.create_task(_wait_for_head(plan))
@@ -160,6 +163,7 @@ def _begin_again(plan: Plan) -> NoReturn:
     """`exec` keeps the pid, which an engine watches, and nothing else of the old node."""
     command = command_for(__name__, "aliquot-agent")
     os.dup2(plan.as_file(), 0)
+    signal.pthread_sigmask(signal.SIG_BLOCK, _HANDLED)  # Until the new interpreter has handlers for them.
     os.execv(command[0], command)
 
 
