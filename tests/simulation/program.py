@@ -30,16 +30,16 @@ WEIGHTS = {
 
 
 class Program:
-    def __init__(self, world):
+    def __init__(self, world, actions=None):
         self.world, self.random = world, world.random
         rng = world.rng
         self.pace = rng.choice((0.05, 0.15, 0.3))
         self.mishap = rng.choice((0, 0.01, 0.05))
         self.nesting = rng.choice((0, 0.1, 0.3))
         self.long_tasks = rng.choice((0.1, 0.5, 0.9))
-        self._actions = [getattr(self, name) for name in WEIGHTS]
+        self._actions = [getattr(self, name) for name in actions or WEIGHTS]
         scaled = (weight * rng.choice((0.01, 1, 1, 3)) for weight in WEIGHTS.values())
-        self._thresholds = list(accumulate(scaled))
+        self._thresholds = list(accumulate([1] * len(actions) if actions else scaled))
         self._shapes = [self._amounts() for _ in range(rng.choice((2, 4, 8)))]
         self.groups = []  # The latest, whether or not they were removed since.
 

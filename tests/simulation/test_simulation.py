@@ -1,4 +1,5 @@
 import re
+from functools import partial
 
 import pytest
 
@@ -110,12 +111,14 @@ def ignore_the_request_for_a_recount(patch):
     patch.setattr(task_lane.TaskLane, "recount", lambda lane: None)
 
 
-# The search for a rare fault begins at a seed that has shown it, only to save time.
-LIKELY_SEEDS = {
-    restart_an_actor_in_any_bundle: 10,
-    send_returned_calls_again_in_reverse: 12,
-    go_on_calling_an_actors_dead_worker: 10,
-    drop_a_reference_once_however_often_it_came: 5,
+# A rare fault shows within a few seeds if programs do only what leads to it.
+ACTIONS = {
+    restart_an_actor_in_any_bundle: "create_group fill_group crash_actor kill_actor remove_group add_node",
+    send_returned_calls_again_in_reverse: (
+        "create_actor call_actor call_actor call_actor interrupt_calls crash_actor kill_actor finish_a_task"
+    ),
+    go_on_calling_an_actors_dead_worker: "create_actor call_actor crash_actor",
+    drop_a_reference_once_however_often_it_came: "create_actor find_actor find_actor find_actor drop",
 }
 
 
@@ -142,11 +145,12 @@ LIKELY_SEEDS = {
 )
 def test_a_planted_fault_is_caught_and_its_seed_replays_it(monkeypatch, plant, complaint):
     plant(monkeypatch)
+    world = partial(World, outages=False, actions=ACTIONS.get(plant, "").split())
 
     with pytest.raises(Violation, match=complaint) as caught:
-        for seed in range(LIKELY_SEEDS.get(plant, 0), 300):
-            World(seed, outages=False).run()
+        for seed in range(300):
+            world(seed).run()
     with pytest.raises(Violation) as replayed:
-        World(int(re.search(r"--seed (\d+)", str(caught.value))[1]), outages=False).run()
+        world(int(re.search(r"--seed (\d+)", str(caught.value))[1])).run()
 
     assert str(replayed.value) == str(caught.value)

@@ -21,8 +21,8 @@ MOST_EVENTS_TO_REST = 100_000
 
 
 class World:
-    def __init__(self, seed, trace=None, outages=None):
-        """Every third seed has outages, unless `outages` says otherwise."""
+    def __init__(self, seed, trace=None, outages=None, actions=None):
+        """By default every third seed has outages, and programs take every kind of action."""
         self.seed, self.trace = seed, trace
         self.rng = random.Random(seed)
         self.random = self.rng.random
@@ -43,7 +43,7 @@ class World:
         self.precedence = Precedence(self)
         self.losses = Losses(self)
         self.drains = Drains(self)
-        self.program = Program(self)
+        self.program = Program(self, actions)
 
     def run(self):
         try:
