@@ -6,11 +6,12 @@ itself, and set against the whole call's CPU time and against the time between t
 
 `dashboard` compares nobody watching with the requests of an open overview page. The browser, which is
 usually on another machine, is left out. The job's speed varies by more than the cost from one round to
-the next, so the CPU time that the page's requests take is also measured by itself, while the job rests.
+the next, so the CPU time that the page's requests take is also measured by itself.
 """
 
 import argparse
 import json
+import multiprocessing
 import os
 import statistics
 import subprocess
@@ -18,8 +19,8 @@ import sys
 import threading
 import time
 import urllib.request
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from multiprocessing.synchronize import Event
 from typing import Any
 
 import psutil
@@ -31,7 +32,6 @@ from aliquot.util import state
 BATCH = 1000
 SECONDS = 2.0
 ROUNDS = 3
-PAGE_SECONDS, PAGE_ROUNDS, REST_SECONDS = 4.0, 7, 10.0
 VIEWS = ("status", "waits", "jobs", "failures?most=3", "metrics?most=10", "actors?most=10", "groups?most=10")
 
 
@@ -102,94 +102,76 @@ def time_calls() -> None:
     print(f"\nAfterwards, list_tasks() has {listed:,} calls, and timeline() {traced:,}.")
 
 
-def exact_cpu_seconds() -> float:
-    """Of the runtime and the server. The ticks of `cpu_seconds` are too coarse for idle processes."""
-    me = psutil.Process()
-    clocks = (~process.pid << 3 | 2 for process in me.children(recursive=True))  # As clock_getcpuclockid(3).
-    return sum(map(time.clock_gettime, clocks))
+def poll(url: str, token: str, opened: Event) -> None:
+    request = urllib.request.Request(url, headers={"Authorization": f"Bearer {token}"})
+    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    while opened.wait():
+        with opener.open(request) as response:
+            first_field = response.read().partition(b",")[0] + b"}"  # Parsing the rest is a browser's work.
+        time.sleep(json.loads(first_field).get("fresh_seconds", 1.0))
 
 
-@contextmanager
-def page_open(link: str, node_id: str) -> Iterator[None]:
-    """Ask for what the overview page asks for, and as often."""
+def be_the_page(link: str, node_id: str, opened: Event) -> None:
+    """While `opened` is set, ask for what the overview page asks for, and as often."""
     base, _, token = link.partition("#")
-    closed, opener = threading.Event(), urllib.request.build_opener(urllib.request.ProxyHandler({}))
-
-    def poll(path: str) -> None:
-        request, pause = (
-            urllib.request.Request(base + path, headers={"Authorization": f"Bearer {token}"}),
-            0.0,
-        )
-        while not closed.wait(pause):
-            with opener.open(request) as response:
-                # Parsing the whole answer would hold this driver's GIL, which a browser does not.
-                first_field = response.read().partition(b",")[0] + b"}"
-            pause = json.loads(first_field).get("fresh_seconds", 1.0)
-
     paths = ["pulse", *(f"view/{view}" for view in (*VIEWS, f"gpus?node={node_id}"))]
-    threads = [threading.Thread(target=poll, args=(path,)) for path in paths]
-    for thread in threads:
-        thread.start()
-    try:
-        yield
-    finally:
-        closed.set()
-        for thread in threads:
-            thread.join()
+    for path in paths:
+        threading.Thread(target=poll, args=(base + path, token, opened), daemon=True).start()
+    threading.Event().wait()
 
 
-def calls_per_second(actors: list[Any]) -> float:
-    calls, began = 0, time.perf_counter()
-    while (took := time.perf_counter() - began) < PAGE_SECONDS:
+def run_job(actors: list[Any], pids: list[int], seconds: float) -> tuple[float, float]:
+    """Calls a second, and the part of the machine that these processes took meanwhile."""
+    clocks = [~pid << 3 | 2 for pid in pids]  # As clock_getcpuclockid(3). Ticks would be too coarse.
+    calls, cpu, began = 0, sum(map(time.clock_gettime, clocks)), time.perf_counter()
+    while (took := time.perf_counter() - began) < seconds:
         calls += len(aliquot.get([actor.echo.remote(0) for actor in actors]))
-    return calls / took
+    return calls / took, (sum(map(time.clock_gettime, clocks)) - cpu) / took / len(os.sched_getaffinity(0))
 
 
-def resting_cores() -> float:
-    before = exact_cpu_seconds()
-    time.sleep(REST_SECONDS)
-    return (exact_cpu_seconds() - before) / REST_SECONDS
-
-
-def time_dashboard(count: int) -> None:
+def time_dashboard(count: int, rounds: int, seconds: float) -> None:
     address = aliquot.init("local", num_gpus=8)["address"]
-    node_id, cores = aliquot.get_runtime_context().get_node_id(), len(os.sched_getaffinity(0))
+    (agent,), node_id = psutil.Process().children(), aliquot.get_runtime_context().get_node_id()
     share = min(int(8 / (count + 8) * 10_000) / 10_000, 1)  # Each is on the map of GPUs, which costs most.
     actors = [Echo.options(num_gpus=share).remote() for _ in range(count)]
     aliquot.get([actor.echo.remote(0) for actor in actors])
     command = [sys.executable, "-m", "aliquot", "dashboard", "--port", "0", "--address", address]
+    spawning, unwatched, watched = multiprocessing.get_context("spawn"), [], []
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:
+        assert server.stdout is not None
+        link, opened, pids = server.stdout.readline().strip(), spawning.Event(), [agent.pid, server.pid]
+        page = spawning.Process(target=be_the_page, args=(link, node_id, opened))
+        page.start()
         try:
-            assert server.stdout is not None
-            link, rounds = server.stdout.readline().strip(), []
-            for _ in range(PAGE_ROUNDS):
-                alone = calls_per_second(actors)
-                with page_open(link, node_id):
-                    rounds.append((alone, calls_per_second(actors)))
-            unwatched = resting_cores()
-            with page_open(link, node_id):
-                watched = resting_cores()
+            run_job(actors, pids, 2.0)
+            for _ in range(rounds):
+                unwatched.append(run_job(actors, pids, seconds))
+                opened.set()
+                watched.append(run_job(actors, pids, seconds))
+                opened.clear()
         finally:
+            page.terminate()
             server.terminate()
-    speeds = [statistics.median(column) for column in zip(*rounds, strict=True)]
-    print(f"| {count:,} actors | Calls/s | CPU time at rest, of {cores} cores |\n|---|--:|--:|")
-    print(f"| Nobody looks | {speeds[0]:,.0f} | {unwatched / cores:.2%} |")
-    print(f"| The page is open | {speeds[1]:,.0f} | {watched / cores:.2%} |")
-    losses = sorted(1 - seen / alone for alone, seen in rounds)
-    print(
-        f"\nThe page slows the job by {statistics.median(losses):.1%} ({losses[0]:.1%} to {losses[-1]:.1%})."
-    )
+    print(f"| {count:,} actors | Calls/s | Agent and server, of the machine's CPU time |\n|---|--:|--:|")
+    for name, found in (("Nobody looks", unwatched), ("The page is open", watched)):
+        speed, part = map(statistics.median, zip(*found, strict=True))
+        print(f"| {name} | {speed:,.0f} | {part:.2%} |")
+    losses = sorted(1 - seen[0] / alone[0] for alone, seen in zip(unwatched, watched, strict=True))
+    median = statistics.median(losses)
+    print(f"\nThe page slows the job by {median:.1%} ({losses[0]:.1%} to {losses[-1]:.1%}).")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("what", nargs="?", choices=("calls", "dashboard"), default="calls")
     parser.add_argument("--actors", type=int, default=1000)
+    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--seconds", type=float, default=10.0, help="of each half of a round")
     arguments = parser.parse_args()
     if arguments.what == "calls":
         time_calls()
     else:
-        time_dashboard(arguments.actors)
+        time_dashboard(arguments.actors, arguments.rounds, arguments.seconds)
 
 
 if __name__ == "__main__":

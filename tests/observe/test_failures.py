@@ -162,3 +162,12 @@ def test_a_counter_named_with_and_without_its_suffix_is_one_series_with_a_trend(
     (row,) = rig.ask(queries.Search("metrics"))["rows"]
     assert (row["name"], row["values"]) == ("requests", (400,))
     assert (row["trend"][:2], row["trend"][-2:]) == ([400, 40], [4000, 400])
+
+
+def test_a_programs_own_metrics_come_before_those_of_libraries():
+    rig = Rig(CPU=1)
+    samples = [queries.Sample(name, "gauge", "", (), (), (1.0,)) for name in ("data_spilled_bytes", "loss")]
+
+    rig.ask(queries.RecordMetrics(tuple(samples)))
+
+    assert [row["name"] for row in rig.ask(queries.Search("metrics", most=1))["rows"]] == ["loss"]

@@ -19,7 +19,7 @@ from aliquot.dashboard._views import all_views
 from aliquot.util.prometheus import Collector
 
 # A view is read again after this many times the CPU time that it took here. The runtime spends about as much.
-REST_FACTOR = 250
+REST_FACTOR = 500
 LONGEST_REST_SECONDS = 30.0
 MOST_READINGS = 128
 MOST_STATE_ROWS = 500

@@ -145,7 +145,13 @@ def _metrics(state: State, query: queries.Search) -> list[Series]:
         for series in state.metrics.series()
         if (not query.jobs or series.job in query.jobs) and query.id in (0, series.actor)
     ]
-    return sorted(found, key=lambda series: (series.sample.name, series.sample.labels, series.node))
+    return sorted(found, key=_metric_order)
+
+
+def _metric_order(series: Series) -> tuple[object, ...]:
+    """Ray Data and Ray Serve record hundreds of series, which would bury the program's own."""
+    name = series.sample.name
+    return name.startswith(("data_", "serve_")), name, series.sample.labels, series.node
 
 
 def _metric_text(state: State, series: Series, names: NodeNames) -> str:

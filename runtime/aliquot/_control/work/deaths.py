@@ -32,7 +32,7 @@ def record_exit(state: State, worker: Worker, how: str) -> None:
         "id": f"{actor.spec.id:016x}" if actor else None,
         "job_id": job,
         "time": state.time_of_day,
-        "cause": cause[:1].upper() + cause[1:],
+        "cause": _sentence(cause),
         "node_id": worker.node.spec.id,
         "node_name": worker.node.spec.name or worker.node.spec.hostname,
         "with_node": bool(worker.node.death),
@@ -102,7 +102,9 @@ def record_device_failure(state: State, node: Node, device: int) -> None:
 
 
 def _sentence(reason: str) -> str:
-    return f"{reason[:1].upper()}{reason[1:].rstrip('.')}."
+    """One of several lines ends with a traceback, which takes no full stop."""
+    text = reason[:1].upper() + reason[1:]
+    return text if "\n" in text else f"{text.rstrip('.')}."
 
 
 def _has_failed(worker: Worker) -> bool:
