@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 import ray
+import ray.air  # Any library will do. Borrowed modules need what the first one prepares.
 
 from aliquot._ray import installed
 from aliquot._ray.hooks.table import BORROWED, HOOKS, MEMBERS, NOT_PROVIDED
