@@ -28,6 +28,7 @@ def fit():
             ((together(batch["x"][:, None]) - 2 * batch["x"][:, None]) ** 2).mean().backward()
             optimizer.step()
             rows += len(batch["x"])
+        train.get_all_reported_checkpoints()  # Waits until Train's controller knows of the last one.
         if (epoch, done, train.get_context().get_world_rank()) == (1, 0, 0):
             os.kill(os.getpid(), signal.SIGKILL)
         with tempfile.TemporaryDirectory() as folder:

@@ -2,6 +2,7 @@
 
 import time
 import weakref
+from collections import Counter
 from collections.abc import Callable, Generator, Iterable
 from contextlib import closing
 from functools import partial
@@ -41,12 +42,16 @@ def get_local_memory_store_bytes_used() -> int:
 
 
 def get_disable_job_level_lineage_reconstruction() -> bool:
-    return False
+    """If so, Data computes lost blocks again by itself."""
+    return current.client().lineage.limit == 0
 
 
 def get_local_ongoing_lineage_reconstruction_tasks() -> list[tuple[SimpleNamespace, int]]:
-    current.client()
-    return []
+    """The tasks that this process runs again for lost objects: their labels, and how many have those."""
+    client = current.client()
+    with client.lock:
+        counts = Counter(each.run.template.spec.labels for each in client.lineage.reruns.values() if each.run)
+    return [(SimpleNamespace(labels=dict(labels)), count) for labels, count in counts.items()]
 
 
 class StreamingGeneratorStats(NamedTuple):
