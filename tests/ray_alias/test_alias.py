@@ -9,6 +9,9 @@ import sys
 import pytest
 
 import aliquot
+from aliquot._ray import installed
+
+without_ray = pytest.mark.skipif(installed.folder() is not None, reason="an installed Ray has these")
 
 
 def test_submodules_are_aliquots_own(alias):
@@ -42,6 +45,7 @@ def test_probes_for_ray_find_the_version_whose_api_this_is(alias):
     assert importlib.metadata.version("ray") == alias.__version__ == "2.61.0"
 
 
+@without_ray
 @pytest.mark.parametrize(
     ("statement", "error"),
     [
@@ -58,11 +62,13 @@ def test_a_name_that_is_lacking_says_so(alias, statement, error):
         exec(statement)
 
 
+@without_ray
 def test_probes_for_a_name_that_is_lacking_get_a_plain_no(alias):
     assert importlib.util.find_spec("ray.rllib") is None
     assert not hasattr(alias, "rllib")
 
 
+@without_ray
 @pytest.mark.parametrize(
     ("module", "name"),
     [
@@ -80,6 +86,7 @@ def test_rays_libraries_import_and_raise_when_called(alias, module, name):
         imported()
 
 
+@without_ray
 def test_an_absent_class_serves_in_annotations_and_checks(alias):
     assert not isinstance([], alias.data.Dataset | None)
     assert inspect.getmodule(sys._getframe()) is not alias.data  # This looks at every module's __file__.

@@ -11,11 +11,16 @@ from ray.cluster_utils import Cluster
 NODES = int(sys.argv[1])
 STORE_BYTES = 100_000_000
 _stories = {}
+cluster = Cluster() if NODES > 1 else None
 
 
 def story(function):
     _stories[function.__name__] = function
     return function
+
+
+def story_of_two_nodes(function):
+    return story(function) if cluster else function
 
 
 def here():
@@ -34,10 +39,9 @@ def tell_stories(cpus, gpus=0):
     """The CPUs and GPUs are split evenly over the nodes."""
     each = {"num_cpus": cpus // NODES, "num_gpus": gpus // NODES, "object_store_memory": STORE_BYTES}
     with contextlib.ExitStack() as stack:
-        if NODES == 1:
+        if cluster is None:
             ray.init(**each)
         else:
-            cluster = Cluster()
             stack.callback(cluster.shutdown)
             for _ in range(NODES):
                 cluster.add_node(**each)
@@ -47,5 +51,6 @@ def tell_stories(cpus, gpus=0):
             began = time.monotonic()
             _stories[name]()
             print(f"TOLD {name} in {time.monotonic() - began:.1f} s", flush=True)
+    print("All were told.")
     with open(f"/proc/{os.getpid()}/maps") as maps:
         assert "_raylet" not in maps.read()

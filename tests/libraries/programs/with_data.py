@@ -1,14 +1,19 @@
 import os
 import signal
 import tempfile
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy
 import ray
 import ray.data
-from common import NODES, STORE_BYTES, here, story, tell_stories
-from ray._private.internal_api import get_memory_info_reply, get_state_from_address
+from common import NODES, STORE_BYTES, cluster, here, story, story_of_two_nodes, tell_stories, until
+from ray._private.internal_api import (
+    get_local_ongoing_lineage_reconstruction_tasks,
+    get_memory_info_reply,
+    get_state_from_address,
+)
 from ray.util import state
 
 ROWS = 600
@@ -103,6 +108,33 @@ def five_times_the_store_streams_through():
     assert sorted(seen) == list(range(blocks))
     spilled = get_memory_info_reply(get_state_from_address()).store_stats.spilled_bytes_total
     assert spilled < blocks * block_bytes / 5, spilled
+
+
+@story_of_two_nodes
+def blocks_that_are_lost_with_a_node_are_computed_again():
+    def widen(batch):
+        while hold.exists():
+            time.sleep(0.01)
+        return {"id": batch["id"], "x": numpy.ones((len(batch["id"]), 1000))}
+
+    def rerunning():
+        return [task.labels for task, _ in get_local_ongoing_lineage_reconstruction_tasks()]
+
+    away = {"num_cpus": 0.5, "resources": {"away": 1}}
+    lost = cluster.add_node(num_cpus=2, resources={"away": 4}, object_store_memory=STORE_BYTES)
+    with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor() as threads:
+        hold = Path(folder, "hold")
+        wide = numbers().map_batches(widen, **away).materialize()
+        hold.touch()
+        cluster.add_node(num_cpus=2, resources={"away": 4}, object_store_memory=STORE_BYTES)
+        cluster.remove_node(lost, allow_graceful=False)
+        found = threads.submit(ids, wide)
+        try:
+            assert all(until(rerunning))  # Data tells by the labels which of its steps holds those CPUs.
+        finally:
+            hold.unlink()
+        assert sorted(found.result()) == list(range(ROWS))
+    assert not rerunning()
 
 
 tell_stories(cpus=4, gpus=2)

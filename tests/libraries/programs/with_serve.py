@@ -2,11 +2,14 @@ import asyncio
 import os
 import signal
 import socket
+import subprocess
+import sys
 
 import grpc
 import psutil
+import ray
 import requests
-from common import NODES, here, story, tell_stories, until
+from common import NODES, STORE_BYTES, cluster, here, story, story_of_two_nodes, tell_stories, until
 from fastapi import FastAPI
 from fastapi.responses import StreamingResponse
 from ray import serve
@@ -84,6 +87,16 @@ def replicas_share_a_gpu_and_are_listed_by_name():
     assert [actor.required_resources["GPU"] for actor in listed] == [0.25, 0.25]
 
 
+def command(*words):
+    address = ray.get_runtime_context().gcs_address
+    return subprocess.check_output([sys.executable, "-m", "aliquot", *words, "--address", address], text=True)
+
+
+@story
+def status_names_the_replicas_that_hold_a_gpu():
+    assert command("status").count("default#Doubler#") == 2
+
+
 @story
 def a_replicas_own_port_serves_only_the_runtime():
     doubler = serve.get_deployment_handle("Doubler", "default").options(_by_reference=False)
@@ -131,7 +144,28 @@ def replicas_follow_the_load():
     for response in waiting:
         response.cancel()
     until(lambda: replicas() == {"RUNNING": 1})
+
+
+@story_of_two_nodes
+def a_replica_leaves_a_node_that_is_drained():
+    @serve.deployment(ray_actor_options={"num_cpus": 0, "resources": {"away": 1}}, **FAST)
+    def where():
+        return here()
+
+    offer = {"num_cpus": 0, "resources": {"away": 1}, "object_store_memory": STORE_BYTES}
+    old = cluster.add_node(**offer)
+    handle = serve.run(where.bind(), name="away", route_prefix=None)
+    new = cluster.add_node(**offer)
+    # Without a word from the runtime, Serve would leave the replica there until the deadline.
+    command("drain", old.node_id, "--deadline", "600", "--no-wait")
+    until(lambda: handle.remote().result() == new.node_id)
+    until(lambda: not old.remaining_processes_alive())
+
+
+@story
+def shutdown_ends_every_actor():
     serve.shutdown()
+    until(lambda: not state.list_actors(filters=[("state", "=", "ALIVE")]))
 
 
 tell_stories(cpus=2, gpus=2)

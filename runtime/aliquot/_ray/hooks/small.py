@@ -8,6 +8,7 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
+import click
 import yaml
 
 from aliquot._api import groups
@@ -22,6 +23,14 @@ ray_client = SimpleNamespace(is_connected=lambda: False)  # `init` refuses a `ra
 
 class OufOfBandObjectRefSerializationException(RayError):
     """Never raised: a reference may always be pickled. The spelling is Ray's."""
+
+
+class ServeSubmissionClient:
+    def __init__(self, address: str) -> None:
+        raise click.ClickException(
+            "This command needs Serve's REST routes, which aliquot's head does not have. To deploy, use "
+            "`serve run --non-blocking`. A program can call serve.status() and serve.shutdown()."
+        )
 
 
 def _is_ray_debugger_post_mortem_enabled() -> bool:

@@ -109,8 +109,7 @@ HOOKS: Mapping[str, Mapping[str, Any]] = {
     },
     "ray.cloudpickle": {"dumps_debug": Source("cloudpickle:dumps")},
     "ray.dashboard.modules.dashboard_sdk": _in("small", "parse_runtime_env_args"),
-    # The head has no REST routes for Serve, so the `serve` commands that need them raise.
-    "ray.dashboard.modules.serve.sdk": absent("ray.dashboard.modules.serve.sdk", "ServeSubmissionClient"),
+    "ray.dashboard.modules.serve.sdk": _in("small", "ServeSubmissionClient"),
     "ray.exceptions": _in("small", "OufOfBandObjectRefSerializationException"),
     "ray.util": {
         **from_module("ray.util.annotations", "PublicAPI"),
