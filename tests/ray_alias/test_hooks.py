@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import pytest
 
 import aliquot
-from aliquot._ray.hooks import cluster, members, network, objects, series, session, token
+from aliquot._ray.hooks import cluster, members, network, objects, series, session, small, token
 from aliquot.exceptions import ObjectRefStreamEndOfStreamError
 from aliquot.experimental import get_local_object_locations
 from aliquot.util import state
@@ -108,6 +108,14 @@ def test_the_sessions_folder_is_private(tmp_path, monkeypatch):
 
 def test_a_cluster_without_an_autoscaler_has_no_node_types():
     assert cluster.get_cluster_config() is cluster.get_max_resources_from_cluster_config() is None
+
+
+def test_a_deployments_bundles_are_checked_without_reserving_them():
+    small.validate_placement_group([{"GPU": 1000}], "PACK", "detached", [{"zone": "a"}])
+
+    for wrong in [([],), ([{"CPU": 1}], "CRAM"), ([{"CPU": 1}], "PACK", None, [{}, {}])]:
+        with pytest.raises(ValueError):
+            small.validate_placement_group(*wrong)
 
 
 def points(*pairs):

@@ -41,6 +41,18 @@ def test_a_library_comes_from_the_installed_ray_and_its_core_from_aliquot(run, t
     assert printed == ([str(tmp_path / "ray/train/__init__.py"), "True"], "")
 
 
+def test_with_a_library_cloudpickle_keeps_file_names_and_honours_serializers(run):
+    program = """
+        import ray.train, ray.cloudpickle, threading
+        lock = threading.Lock()
+        ray.util.register_serializer(type(lock), serializer=lambda _: "held", deserializer=str.upper)
+        function, value = ray.cloudpickle.loads(ray.cloudpickle.dumps((lambda: 1, lock)))
+        print(function.__code__.co_filename, value)
+    """
+
+    assert run(program) == (["<string>", "HELD"], "")
+
+
 def test_an_untested_ray_warns_once_and_a_hook_that_it_lacks_is_named(run):
     newer = {"ray/_version.py": "version = '3.0'", "ray/rllib/__init__.py": "from ray._raylet import Novelty"}
 

@@ -9,7 +9,7 @@ from pkgutil import resolve_name
 
 from aliquot._client import current
 from aliquot._ray import installed, preloading, sources, tune_choice
-from aliquot._ray.hooks import objects
+from aliquot._ray.hooks import objects, pickling
 from aliquot._ray.hooks.table import MEMBERS
 
 
@@ -43,4 +43,5 @@ def _prepare_for_any() -> None:
     for cls, members in MEMBERS.items():
         for name, entry in members.items():
             setattr(resolve_name(cls), name, sources.value_of(entry))
+    pickling.adapt_cloudpickle()
     import_module("ray._private.log").generate_logging_config()

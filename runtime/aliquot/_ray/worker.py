@@ -7,7 +7,7 @@ from typing import Any
 from aliquot._client import current
 from aliquot._client.queries import ask
 from aliquot._ids import ActorID
-from aliquot._ray.hooks import objects, session
+from aliquot._ray.hooks import objects, pickling, session
 from aliquot._wire import queries
 from aliquot.exceptions import RaySystemError
 
@@ -50,8 +50,8 @@ class GlobalWorker:
     def should_capture_child_tasks_in_placement_group(self) -> bool:
         return bool(current.require().captured_group)
 
-    def get_serialization_context(self) -> objects.SerializationContext:
-        return objects.SerializationContext()
+    def get_serialization_context(self) -> pickling.SerializationContext:
+        return pickling.SerializationContext()
 
     def check_connected(self) -> None:
         if not self.connected:

@@ -4,6 +4,7 @@ import signal
 import socket
 import subprocess
 import sys
+import threading
 
 import grpc
 import psutil
@@ -105,6 +106,30 @@ def a_replicas_own_port_serves_only_the_runtime():
     with grpc.insecure_channel(f"127.0.0.1:{port}", [("grpc.enable_http_proxy", 0)]) as channel:
         call = channel.unary_unary("/ray.serve.ASGIService/HandleRequest").future(b"", timeout=60)
         assert call.code() == grpc.StatusCode.UNAUTHENTICATED
+
+
+@story
+def a_deployments_arguments_and_errors_arrive_whole():
+    class Unpicklable:
+        def __init__(self):
+            self.lock = threading.Lock()
+
+    @serve.deployment(ray_actor_options={"num_cpus": 0}, **FAST)
+    class Holder:
+        def __init__(self, refs, other):
+            self.refs, self.other = refs, other
+
+        async def __call__(self):
+            raise KeyError(len(await self.refs[0]), self.other.lock.locked())
+
+    ray.util.register_serializer(Unpicklable, serializer=lambda _: None, deserializer=lambda _: Unpicklable())
+    application = Holder.bind([ray.put(bytes(1_000_000))], Unpicklable())
+    try:
+        serve.run(application, name="holder", route_prefix=None).remote().result()
+    except KeyError as error:
+        assert error.cause.args == (1_000_000, False) and "raise KeyError(len" in str(error), error
+    else:
+        raise AssertionError("The call did not fail.")
 
 
 @story

@@ -9,11 +9,8 @@ from functools import partial
 from types import GeneratorType, SimpleNamespace
 from typing import Any, NamedTuple
 
-import cloudpickle
-
 from aliquot._client import current
 from aliquot._core import ObjectRef
-from aliquot._store.serialization import dumps_to_bytes
 from aliquot._wire import queries
 from aliquot._wire.payloads import inline_size
 
@@ -80,15 +77,3 @@ def _timed(items: Generator[object, StreamingGeneratorStats | None, None]) -> It
             except StopIteration:
                 return
             stats = StreamingGeneratorStats(time.perf_counter() - began)
-
-
-class SerializationContext:
-    def serialize(self, value: object) -> SimpleNamespace:
-        """Data asks only for the size."""
-        return SimpleNamespace(total_bytes=len(dumps_to_bytes(value)))
-
-    def _register_cloudpickle_reducer(self, cls: type, reducer: Callable[[Any], Any]) -> None:
-        cloudpickle.Pickler.dispatch_table[cls] = reducer
-
-    def _unregister_cloudpickle_reducer(self, cls: type) -> None:
-        cloudpickle.Pickler.dispatch_table.pop(cls, None)

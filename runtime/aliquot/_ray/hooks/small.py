@@ -12,6 +12,7 @@ import click
 import yaml
 
 from aliquot._api import groups
+from aliquot._api.options.bundles import check_bundles, check_selectors
 from aliquot._api.options.checks import check_actor_options
 from aliquot._labels import matches
 from aliquot.exceptions import RayError
@@ -73,7 +74,7 @@ def validate_placement_group(
     lifetime: str | None = None,
     bundle_label_selector: Sequence[Mapping[str, str]] | None = None,
 ) -> None:
-    groups._check_selectors(bundle_label_selector, len(groups._check_bundles(bundles)))
+    check_selectors(bundle_label_selector, len(check_bundles(bundles)))
     if strategy not in groups._STRATEGIES:
         raise ValueError(f"{strategy!r} is not a placement strategy. Use one of {groups._STRATEGIES}.")
 
