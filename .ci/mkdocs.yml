@@ -31,6 +31,7 @@ nav:
   - index.md
   - tutorial.md
   - from-ray.md
+  - libraries.md
   - upgrading.md
   - Guides:
       - tasks.md

@@ -24,6 +24,7 @@ __all__ = ["INLINE_LIMIT", "Pickled", "deregister_serializer", "dumps", "loads",
 _idle: list[_Pickler] = []  # Popping one makes it the caller's alone, in any thread and at any depth.
 _dump = pickle.Pickler.dump
 _cloudpickle_reduce = cloudpickle.Pickler.reducer_override
+_cloudpickle_reduce_code = cloudpickle.Pickler.dispatch_table[types.CodeType]
 
 
 class _Pickler(cloudpickle.Pickler):
@@ -43,7 +44,7 @@ class _Pickler(cloudpickle.Pickler):
         if (reducer := arrays.find_reducer(cls)) is not None:
             return reducer(value, self.buffers)
         if cls is types.CodeType:
-            return _reduce_code(value)
+            return reduce_code(value)
         if cls is _EndOfCaptures:
             self.buffers.capturing -= 1
             return tuple, ()
@@ -87,9 +88,9 @@ def _set_captures(target: object, wrapped: tuple[Callable[[object, object], None
 _IMPORTABLE = frozenset(map(id, (*arrays.LOADERS, _set_captures, tuple)))
 
 
-def _reduce_code(code: types.CodeType) -> tuple[Any, tuple[Any, ...]]:
+def reduce_code(code: types.CodeType) -> tuple[Any, tuple[Any, ...]]:
     """cloudpickle 3.1.3 blanks the file name, without which a traceback shows neither file nor source."""
-    make, fields = cloudpickle.Pickler.dispatch_table[types.CodeType](code)
+    make, fields = _cloudpickle_reduce_code(code)
     return make, tuple(code.co_filename if type(f) is str and f == "<dynamic-code>" else f for f in fields)
 
 

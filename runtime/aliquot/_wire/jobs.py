@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import builtins
 import dataclasses
 import enum
 import json
@@ -70,8 +71,9 @@ class JobDetails:
     error_type: str | None = None
     start_time: int | None = None
     end_time: int | None = None
-    metadata: dict[str, str] = dataclasses.field(default_factory=dict)
-    runtime_env: dict[str, Any] = dataclasses.field(default_factory=dict)
+    # Pydantic, in a model with a field of this class, would take a bare `dict` for the method below.
+    metadata: builtins.dict[str, str] = dataclasses.field(default_factory=dict)
+    runtime_env: builtins.dict[str, Any] = dataclasses.field(default_factory=dict)
     driver_node_id: str | None = None
     driver_exit_code: int | None = None
 
