@@ -4,6 +4,7 @@ import importlib
 import importlib.util
 import sys
 from importlib.machinery import SourceFileLoader
+from unittest import mock
 
 import pytest
 
@@ -57,6 +58,22 @@ def test_pytorch_is_capped_on_the_held_device_when_cuda_starts(frameworks, prelo
     (start,) = cuda.queued
     start()
     assert cuda.fractions == {1: 0.25}
+
+
+@pytest.mark.slow
+def test_the_real_pytorch_takes_the_calls_that_cap_it(monkeypatch):
+    cuda = pytest.importorskip("torch").cuda
+    monkeypatch.setattr(imports, "around", mock.Mock())
+    for name, value in {"_initialized": False, "_queued_calls": [], "device_count": lambda: 1}.items():
+        monkeypatch.setattr(cuda, name, value)
+    for name in ("device", "set_per_process_memory_fraction"):
+        monkeypatch.setattr(cuda, name, mock.create_autospec(getattr(cuda, name)))
+
+    caps.install(Identity(1, 1, 1, "", b"", visible_gpus=(0,), gpu_caps=((0, 20 * GIB, 80 * GIB),)))
+    ((start, _),) = cuda._queued_calls
+    start()
+
+    cuda.set_per_process_memory_fraction.assert_called_once_with(0.25, 0)
 
 
 def test_a_program_that_narrows_its_device_list_is_still_capped(frameworks):
