@@ -15,6 +15,7 @@ from typing import Any
 
 import aliquot
 from aliquot._api import ranks as _ranks
+from aliquot._client import current
 
 __all__ = [
     "Backend",
@@ -38,6 +39,7 @@ __all__ = [
 ]
 
 _JOIN_TIMEOUT_S = 1800  # As torch's own: a rank may still be loading its model.
+_CONNECT_TIMEOUT_S = 30  # Rank 0 is listening by then, unless it has just died.
 _groups: dict[str, Any] = {}
 
 
@@ -74,20 +76,10 @@ def init_collective_group(
 
     Under NCCL, every rank raises ValueError if two of them would use the same GPU.
     """
-    backend = _check_backend(backend)
+    backend = _check_joining(backend, group_name)
     _check_rank(rank, world_size)
-    if group_name in _groups:
-        raise RuntimeError(
-            f"This process is already in the group {group_name!r}. Destroy it, or pick another name."
-        )
-    distributed = _distributed()
-    device = _ranks.own_device() if backend == Backend.NCCL else None
-    store = _shared_store(group_name, rank, world_size, device)
-    if backend == Backend.NCCL:
-        _groups[group_name] = distributed.ProcessGroupNCCL(store, rank, world_size)
-    else:
-        timeout = timedelta(milliseconds=gloo_timeout)
-        _groups[group_name] = distributed.ProcessGroupGloo(store, rank, world_size, timeout)
+    rendezvous = _start_rendezvous(name=f"aliquot.collective:{group_name}", get_if_exists=True)
+    _join(rendezvous, world_size, rank, backend, group_name, gloo_timeout)
 
 
 def create_collective_group(
@@ -98,20 +90,34 @@ def create_collective_group(
     group_name: str = "default",
     gloo_timeout: int = 30_000,
 ) -> None:
-    """Make each actor join a group with its rank, and return when all have. Call it from outside them."""
+    """Make each actor join a group with its rank, and return when all have. Call it from outside them.
+
+    If one is dead or cannot join, this raises its error, and the others are free to join another group.
+    """
     if len(actors) != world_size or sorted(ranks) != list(range(world_size)):
         raise ValueError(
             f"A group of {world_size} needs that many actors and each rank from 0 to {world_size - 1} once, "
             f"not {len(actors)} actors with the ranks {list(ranks)}."
         )
 
+    if len(set(actors)) < len(actors) or _own_actor() in actors:
+        raise ValueError(
+            "An actor would wait for itself. Give each actor once, and create the group from outside them."
+        )
+    # First, since the others would wait for one that is dead or cannot join.
+    checks = [actor.__ray_call__.remote(lambda _: _check_joining(backend, group_name)) for actor in actors]
+    checked, rendezvous = aliquot.get(checks)[0], _start_rendezvous()
+
     def join(actor: object, rank: int) -> None:
-        init_collective_group(world_size, rank, backend, group_name, gloo_timeout)
+        _join(rendezvous, world_size, rank, checked, group_name, gloo_timeout)
 
     joining = [actor.__ray_call__.remote(join, rank) for actor, rank in zip(actors, ranks, strict=True)]
-    while joining:  # In the order that they end: the others wait for one that failed.
-        ended, joining = aliquot.wait(joining)
-        aliquot.get(ended)
+    try:
+        while joining:  # In the order that they end: the others wait for one that failed.
+            ended, joining = aliquot.wait(joining)
+            aliquot.get(ended)
+    finally:
+        aliquot.kill(rendezvous)  # This frees any that still wait.
 
 
 def destroy_collective_group(group_name: str = "default") -> None:
@@ -206,6 +212,15 @@ def _check_backend(backend: str) -> str:
     return name
 
 
+def _check_joining(backend: str, group_name: str) -> str:
+    _distributed()
+    if group_name in _groups:
+        raise RuntimeError(
+            f"This process is already in the group {group_name!r}. Destroy it, or pick another name."
+        )
+    return _check_backend(backend)
+
+
 def _check_rank(rank: int, world_size: int) -> None:
     if not 0 <= rank < world_size:
         raise ValueError(f"A group of {world_size} has no rank {rank}. Ranks go from 0 to {world_size - 1}.")
@@ -261,8 +276,26 @@ def _written(tensor: Any) -> Any:
     return tensor
 
 
-def _shared_store(group_name: str, rank: int, world_size: int, device: _ranks.Device | None) -> Any:
-    """Rank 0 serves torch's store, and the others learn its address from an actor named after the group."""
+def _own_actor() -> Any | None:
+    return aliquot.get_runtime_context().current_actor if current.worker and current.worker.actor else None
+
+
+def _start_rendezvous(**options: Any) -> Any:
+    return aliquot.remote(_Rendezvous).options(num_cpus=0, max_concurrency=1_000_000, **options).remote()
+
+
+def _join(rendezvous: Any, world_size: int, rank: int, backend: str, name: str, gloo_timeout: int) -> None:
+    device = _ranks.own_device() if backend == Backend.NCCL else None
+    store = _shared_store(rendezvous, name, rank, world_size, device)
+    if backend == Backend.NCCL:
+        _groups[name] = _distributed().ProcessGroupNCCL(store, rank, world_size)
+    else:
+        timeout = timedelta(milliseconds=gloo_timeout)
+        _groups[name] = _distributed().ProcessGroupGloo(store, rank, world_size, timeout)
+
+
+def _shared_store(rendezvous: Any, name: str, rank: int, size: int, device: _ranks.Device | None) -> Any:
+    """Rank 0 serves torch's store, and the others learn its address at the rendezvous."""
     tcp_store, timeout = _distributed().TCPStore, timedelta(seconds=_JOIN_TIMEOUT_S)
     store = address = None
     if rank == 0:
@@ -270,13 +303,13 @@ def _shared_store(group_name: str, rank: int, world_size: int, device: _ranks.De
         listener = socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
         address = listener.getsockname()[:2]
         store = tcp_store(*address, is_master=True, timeout=timeout, master_listen_fd=listener.detach())
-    options = {"name": f"aliquot.collective:{group_name}", "get_if_exists": True, "num_cpus": 0}
-    rendezvous: Any = aliquot.remote(_Rendezvous).options(**options, max_concurrency=1_000_000).remote()
-    addresses, devices = zip(
-        *aliquot.get(rendezvous.join.remote(rank, world_size, (address, device))), strict=True
-    )
-    _ranks.refuse_shared_devices(devices, f"the collective group {group_name!r}")
-    return store if rank == 0 else tcp_store(*addresses[0], timeout=timeout)
+    words = aliquot.get(rendezvous.join.remote(rank, size, (address, device), _own_actor()))
+    addresses, devices = zip(*words, strict=True)
+    _ranks.refuse_shared_devices(devices, f"the collective group {name!r}")
+    if store is None:
+        store = tcp_store(*addresses[0], timeout=timedelta(seconds=_CONNECT_TIMEOUT_S))
+        store.set_timeout(timeout)
+    return store
 
 
 class _Rendezvous:
@@ -286,11 +319,13 @@ class _Rendezvous:
         self._arrived: dict[int, tuple[Any, asyncio.Future[Any]]] = {}
         self._world_size = 0
 
-    async def join(self, rank: int, world_size: int, word: Any) -> Any:
+    async def join(self, rank: int, world_size: int, word: Any, actor: Any | None) -> Any:
         if self._arrived and world_size != self._world_size:
-            self._fail(ValueError(f"Ranks disagree on world_size: {self._world_size} and {world_size}."))
+            raise self._fail(
+                ValueError(f"Ranks disagree on world_size: {self._world_size} and {world_size}.")
+            )
         if rank in self._arrived:
-            self._fail(ValueError(f"Two processes joined as rank {rank}. Give each its own."))
+            raise self._fail(ValueError(f"Two processes joined as rank {rank}. Give each its own."))
         self._world_size = world_size
         answer = asyncio.get_running_loop().create_future()
         self._arrived[rank] = (word, answer)
@@ -299,14 +334,18 @@ class _Rendezvous:
             words = [arrived[each][0] for each in range(world_size)]
             for _, waiting in arrived.values():
                 waiting.set_result(words)
-        await asyncio.wait([answer], timeout=_JOIN_TIMEOUT_S)
+        death = [] if actor is None else [asyncio.ensure_future(aliquot.util.actor_death(actor))]
+        await asyncio.wait([answer, *death], timeout=_JOIN_TIMEOUT_S, return_when=asyncio.FIRST_COMPLETED)
+        for watch in death:
+            if not watch.cancel() and not answer.done():
+                self._fail(RuntimeError(f"Rank {rank} died before the others had joined. {watch.result()}"))
         if not answer.done():
             missing = sorted(set(range(world_size)) - set(self._arrived))
             self._fail(TimeoutError(f"The ranks {missing} did not join within {_JOIN_TIMEOUT_S} s."))
         return answer.result()
 
-    def _fail(self, error: Exception) -> None:
+    def _fail(self, error: Exception) -> Exception:
         arrived, self._arrived = self._arrived, {}
         for _, waiting in arrived.values():
             waiting.set_exception(error)
-        raise error
+        return error
