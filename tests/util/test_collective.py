@@ -1,3 +1,4 @@
+import os
 from importlib.util import find_spec
 from unittest import mock
 
@@ -5,9 +6,10 @@ import numpy as np
 import pytest
 
 import aliquot
+from aliquot.exceptions import RayActorError
 from aliquot.util import collective
 from aliquot.util.worker_group import WorkerGroup
-from tests.support import SMALL_STORE
+from tests.support import SMALL_STORE, eventually
 
 pytestmark = pytest.mark.skipif(not find_spec("torch"), reason="needs torch")
 
@@ -74,6 +76,34 @@ def test_a_second_group_has_its_own_ranks_and_its_name_can_be_used_again(ranks):
 def test_two_processes_with_one_rank_fail_instead_of_waiting(ranks):
     with pytest.raises(ValueError, match="Two processes joined as rank 1"):
         on_each(ranks, lambda rank: collective.init_collective_group(2, 1, "gloo", "clash"))
+
+
+def test_an_actor_that_cannot_join_fails_the_group_and_leaves_the_others_free(ranks):
+    dead, dying = (Rank.options(num_gpus=0).remote() for _ in range(2))
+    aliquot.kill(dead)
+    aliquot.get(dying.run.remote(lambda _: setattr(collective, "_shared_store", lambda *_: os._exit(1)), 0))
+
+    for other, error in [(dead, RayActorError), (dying, RayActorError), (ranks[0], ValueError)]:
+        with pytest.raises(error):
+            collective.create_collective_group([ranks[0], other], 2, [0, 1], "gloo", "doomed")
+        assert on_each(ranks, lambda _: collective.is_group_initialized("doomed")) == [False, False]
+
+
+def test_a_rank_that_dies_while_it_waits_fails_the_others_with_the_cause(ranks):
+    def join(rank):
+        collective.init_collective_group(3, rank, "gloo", "early")
+
+    def arrived():
+        rendezvous = aliquot.get_actor("aliquot.collective:early")
+        return aliquot.get(rendezvous.__ray_call__.remote(lambda self: len(self._arrived)))
+
+    victim = Rank.options(num_gpus=0).remote()
+    waiting = [ranks[0].run.remote(join, 0), victim.run.remote(join, 1)]
+    eventually(lambda: "aliquot.collective:early" in aliquot.util.list_named_actors() and arrived() == 2)
+    aliquot.kill(victim)
+
+    with pytest.raises(RuntimeError, match=r"Rank 1 died before the others had joined.*kill"):
+        aliquot.get(waiting[0])
 
 
 def test_a_result_is_never_written_into_a_shared_object(ranks):
