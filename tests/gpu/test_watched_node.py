@@ -7,6 +7,7 @@ import psutil
 import pytest
 
 import aliquot
+from aliquot._node.machine import gpu_processes
 from aliquot.exceptions import OutOfMemoryError, RayActorError, RuntimeEnvSetupError
 from aliquot.util import state
 from tests.fake_nvml import GIB, FakeNvml, gpu
@@ -14,6 +15,10 @@ from tests.observe.work import runtime_elsewhere, started
 from tests.support import eventually
 
 CORES = sorted(os.sched_getaffinity(0))
+ends_workers = pytest.mark.skipif(
+    os.path.exists(gpu_processes._CONTROL_DEVICE) and not gpu_processes._has_hosts_pids(),
+    reason="in a container with a real driver, only a worker that has opened it is ended",
+)
 
 
 def cards(**state_of_first):
@@ -82,6 +87,7 @@ def test_a_bad_setting_fails_the_work_by_name(nvml):
         aliquot.get(task.remote())
 
 
+@ends_workers
 def test_the_tree_that_overruns_is_ended_and_its_neighbours_run_on(nvml):
     greedy, parent = on_small_card(gpu_memory="2GiB")
     modest, within = on_small_card(gpu_memory="4GiB")
@@ -99,6 +105,7 @@ def test_the_tree_that_overruns_is_ended_and_its_neighbours_run_on(nvml):
     assert (shown[within], shown[beyond]) == ((4 * GIB, False), (9 * GIB, True))
 
 
+@ends_workers
 def test_a_task_that_overruns_fails_with_both_figures(nvml):
     @aliquot.remote(gpu_memory="2GiB", accelerator_type="L4", max_retries=0)
     def greedy():
@@ -110,6 +117,7 @@ def test_a_task_that_overruns_fails_with_both_figures(nvml):
         aliquot.get(greedy.remote())
 
 
+@ends_workers
 @pytest.mark.parametrize(
     ("policy", "listed_as", "ending"),
     [("warn", "processes", "or use less.\n"), ("end", "mps_clients", "MPS can hang the others.\n")],
