@@ -57,7 +57,10 @@ def grants(nodes: int, restarts: int) -> bool:
             began = aliquot.get(calls, timeout=HANG_SECONDS)
             firsts.append(min(began) - started)
             lasts.append(max(began) - started)
-            print(f"The first task ran after {firsts[-1]:.2f} s, and the last after {lasts[-1]:.2f} s.")
+            print(
+                f"The first task ran after {firsts[-1]:.2f} s, and the last after {lasts[-1]:.2f} s.",
+                flush=True,
+            )
     first, last = statistics.median(firsts), statistics.median(lasts)
     print(f"{nodes} nodes, medians: {first:.2f} s and {last:.2f} s. The goal is {GOAL_SECONDS:g} s.")
     return last <= GOAL_SECONDS
