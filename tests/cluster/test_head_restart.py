@@ -175,6 +175,32 @@ def test_a_submitted_job_goes_on_with_its_code_and_its_log_across_a_head_that_an
 
 
 @pytest.mark.slow
+def test_a_head_that_was_given_a_journal_leaves_the_work_on_its_own_machine_running(here):
+    head_flags = "--head", "--num-gpus=1", f"--journal={here.folder}/journal"
+    head = here.start_agent(*head_flags)
+    source = """
+        import os, aliquot
+        aliquot.init(address="auto")
+        actor = aliquot.remote(num_gpus=1)(type("Resident", (), {"pid": lambda self: os.getpid()})).remote()
+        pid = aliquot.get(actor.pid.remote())
+        print(flush=True)
+        input()
+        print(aliquot.get([actor.pid.remote(), aliquot.remote(lambda: 1).remote()]) == [pid, 1])
+        print(len(aliquot.nodes()), "GPU" in aliquot.available_resources())
+    """
+    driver = here.spawn(*here.script(source))
+    driver.stdout.readline()
+
+    head.kill()
+    head.wait()
+    here.start_agent(*head_flags)
+
+    assert driver.communicate("\n", timeout=60)[0] == "True\n1 False\n"
+    here.check(*ALIQUOT, "stop")
+    eventually(lambda: not here.processes())
+
+
+@pytest.mark.slow
 def test_a_head_whose_journal_another_has_taken_stops_leading(here):
     journal = here.folder / "journal"
     head = here.start_agent("--head", f"--journal={journal}")

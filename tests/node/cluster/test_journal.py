@@ -70,6 +70,8 @@ def test_a_file_that_is_no_database_is_refused_with_the_fix(tmp_path):
     (tmp_path / "journal.sqlite3").write_text("notes " * 100)
     with pytest.raises(ValueError, match=r"not a database.*another --journal"):
         Journal(str(tmp_path), 45)
+    with pytest.raises(ValueError, match="which is not a folder"):
+        Journal(str(tmp_path / "journal.sqlite3"), 45)
 
 
 def test_a_journal_that_cannot_be_written_is_dropped_so_that_no_head_trusts_it(tmp_path, caplog):

@@ -158,6 +158,8 @@ def remove(folder: Path) -> None:
 def _explain(folder: str, error: Exception) -> str:
     if "locked" in str(error):
         return f"Another head is using the journal in {folder}. Stop that head, or give another --journal."
+    if isinstance(error, FileExistsError | NotADirectoryError):
+        return f"The journal cannot be kept in {folder}, which is not a folder. Give another --journal."
     reason = getattr(error, "strerror", None) or error
     return (
         f"The journal in {folder} cannot be opened: {reason}. Give another --journal, or to begin a new "

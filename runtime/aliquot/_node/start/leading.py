@@ -1,8 +1,8 @@
 """A head's life: it opens its journal, carries on where the last head stopped, and leads until it ends.
 
-A head's own agent ends with it, and so do the drivers and workers that use that agent. So a head that offers
-no CPU and no GPU leaves its machine's node to a second process, the *front*, which outlives it as any node
-does. The head's own agent is then a guest, through which `stop` and the HTTP server reach it.
+A head's own agent ends with it, and so do the drivers and workers that use that agent. So a head that was
+given a journal, or that offers no CPU and no GPU, leaves its machine's node to a second process, the *front*,
+which outlives it as any node does. The head's own agent is then a guest, for `stop` and the HTTP server.
 """
 
 from __future__ import annotations
@@ -29,7 +29,7 @@ from aliquot._node.cluster.restartable_head import RestartableHead
 from aliquot._node.code.saved_files import SavedFiles
 from aliquot._node.code.shipping import CodeCache
 from aliquot._node.code.snapshots import Archives
-from aliquot._node.machine.resources import survey
+from aliquot._node.machine.resources import Offer, survey
 from aliquot._node.start import joining
 from aliquot._node.start.plan import OnReady, Plan, end_with, listen, stop_on_signals
 from aliquot._node.start.web import WebOptions, WebPorts
@@ -47,8 +47,9 @@ async def serve_head(plan: Plan, on_ready: OnReady) -> str:
     offer = survey(plan.options, host, address, head=True)
     ports = WebPorts(plan.web, neighbours.security, host)
     spec = ports.describe(offer.spec)
-    has_front = not (spec.amounts.get("CPU") or spec.amounts.get("GPU"))
-    offer = offer._replace(spec=spec._replace(amounts={}, head=False, guest=True) if has_front else spec)
+    expects_restarts = bool(plan.journal) and plan.owner != local.TEST_OWNER
+    has_front = expects_restarts or not (spec.amounts.get("CPU") or spec.amounts.get("GPU"))
+    offer = _as_guest(offer, spec) if has_front else offer._replace(spec=spec)
     journal = _open_journal(plan, address)
     last_own = journal.rows["head"].get("node")
     head = RestartableHead(journal)
@@ -75,7 +76,7 @@ async def serve_head(plan: Plan, on_ready: OnReady) -> str:
         agent.spawn(front.replace_when_lost(agent.finished))
 
     stop_on_signals(agent.finished.set)
-    if plan.journal and plan.owner != local.TEST_OWNER:  # An engine sends it before it starts the next head.
+    if expects_restarts:  # An engine sends it before it starts the next head.
         asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, head.stop)
     if plan.parent:
         end_with(plan.parent)
@@ -90,6 +91,12 @@ async def serve_head(plan: Plan, on_ready: OnReady) -> str:
     neighbours.listener.close()
     await running
     return head.failure
+
+
+def _as_guest(offer: Offer, spec: NodeSpec) -> Offer:
+    """The machine's resources, and the watch over its GPUs, are the front's."""
+    spec = spec._replace(amounts={}, devices=(), head=False, guest=True)
+    return offer._replace(spec=spec, inventory=offer.inventory._replace(devices=()))
 
 
 async def _outlive(last_own: Member | None) -> None:
