@@ -23,7 +23,7 @@ _THIS_MACHINE = {"127.0.0.1", "::1", "0.0.0.0", "127.0.1.1"}  # Debian gives the
 class Role(NamedTuple):
     """What an agent of a cluster is. It is part of the socket's name, so no file can go stale."""
 
-    kind: str  # "front", "head", "node" or "guest". A front is the node of a head that runs no work.
+    kind: str  # "front", "head", "node" or "guest". A front is a head's node, in a process apart.
     head: str
     owner: str = ""  # The id of the Slurm job that it runs in, if any, or TEST_OWNER.
 
