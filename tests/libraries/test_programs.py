@@ -22,7 +22,6 @@ def run(*arguments, cwd):
 def test_a_program_of_the_library_runs(library, nodes, tmp_path, monkeypatch):
     monkeypatch.setenv("RAY_TMPDIR", str(tmp_path))
     monkeypatch.setenv("HOME", str(tmp_path))  # RLlib makes ~/ray_results.
-    monkeypatch.setenv("RAY_TRAIN_HEALTH_CHECK_INTERVAL_S", "0.1")  # Each report waits for such a check.
     program, flags = PROGRAMS / f"with_{library}.py", ["--tune", "ray"] * (library == "tune")
 
     output = run(*flags, program, nodes, cwd=tmp_path)

@@ -53,6 +53,13 @@ def test_with_a_library_cloudpickle_keeps_file_names_and_honours_serializers(run
     assert run(program) == (["<string>", "HELD"], "")
 
 
+def test_train_polls_often_unless_the_user_says_otherwise(run):
+    program = "import ray.train, os; print(os.environ['RAY_TRAIN_HEALTH_CHECK_INTERVAL_S'])"
+
+    assert run(program) == (["0.1"], "")
+    assert run(program, RAY_TRAIN_HEALTH_CHECK_INTERVAL_S="5") == (["5"], "")
+
+
 def test_an_untested_ray_warns_once_and_a_hook_that_it_lacks_is_named(run):
     newer = {"ray/_version.py": "version = '3.0'", "ray/rllib/__init__.py": "from ray._raylet import Novelty"}
 

@@ -12,6 +12,14 @@ from aliquot._ray import installed, preloading, sources, tune_choice
 from aliquot._ray.hooks import objects, pickling
 from aliquot._ray.hooks.table import MEMBERS
 
+_TRAIN_DEFAULTS = {
+    # Train takes one report from a worker at each poll, and loses it if the worker dies first. Calls are
+    # cheap enough here to poll more often than its own every 2 seconds.
+    "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.1",
+    # Train gives this to its workers. If the job has it already, they need no second fork server.
+    "RAY_WARN_BLOCKING_GET_INSIDE_ASYNC": "0",
+}
+
 
 def prepare(module: str) -> None:
     library = module.removeprefix("ray.")
@@ -19,6 +27,10 @@ def prepare(module: str) -> None:
         tune_choice.refuse_if_ours(f"ray.{library}")
     _prepare_for_any()
     preloading.wish_for(module)
+    if library == "train" and preloading.is_driver():
+        current.set_for_workers(
+            {name: os.environ.get(name, value) for name, value in _TRAIN_DEFAULTS.items()}
+        )
     if library == "tune":
         tune_choice.hold_for_job(is_rays=True)
     if library == "data":

@@ -15,8 +15,6 @@ WISHES = {
     "ray.train": ("ray.train", "ray.tune"),
     "ray.train.torch": ("ray.train.torch",),
 }
-# Train gives this to its workers. With it in the job's environment already, they need no second fork server.
-_SET_BY_TRAIN = {"RAY_WARN_BLOCKING_GET_INSIDE_ASYNC": "0"}
 
 
 def is_driver() -> bool:
@@ -28,7 +26,4 @@ def wish_for(module: str) -> None:
     if not is_driver() or os.environ.get("ALIQUOT_AUTO_PRELOAD", "").lower() in ("0", "false"):
         return
     wished = [*filter(None, os.environ.get(_VARIABLE, "").split(",")), *WISHES.get(module, ())]
-    variables = {_VARIABLE: ",".join(dict.fromkeys(wished))}
-    if module == "ray.train":
-        variables |= {name: os.environ.get(name, value) for name, value in _SET_BY_TRAIN.items()}
-    current.set_for_workers(variables)
+    current.set_for_workers({_VARIABLE: ",".join(dict.fromkeys(wished))})
