@@ -188,7 +188,10 @@ def _lister(kind: str, name: str, summary: str) -> _Lister:
 
 def _getter(kind: str, name: str, key: str) -> Callable[..., Record | None]:
     def get_record(
-        id: str | ObjectRef[Any], address: str | None = None, timeout: float = CONTROLLER_SECONDS
+        id: str | ObjectRef[Any],
+        address: str | None = None,
+        timeout: float = CONTROLLER_SECONDS,
+        _explain: bool = False,  # Ray's switch for a progress line. There is none to print.
     ) -> Record | None:
         """The record with this id, or None if there is none, or it has left the history."""
         if isinstance(id, ObjectRef):
