@@ -1,31 +1,4 @@
-# The head and the autoscaler. Replace both `image: aliquot` with the image that you built and pushed.
-apiVersion: v1
-kind: ConfigMap
-metadata:
-  name: aliquot-config
-data:
-  cluster.yaml: |
-    address: aliquot-head:7379
-    idle_timeout_s: 120
-    provider:
-      type: kubernetes
-      image: aliquot
-    node_types:
-      gpu2:
-        resources: {CPU: 4, GPU: 2, memory: 16GiB}
-        max_workers: 4
-        pod:
-          spec:
-            tolerations:
-              - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
-            securityContext:
-              runAsNonRoot: true
-              seccompProfile: {type: RuntimeDefault}
-            containers:
-              - securityContext:
-                  allowPrivilegeEscalation: false
-                  capabilities: {drop: [ALL]}
----
+# The head, with a volume for its journal. Replace `image: aliquot` with the image that you built and pushed.
 apiVersion: v1
 kind: Service
 metadata:
@@ -37,6 +10,15 @@ spec:
     app: aliquot-head
   ports:
     - port: 7379
+---
+apiVersion: v1
+kind: PersistentVolumeClaim
+metadata:
+  name: aliquot-journal
+spec:
+  accessModes: [ReadWriteOnce]
+  resources:
+    requests: {storage: 2Gi}
 ---
 apiVersion: apps/v1
 kind: Deployment
@@ -54,19 +36,24 @@ spec:
       labels:
         app: aliquot-head
     spec:
-      serviceAccountName: aliquot-autoscaler
+      automountServiceAccountToken: false
       securityContext:
         runAsNonRoot: true
+        fsGroup: 1000
+        fsGroupChangePolicy: OnRootMismatch
         seccompProfile: {type: RuntimeDefault}
       containers:
         - name: head
           image: aliquot
-          # With no CPUs here, work that asks for any cannot slow the head down.
-          command: [sh, -ec]
+          command: [aliquot, start, --head, --block]
           args:
-            - |
-              aliquot start --head --host "$POD_IP" --num-cpus 0 --num-gpus 0
-              exec aliquot autoscale /run/config/cluster.yaml
+            - --host=$(POD_IP)
+            - --journal=/var/lib/aliquot/journal
+            # The nodes keep their work for this long without a head. A new pod must be up by then.
+            - --node-lease=90
+            # With no CPUs here, work that asks for any cannot slow the head down.
+            - --num-cpus=0
+            - --num-gpus=0
           env:
             - name: POD_IP
               valueFrom:
@@ -83,10 +70,10 @@ spec:
             allowPrivilegeEscalation: false
             capabilities: {drop: [ALL]}
           volumeMounts:
-            - {name: config, mountPath: /run/config, readOnly: true}
+            - {name: journal, mountPath: /var/lib/aliquot}
             - {name: shm, mountPath: /dev/shm}
       volumes:
-        - name: config
-          configMap: {name: aliquot-config}
+        - name: journal
+          persistentVolumeClaim: {claimName: aliquot-journal}
         - name: shm
           emptyDir: {medium: Memory}

@@ -2,7 +2,10 @@
 
 import json
 import os
+import select
+import signal
 import socket
+import sys
 
 import ray
 
@@ -16,5 +19,12 @@ class Holder:
 ray.init()
 resources = ray.cluster_resources()
 holders = [Holder.remote() for _ in range(int(resources["GPU"]))]
+if "after-a-warning" in sys.argv:
+    warned, warn = os.pipe()
+    signal.signal(signal.SIGUSR1, lambda *_: os.write(warn, b"!"))
+    ray.get([holder.place.remote() for holder in holders])
+    print("ready", flush=True)
+    while not select.select([warned], [], [], 0.1)[0]:  # Another thread may be the one to get the signal.
+        pass
 places = sorted(ray.get([holder.place.remote() for holder in holders]))
 print(json.dumps({"cpus": resources["CPU"], "places": places}))

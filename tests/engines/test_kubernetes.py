@@ -4,6 +4,7 @@ import json
 import os
 import re
 import secrets
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -12,12 +13,14 @@ import psutil
 import pytest
 import yaml
 
+import aliquot
 from aliquot.autoscaler.sdk import request_resources
-from tests.engines.harness import PAIR, eventually, grow_survive_and_shrink, output_of
+from tests.engines.harness import PAIR, agent_of, eventually, grow_survive_and_shrink, output_of
 
 pytestmark = pytest.mark.engine
 
 MANIFESTS = Path(__file__).parents[2] / "examples/kubernetes"
+COUNTING = Path(__file__).with_name("counting_program.py")
 PROVIDER = {"type": "kubernetes", "image": "aliquot"}
 
 
@@ -62,7 +65,7 @@ def namespace(token_file):
     token_file.write_text(secrets.token_hex(32))
     namespace = Namespace(token_file.read_text())
     yield namespace
-    namespace.kubectl("delete", "deployments,pods", "--all")
+    namespace.kubectl("delete", "deployments,pods", "--all", "--force")
 
 
 @pytest.fixture
@@ -77,10 +80,51 @@ def test_a_program_gets_gpu_nodes_survives_losing_one_and_gives_them_back(namesp
     grow_survive_and_shrink([sys.executable], lambda: len(namespace.pods()))
 
 
-def test_a_program_survives_an_eviction(namespace, autoscale):
-    autoscale({"pair": PAIR})
+@aliquot.remote(num_gpus=1, max_restarts=-1, max_task_retries=-1)
+class Resident:
+    def facts(self):
+        return {
+            "instance": aliquot.get_runtime_context().get_node_labels()["aliquot/instance"],
+            "shm": shutil.disk_usage("/dev/shm").total,
+            "threshold": os.environ["ALIQUOT_MEMORY_THRESHOLD"],
+        }
 
-    grow_survive_and_shrink([sys.executable], lambda: len(namespace.pods()), namespace.evict)
+    def large(self):
+        return bytes(1 << 20)
+
+
+def test_a_pod_has_room_in_dev_shm_and_when_evicted_hands_over_its_actor_and_objects(namespace, autoscale):
+    autoscale({"pair": PAIR})
+    actor = Resident.remote()
+    result, before = actor.large.remote(), aliquot.get(actor.facts.remote())
+    assert before["shm"] > 64 << 20 and before["threshold"] == "0.9"
+
+    namespace.evict(before["instance"])
+
+    eventually(lambda: aliquot.get(actor.facts.remote())["instance"] != before["instance"])
+    eventually(lambda: not any(pod.endswith(before["instance"]) for pod in namespace.pods()))
+    assert aliquot.get(result) == bytes(1 << 20)
+
+
+@pytest.fixture
+def short_lease(monkeypatch):
+    monkeypatch.setenv("ALIQUOT_NODE_LEASE", "4")
+
+
+def test_a_hung_agents_actor_is_gone_before_it_starts_in_another_pod(short_lease, autoscale, cluster):
+    autoscale({"pair": PAIR})
+    actor = Resident.remote()
+    instance = aliquot.get(actor.facts.remote())["instance"]
+    processes = agent_of(instance).children(recursive=True)
+    (worker,) = [process for process in processes if "Resident" in " ".join(process.cmdline())]
+
+    for process in processes:
+        if "--block" in process.cmdline():  # Process 1, and the agent.
+            process.suspend()
+
+    eventually(lambda: instance not in cluster.instances())
+    assert not worker.is_running()
+    assert aliquot.get(actor.facts.remote())["instance"] != instance
 
 
 def test_a_quota_holds_nodes_back_only_until_it_is_raised(namespace, cluster, autoscale):
@@ -141,20 +185,45 @@ def test_the_autoscalers_account_has_no_other_rights(namespace):
         assert refused.value.stdout.strip() == "no", action
 
 
-def test_the_manifests_bring_up_a_cluster_that_scales(namespace):
-    manifest = (MANIFESTS / "head.yaml").read_text().replace("idle_timeout_s: 120", "idle_timeout_s: 0.5")
+def test_the_manifests_bring_up_a_cluster_that_scales_and_outlives_its_heads_pod(namespace):
+    volume = {
+        "apiVersion": "v1",
+        "kind": "PersistentVolume",
+        "metadata": {"name": namespace.name},
+        "spec": {
+            "accessModes": ["ReadWriteOnce"],
+            "capacity": {"storage": "2Gi"},
+            "hostPath": {"path": "/x"},
+        },
+    }
+    files = [
+        yaml.safe_dump(volume),
+        *((MANIFESTS / name).read_text() for name in ("head.yaml", "autoscaler.yaml")),
+    ]
+    manifest = "\n---\n".join(files).replace("idle_timeout_s: 120", "idle_timeout_s: 0.5")
     namespace.kubectl(
         "label", "--overwrite", "namespace", namespace.name, "pod-security.kubernetes.io/enforce=restricted"
     )
-
     namespace.kubectl("apply", "--validate=strict", "--filename=-", input=manifest)
 
-    autoscaler = eventually(scaling_head)
-    kubectl_exec = ["nsenter", f"--target={autoscaler.pid}", "--net", "--uts", "--mount", "env", "-i"]
-    kubectl_exec += [f"{name}={value}" for name, value in autoscaler.environ().items()]
-    grow_survive_and_shrink([*kubectl_exec, sys.executable], lambda: len(namespace.pods()))
+    assert run_beside_the_head("keep") == "1"
+    pods = namespace.pods()
+    namespace.kubectl("delete", "pods", "--selector=app=aliquot-head")
+
+    assert run_beside_the_head("end") == "2"
+    assert len(pods) == 1 and set(namespace.pods()) <= set(pods)
+    eventually(lambda: not namespace.pods())
 
 
-def scaling_head():
-    found = [p for p in psutil.process_iter(["cmdline"]) if "autoscale" in (p.info["cmdline"] or ())]
-    return found[0] if found else None
+def run_beside_the_head(*arguments):
+    """As `kubectl exec` would, once the head takes drivers."""
+
+    def listening_head():
+        heads = (p for p in psutil.process_iter(["cmdline"]) if "--head" in (p.info["cmdline"] or ()))
+        inside = (head for head in heads if Path(head.exe()).name.startswith("python"))
+        return next((p for p in inside if "is running" in Path(f"/proc/{p.pid}/fd/1").read_text()), None)
+
+    head = eventually(listening_head)
+    enter = ["nsenter", f"--target={head.pid}", "--net", "--uts", "--mount", "--pid", "env", "-i"]
+    enter += [f"{name}={value}" for name, value in head.environ().items()]
+    return output_of(*enter, sys.executable, COUNTING, *arguments).strip()

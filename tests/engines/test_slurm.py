@@ -1,16 +1,20 @@
 """Run by .ci/engine-slurm."""
 
 import json
+import os
 import re
 import shlex
+import shutil
 import subprocess
 import sys
+import time
 from contextlib import contextmanager
 from pathlib import Path
 
 import psutil
 import pytest
 
+import aliquot
 from aliquot.autoscaler.sdk import request_resources
 from tests.engines.harness import ALIQUOT, PAIR, eventually, grow_survive_and_shrink, output_of, running
 
@@ -41,7 +45,10 @@ def another_job(*options):
 @pytest.fixture(autouse=True)
 def empty_queue():
     yield
-    eventually(lambda: not jobs())
+    try:
+        eventually(lambda: not jobs(), seconds=20)
+    finally:
+        output_of("scancel", "--me")  # Or the later tests would wait behind them.
 
 
 def test_a_program_gets_gpu_nodes_survives_losing_one_and_gives_them_back(cluster):
@@ -50,15 +57,20 @@ def test_a_program_gets_gpu_nodes_survives_losing_one_and_gives_them_back(cluste
     grow_survive_and_shrink([sys.executable], lambda: len(jobs()))
 
 
-def test_a_queued_job_is_cancelled_with_its_demand_and_other_jobs_are_left_alone(cluster):
+def test_a_queued_job_is_cancelled_with_its_demand_and_other_jobs_are_left_alone(cluster, tmp_path):
+    squeue, calls = tmp_path / "squeue", tmp_path / "calls"
+    squeue.write_text(f'#!/bin/sh\necho >>{calls}\nexec {shutil.which("squeue")} "$@"\n')
+    squeue.chmod(0o755)
     with another_job("--nodes=3", "--gres=gpu:4") as other:
-        cluster.autoscale(SLURM, {"pair": PAIR})
+        began = time.monotonic()
+        cluster.autoscale(SLURM, {"pair": PAIR}, {"PATH": f"{tmp_path}:{os.environ['PATH']}"})
         request_resources(bundles=[{"GPU": 1}])
         cluster.wait_for_log("is PENDING, Resources")
 
         request_resources()
 
         eventually(lambda: jobs() == [other])
+    assert 0 < len(calls.read_text()) <= 1 + (time.monotonic() - began) / 2
 
 
 def test_a_refused_type_is_reported_and_another_stands_in(cluster):
@@ -108,6 +120,44 @@ def test_run_spans_a_batch_job_and_uses_only_its_cpus_and_gpus(tmp_path, options
 
     assert result == {"cpus": cpus, "places": allocated_gpus((tmp_path / "job").read_text())}
     assert all(gpu != "0" for _, gpu in result["places"])
+
+
+def test_a_batch_script_on_one_node_has_the_cpus_and_memory_of_all_its_tasks(tmp_path):
+    program = (
+        "import ray; ray.init(); print(*map(ray.cluster_resources().get, ('CPU', 'object_store_memory')))"
+    )
+    run = shlex.join([*ALIQUOT, "run", "-c", program])
+    options = ["-N1", "--ntasks=2", "--cpus-per-task=1", "--mem-per-cpu=1000", "--output=result"]
+
+    output_of("sbatch", *options, f"--wrap={run}; srun -n1 {run}", cwd=tmp_path)
+    eventually(lambda: not jobs())
+
+    script, task = ([*map(float, line.split())] for line in (tmp_path / "result").read_text().splitlines())
+    assert (script[0], task[0]) == (2, 1)
+    assert script[1] == pytest.approx(2 * task[1], rel=0.01)
+
+
+def test_a_warning_signal_leaves_every_node_and_actor_to_save_the_state(tmp_path):
+    result = tmp_path / "result"
+    script = f"--wrap=exec {shlex.join(RUN)} after-a-warning"
+    job = output_of("sbatch", "--parsable", "-N2", "--gres=gpu:1", f"--output={result}", script).strip()
+    eventually(lambda: result.exists() and "ready" in result.read_text())
+
+    output_of("scancel", "--signal=USR1", "--full", job)
+    eventually(lambda: not jobs())
+
+    assert json.loads(result.read_text().removeprefix("ready"))["places"] == [["node1", "0"], ["node2", "0"]]
+
+
+def test_a_cancelled_jobs_node_hands_over_its_objects(cluster):
+    cluster.autoscale(SLURM, {"pair": PAIR}, idle_timeout_s=60)
+    result = aliquot.remote(max_retries=0)(lambda: bytes(1 << 20)).remote()
+    aliquot.wait([result], fetch_local=False)
+
+    output_of("scancel", *jobs())
+
+    eventually(lambda: not cluster.instances())
+    assert aliquot.get(result) == bytes(1 << 20)
 
 
 def test_parts_of_gpus_are_refused_across_nodes_and_explained_on_one():
