@@ -51,12 +51,14 @@ nav:
   - Clusters:
       - cluster.md
       - head-restart.md
+      - draining.md
       - jobs.md
       - security.md
       - autoscaler.md
       - slurm.md
       - kubernetes.md
       - ray-cluster.md
+      - scale.md
   - Reference:
       - api.md
       - reference.md

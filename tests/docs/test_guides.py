@@ -9,7 +9,7 @@ DOCS = Path(__file__).parents[2] / "docs"
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("page", ["tasks", "actors", "api"])
+@pytest.mark.parametrize("page", ["tasks", "actors", "api", "draining"])
 def test_each_example_prints_what_its_comment_says(page, tmp_path):
     program = "\n".join(re.findall(r"```python\n(.*?)```", (DOCS / f"{page}.md").read_text(), re.DOTALL))
 
