@@ -30,6 +30,7 @@ PUBLISHED = {
     "default": {"best_fit": 93.1, "FGD": 95.4},
     "gpushare100": {"best_fit": 85.0, "FGD": 86.9},
     "multigpu50": {"best_fit": 95.7, "FGD": 97.2},
+    "cpu250": {"best_fit": 91.5, "FGD": 93.4},
 }
 
 

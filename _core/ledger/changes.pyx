@@ -47,8 +47,9 @@ cdef int retire_bundle(Account* bundle) except -1:
     bundle.is_retired = bundle.tally_is_stale = True  # Stale for good, so it is never listed again.
     for order in range(<int>RANK_ORDERS):
         bundle.links[order].is_stale = True
-    cdef Account* heir = new_account(group, group.next_slot, bundle.member)
-    group.members[bundle.member] = heir
-    heir.kind, heir.is_pinned, heir.reserved = bundle.kind, bundle.is_pinned, bundle.reserved
+    cdef Account* successor = new_account(group, group.next_slot, bundle.member)
+    group.members[bundle.member] = successor
+    successor.kind, successor.is_pinned = bundle.kind, bundle.is_pinned
+    successor.reserved = bundle.reserved
     bundle.reserved = NULL
-    return lose_bundle(heir)
+    return lose_bundle(successor)

@@ -134,11 +134,11 @@ cdef class _Placer:
                 return idlest
         if not self.mix.seen:
             return self.fullest_node(cluster, query)
-        return self.weigh_nodes(cluster, query, BY_ROOM if demand.gpu else BY_LOAD, True)
+        return self.weigh_nodes(cluster, query, True)
 
     cdef Account* fullest_node(self, Pool* cluster, const FitQuery* query) except? NULL:
         if tells_devices_apart(cluster, query.demand):
-            return self.weigh_nodes(cluster, query, BY_ROOM, False)
+            return self.weigh_nodes(cluster, query, False)
         return self.first(cluster, query, BY_ROOM)
 
     cdef bint may_strand(self, const Balance* balance, const Demand* demand) noexcept:
@@ -147,10 +147,8 @@ cdef class _Placer:
             return False
         return self.is_best_fit or (self.mix.seen and usable_gpu_lost(&self.mix, balance, demand) > 0)
 
-    cdef Account* weigh_nodes(
-        self, Pool* cluster, const FitQuery* query, RankOrder ties, bint by_stranding
-    ) except? NULL:
-        """The node whose devices suit the request best, and of those the one where it strands least."""
+    cdef Account* weigh_nodes(self, Pool* cluster, const FitQuery* query, bint by_stranding) except? NULL:
+        """The node whose devices suit the request best, then where it strands least, then the fullest."""
         cdef bint by_devices = tells_devices_apart(cluster, query.demand)
         cdef Account* node
         cdef Account* best = NULL
@@ -161,7 +159,7 @@ cdef class _Placer:
             cost.second = usable_gpu_lost(&self.mix, &node.balance, query.demand) if by_stranding else 0
             if best == NULL or cost < least:
                 best, least = node, cost
-            elif cost == least and ranks_before(rank_key(node, ties), rank_key(best, ties)):
+            elif cost == least and ranks_before(rank_key(node, BY_ROOM), rank_key(best, BY_ROOM)):
                 best = node
         return best
 

@@ -1,9 +1,9 @@
 # Learns what GPU requests look like, and from that how much of a node's free GPUs could still be used.
 #
 # A node's free GPUs lie in pieces: each part-used device, and all the untouched ones as one. A piece is
-# worth its size times the chance that a request fits both it and the node's free CPUs, which is the
-# measure of Weng et al., "Beware of Fragmentation" (USENIX ATC 2023). That asks about the next request
-# only, so GPUs that the node's CPUs could not feed, at the usual ratio, are also taken off.
+# worth its size times the chance that a request fits both it and the node's free CPUs. Weng et al.,
+# "Beware of Fragmentation" (USENIX ATC 2023), ask that of the next request. Here any of the next several
+# will do, and GPUs that the node's CPUs could not feed, at the usual ratio, are taken off.
 
 cdef extern from "<algorithm>" nogil:
     const int64_t* first_above "std::upper_bound"(const int64_t* first, const int64_t* last, int64_t value)
@@ -12,6 +12,7 @@ cdef enum:
     MIX_SIZES = 128  # Distinct (CPU, GPU) requests remembered. The rarest makes way for a new one.
     MIX_HALF_LIFE = 4096  # In requests, so that the mix follows a changing workload.
     MIX_REFRESH = 128  # The most requests between two workings of the table.
+    MIX_HORIZON = 50  # How many requests a piece waits for, on average, before it counts as stranded.
     MIX_LARGEST_PIECE = 1024  # In devices. A larger one is as likely to fit a request as this.
 
 cdef struct RequestMix:
@@ -22,7 +23,7 @@ cdef struct RequestMix:
     vector[int64_t] cpu_levels
     vector[unsigned char] gpu_level  # By `piece_slot`: how many of the GPU amounts seen fit that piece.
     size_t row_length
-    vector[float] chance  # [CPU level][GPU level]: that a request is within both.
+    vector[float] chance  # [CPU level][GPU level]: that a request within the horizon fits both.
 
 
 cdef int learn_request(RequestMix* mix, const Charge* charge) except -1:
@@ -94,6 +95,8 @@ cdef int tabulate_mix(RequestMix* mix) except -1:
             mix.chance[cell] += mix.chance[cell - 1]
     for cell in range(mix.row_length, mix.chance.size()):
         mix.chance[cell] += mix.chance[cell - mix.row_length]
+    for cell in range(mix.chance.size()):  # The horizon is taken to be geometrically distributed.
+        mix.chance[cell] = MIX_HORIZON * mix.chance[cell] / (1 + (MIX_HORIZON - 1) * mix.chance[cell])
     mix.tabulate_at = mix.seen + min(mix.seen, <int64_t>MIX_REFRESH)
     return 0
 

@@ -51,9 +51,16 @@ def test_the_gap_that_is_left_suits_the_requests_seen_lately():
         return node
 
     for usual, node in [(0.5, 1), (0.7, 0)]:
-        for _ in range(1_000):
+        for _ in range(2_000 if node == 0 else 100):  # Enough to forget the earlier size.
             show(books, GPU=usual)
         assert node_for_a_fifth() == node
+
+
+def test_cpu_work_that_must_strand_gpus_keeps_the_emptier_node_whole():
+    books = Books({"CPU": 32, "GPU": 8}, {"CPU": 32, "GPU": 8})
+    show(books, CPU=4, GPU=1)
+
+    assert len({books.grant_node(books.grant(CPU=4)) for _ in range(4)}) == 1
 
 
 def test_more_sizes_than_the_policy_remembers_are_all_placed():
