@@ -15,6 +15,7 @@ from aliquot._control.state.state import State
 from aliquot._control.state.waitlist import Measure, Scope
 from aliquot._control.work import actors, devices, groups, leases, nesting, preemption, refusals, workers
 from aliquot._core import CLUSTER, NodeSet
+from aliquot._wire.specs import Needs
 
 
 def settle_pool(state: State, pool: Pool) -> None:
@@ -31,6 +32,10 @@ def settle_pool(state: State, pool: Pool) -> None:
             pool.waitlist.wake_all()
     pool.gainers.clear()
     state.unsettled.pop(pool, None)  # The pass saw its own changes.
+
+
+def _unranked(needs: Needs) -> Needs:
+    return needs._replace(priority=0, preemptible=False, grace_period=0.0)
 
 
 class _Pass:
@@ -153,10 +158,22 @@ class _Pass:
             return True
         if queue in self.still_short or (self.starved is not None and self._shortage(queue, later=False)):
             return False  # Without a search, or the work of holding room back.
+        if self.claims is not None and self.claims.any_made and self._a_twin_failed(queue):
+            return False
         held = self._hold_back()
         placed = self._place_group(request) if isinstance(request, Group) else self._place_work(queue)
         self._let_go(held)
         return placed
+
+    def _a_twin_failed(self, queue: Queue) -> bool:
+        """A claim can shift the room that is held back, so that a request fits where its better did not."""
+        needs = queue.needs
+        return needs is not None and any(
+            other.needs is not None
+            and other.needs.amounts == needs.amounts
+            and _unranked(other.needs) == _unranked(needs)
+            for other in self.failed
+        )
 
     def _place_group(self, group: Group) -> bool:
         is_new = group.inside.number is None
