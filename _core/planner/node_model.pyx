@@ -34,7 +34,7 @@ cdef int read_item(item, PlanItem* into) except -1:
 
 
 cdef int read_capacity(free, PlanCapacity* into) except -1:
-    into.amounts, into.whole, into.partial = free
+    into.amounts, into.whole, into.partial = free[:3]
     if into.whole < 0 or min(free[0] + free[2], default=0) < 0:
         raise ValueError(f"A node has a negative amount: {free}")
     return 0

@@ -18,7 +18,10 @@ cdef double NOISE = 0.3  # On each request's merit, so that fills differ.
 @cython.final
 @cython.auto_pickle(False)
 cdef class LoadSearch:
-    cdef vector[PlanItem] items
+    cdef ordered_map[int64_t, vector[PlanItem]] items_by_size  # Bytes are another share of each size of GPU.
+    cdef vector[int64_t] sizes  # By bin.
+    cdef PlanItem* items  # As they are on the bin at hand.
+    cdef size_t item_count
     cdef vector[PlanCapacity] capacities  # By bin, like `guests`.
     cdef vector[vector[size_t]] guests  # Ascending by GPUs.
     cdef vector[double] prices  # By item, like `spare`.
@@ -28,31 +31,45 @@ cdef class LoadSearch:
     cdef vector[size_t] fitting  # These three are scratch.
     cdef vector[double] weights, scarcity
 
-    def __init__(self, items, capacities, guests):
+    def __init__(self, items_by_size, capacities, guests):
         cdef size_t at, item
-        self.items.resize(len(items))
+        self.item_count = min(map(len, items_by_size.values()), default=0)
+        for size, items in items_by_size.items():
+            self.items_by_size[size].resize(self.item_count)
+            for item in range(self.item_count):
+                read_item(items[item], &self.items_by_size[size][item])
+        self.sizes = [capacity[3] for capacity in capacities]
         self.capacities.resize(len(capacities))
         self.guests.resize(len(capacities))
-        for at in range(self.items.size()):
-            read_item(items[at], &self.items[at])
         for at in range(self.capacities.size()):
             read_capacity(capacities[at], &self.capacities[at])
-            self.guests[at] = sorted(guests[at], key=lambda guest: self.items.at(guest).gpu)
-            for item in range(self.items.size()):
+            self.turn_to(at)
+            self.guests[at] = sorted(guests[at], key=self._gpu_of)
+            for item in range(self.item_count):
                 check_resources(&self.capacities[at], &self.items[item])
+
+    cdef int turn_to(self, size_t bin) except -1:
+        self.items = self.items_by_size.at(self.sizes.at(bin)).data()
+        return 0
+
+    def _gpu_of(self, size_t item):
+        if item >= self.item_count:
+            raise IndexError(f"There is no kind of request {item}.")
+        return self.items[item].gpu
 
     def enrich(self, starts, prices, counts, int steps):
         cdef PlanLoad load, trial
         cdef size_t item
         cdef int step
-        if not len(prices) == len(counts) == <Py_ssize_t>self.items.size():
-            raise ValueError(f"Each of the {self.items.size()} kinds of request needs a price and a count.")
+        if not len(prices) == len(counts) == <Py_ssize_t>self.item_count:
+            raise ValueError(f"Each of the {self.item_count} kinds of request needs a price and a count.")
         self.prices, self.spare = prices, counts
         found = []
         for bin, contents in starts:
             load.bin, load.free = bin, self.capacities.at(bin)
             load.entries.clear()
-            for item, count in sorted(contents, key=lambda entry: -self.items.at(entry[0]).gpu):
+            self.turn_to(bin)
+            for item, count in sorted(contents, key=lambda entry: -self._gpu_of(entry[0])):
                 self.add(&load, item, min(count, self.spare[item]))
             for step in range(steps):
                 trial = load

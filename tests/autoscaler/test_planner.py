@@ -1,6 +1,11 @@
+from dataclasses import replace
+
 import pytest
 
+from aliquot._gpu_memory import request_for
 from aliquot.autoscaler import _packing, sdk
+from aliquot.autoscaler._reasons import describe_unmet
+from aliquot.autoscaler._state import Card, Request
 from tests.autoscaler.world import group, node, node_type, plan, request
 
 ONE_GPU = node_type("one", CPU=8, GPU=1)
@@ -162,3 +167,69 @@ def test_memory_is_counted_to_the_byte():
 def test_a_wrong_argument_is_named(bundles, node_types, message):
     with pytest.raises((TypeError, ValueError), match=message):
         sdk.plan(bundles, node_types)
+
+
+GIB = 1 << 30
+SIZED = {
+    "small": {"resources": {"GPU": 1}, "gpu_memory": "24GiB", "cost": 1.0},
+    "large": {"resources": {"GPU": 1}, "gpu_memory": "80GiB", "cost": 3.5},
+}
+
+
+def in_bytes(gib):
+    return Request.of(request_for(gib * GIB))
+
+
+@pytest.mark.parametrize(
+    ("sizes", "launch"),
+    [
+        ([24], {"small": 1}),
+        ([12, 12], {"small": 1}),
+        ([13] * 6, {"large": 1}),
+        ([60, 20, 10], {"large": 1, "small": 1}),
+    ],
+)
+def test_bytes_get_the_cheapest_cards_that_hold_them(sizes, launch):
+    assert sdk.plan([{"gpu_memory": f"{size}GiB"} for size in sizes], SIZED) == launch
+
+
+def test_bytes_and_fractions_are_planned_on_one_card_together():
+    assert sdk.plan([{"gpu_memory": "40GiB"}, {"GPU": 0.5}], SIZED) == {"large": 1}
+    assert sdk.plan([{"gpu_memory": "41GiB"}, {"GPU": 0.5}], SIZED) == {"large": 1, "small": 1}
+
+
+def test_a_custom_resource_named_gpu_memory_keeps_its_meaning():
+    kinds = {"own": {"resources": {"gpu_memory": 80 * GIB}}}
+
+    assert sdk.plan([{"gpu_memory": 50 * GIB}] * 2, kinds) == {"own": 2}
+
+
+def test_a_strictly_packed_group_in_bytes_gets_one_node_whose_cards_hold_it():
+    kinds = [replace(FOUR_GPUS, name=f"{gib}", gpu_memory=gib * GIB, cost=gib) for gib in (24, 40, 80)]
+
+    assert plan(kinds, groups=[group("STRICT_PACK", *[in_bytes(20)] * 5)]).launch == {"40": 1}
+
+
+def test_a_free_card_of_the_wrong_size_or_model_does_not_stop_a_launch():
+    model = "accelerator_type:H100"
+    kind = replace(node_type("h100", GPU=1, **{model: 1}), gpu_memory=80 * GIB)
+    mixed = replace(
+        node(GPU=2, devices=[1, 0], **{model: 1}), cards=(Card(24 * GIB), Card(80 * GIB, (model,)))
+    )
+
+    assert plan([kind], [mixed], waiting=[in_bytes(20)]).launch == {}
+    assert plan([kind], [mixed], waiting=[in_bytes(30)]).launch == {"h100": 1}
+    assert plan([kind], [mixed], waiting=[request(GPU=1, **{model: 0.001})]).launch == {"h100": 1}
+
+
+def test_a_type_without_a_size_is_not_launched_for_bytes_and_the_reason_says_so():
+    result = plan([ONE_GPU], waiting=[in_bytes(20)])
+
+    (reason,) = describe_unmet(result, [ONE_GPU], ())
+    assert not result.launch and "{'gpu_memory': '20 GiB'}" in reason and "their gpu_memory" in reason
+
+
+def test_many_different_sizes_in_bytes_are_rounded_up_never_down():
+    sizes = [12 * GIB + (step << 20) for step in range(1, 200)]
+
+    assert sdk.plan([{"gpu_memory": size} for size in sizes], {"small": SIZED["small"]}) == {"small": 199}

@@ -6,6 +6,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from aliquot._core import GPU_MEMORY
+from aliquot._gpu_memory import OPTION, read_size, to_bytes
 from aliquot._labels import validate_labels
 from aliquot._spelling import hint
 from aliquot.autoscaler._document import Entry, read_yaml
@@ -14,9 +16,8 @@ from aliquot.autoscaler._state import INSTANCE_LABEL, TYPE_LABEL, NodeType, unit
 
 _VERSION = 1
 _KEYS = ("version", "address", "provider", "node_types", "idle_timeout_s", "start_timeout_s")
-_TYPE_KEYS = ("resources", "cost", "min_workers", "max_workers", "labels")
+_TYPE_KEYS = ("resources", "gpu_memory", "cost", "min_workers", "max_workers", "labels")
 _MISTAKEN = {"cpu": "CPU", "gpu": "GPU", "mem": "memory", "memory": "memory", "nvidia.com/gpu": "GPU"}
-_SIZE = re.compile(r"(\d+(?:\.\d+)?) ?([KMGT])(i?)B?")
 _BYTES = ("memory", "object_store_memory")
 _MAX_GPUS = 1024
 
@@ -93,7 +94,16 @@ def _node_type(name: str, entry: Entry, more_keys: tuple[str, ...] = ()) -> Node
         min_workers=least.count(),
         max_workers=None if most.value is None else most.count(),
         labels=_labels(entry.get("labels", {})),
+        gpu_memory=_gpu_memory(entry),
     )
+
+
+def _gpu_memory(node_type: Entry) -> int:
+    entry = node_type.get(OPTION, 0)
+    size = entry.unquoted().checked(lambda value: to_bytes(value, OPTION))
+    if size and not node_type.get("resources").get("GPU", 0).count():
+        entry.fail("this is the size of each GPU, and the resources have none. Add GPU to them.")
+    return size
 
 
 def _resources(entry: Entry) -> dict[str, int]:
@@ -102,6 +112,8 @@ def _resources(entry: Entry) -> dict[str, int]:
         meant = _MISTAKEN.get(name.lower().removeprefix("num_").removesuffix("s"), name)
         if meant != name:
             amount.fail(f"this would be a custom resource. Did you mean {meant!r}?")
+        if name == GPU_MEMORY or (name == OPTION and isinstance(amount.unquoted().value, str)):
+            amount.fail(f"the size of each GPU is no resource. Put {OPTION} beside resources, not in it.")
         if name == "GPU" and amount.count() > _MAX_GPUS:
             amount.fail(f"a node has at most {_MAX_GPUS} GPUs, not {amount.value}.")
         units |= _units(name, _in_bytes(amount.unquoted()) if name in _BYTES else amount.unquoted())
@@ -117,11 +129,10 @@ def _units(name: str, amount: Entry) -> dict[str, int]:
 def _in_bytes(entry: Entry) -> Entry:
     if not isinstance(entry.value, str):
         return entry
-    found = _SIZE.fullmatch(entry.value)
-    if not found:
+    count = read_size(entry.value)
+    if count is None:
         entry.fail(f"expected bytes or a size such as 64GiB, not {entry.value!r}.")
-    unit = (1024 if found[3] else 1000) ** ("KMGT".index(found[2]) + 1)
-    return replace(entry, value=int(float(found[1]) * unit))
+    return replace(entry, value=count)
 
 
 def _labels(entry: Entry) -> dict[str, str]:

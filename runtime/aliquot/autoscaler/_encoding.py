@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from functools import cache
 from typing import NamedTuple
 
-from aliquot._core import WHOLE
+from aliquot._core import GPU_MEMORY, WHOLE
 from aliquot._labels import matches
 from aliquot.autoscaler._packing import pack
 from aliquot.autoscaler._packing.problem import Bin, Capacity, Item, Problem, take
@@ -70,7 +70,8 @@ class _Encoder:
     def __init__(self, pieces: Counter[_Piece], groups: Sequence[Group]) -> None:
         requests = [request for piece in pieces for request in piece.requests]
         self._pieces = pieces
-        self._names = sorted({name for request in requests for name, _ in request.amounts} - {"GPU"})
+        names = {name for request in requests for name, _ in request.amounts}
+        self._names, self._has_bytes = sorted(names - {"GPU", GPU_MEMORY}), GPU_MEMORY in names
         self._selectors = {request.selector for request in requests}
         self._spread = Counter(group for group in groups if group.strategy == "STRICT_SPREAD")
 
@@ -109,13 +110,22 @@ class _Encoder:
         bundles = [dict(request.amounts) for request in piece.requests]
         amounts = [sum(bundle.get(name, 0) for bundle in bundles) for name in self._names]
         amounts += [int(group == piece.apart) for group in self._spread]
-        gpus = sorted((bundle["GPU"] for bundle in bundles if "GPU" in bundle), reverse=True)
-        shares = tuple(gpu for gpu in gpus if gpu < WHOLE)
-        return Item(tuple(amounts), sum(gpu // WHOLE for gpu in gpus), shares, frozenset())
+        memory = sorted((bundle[GPU_MEMORY] for bundle in bundles if GPU_MEMORY in bundle), reverse=True)
+        gpus = [bundle["GPU"] for bundle in bundles if "GPU" in bundle and GPU_MEMORY not in bundle]
+        shares = tuple(sorted((gpu for gpu in gpus if gpu < WHOLE), reverse=True))
+        return Item(tuple(amounts), sum(gpu // WHOLE for gpu in gpus), shares, frozenset(), tuple(memory))
 
     def _describe(self, node: Node) -> tuple[Capacity, tuple[Selector, ...]]:
-        """What a node has free, and the selectors that it meets. Nothing else about it matters."""
-        amounts = (*(node.free.get(name, 0) for name in self._names), *self._spread.values())
+        """What a node has free, and the selectors that it meets. Nothing else about it matters.
+
+        Where its cards differ, it is credited only with the size and the models that all the free ones have.
+        """
+        cards = {card for card, free in zip(node.cards, node.device_free, strict=False) if free}
+        size = min((card.size for card in cards), default=0) if self._has_bytes else 0
+        models = {name for card in set(node.cards) for name in card.models}
+        unsure = {name for card in cards for name in models.difference(card.models)}
+        free_amounts = (0 if name in unsure else node.free.get(name, 0) for name in self._names)
+        amounts = (*free_amounts, *self._spread.values())
         partial = tuple(sorted(free for free in node.device_free if 0 < free < WHOLE))
         met = sorted(selector for selector in self._selectors if matches(dict(selector), node.labels))
-        return Capacity(amounts, node.device_free.count(WHOLE), partial), tuple(met)
+        return Capacity(amounts, node.device_free.count(WHOLE), partial, size), tuple(met)

@@ -40,7 +40,7 @@ def make_plan(nodes: Sequence[Node], demand: Demand, offers: Sequence[Offer]) ->
         )
 
     def floor(nodes: list[Node], offers: list[Offer]) -> tuple[Counter[str], Unmet]:
-        emptied = [Node.empty(node.id, node.labels, node.total) for node in nodes]
+        emptied = [Node.empty(node.id, node.labels, node.total, node.cards) for node in nodes]
         found = fit(emptied, offers, dict(demand.floor), ())
         return found.launch, Counter(found.left_out)
 

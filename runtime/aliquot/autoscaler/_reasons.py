@@ -4,9 +4,10 @@ from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
+from aliquot._core import GPU_MEMORY
 from aliquot._wording import as_floats
 from aliquot.autoscaler._planner import Plan, types_that_hold
-from aliquot.autoscaler._state import Demand, Instance, NodeType
+from aliquot.autoscaler._state import Demand, Group, Instance, NodeType, Request
 
 _MOST_LISTED = 5
 
@@ -33,7 +34,10 @@ def describe_unmet(plan: Plan, node_types: Collection[NodeType], paused: Collect
     for work, count in plan.unmet.most_common(_MOST_LISTED):
         names = types_that_hold(work, node_types)
         if not names:
-            yield f"No node type can hold {work} ({count} waiting). Add one to the config, or ask for less."
+            fix = "Add one to the config, or ask for less."
+            if _is_in_bytes(work) and any(kind.whole("GPU") and not kind.gpu_memory for kind in node_types):
+                fix = "Give the node types that have GPUs their gpu_memory."
+            yield f"No node type can hold {work} ({count} waiting). {fix}"
         else:
             limits = (
                 f"{name} is {'paused' if name in paused else 'limited by max_workers'}" for name in names
@@ -50,3 +54,8 @@ def describe_types(node_types: Collection[NodeType]) -> list[dict[str, Any]]:
         | {"min": kind.min_workers, "max": kind.max_workers}
         for kind in node_types
     ]
+
+
+def _is_in_bytes(work: Request | Group) -> bool:
+    requests = work.bundles if isinstance(work, Group) else [work]
+    return any(name == GPU_MEMORY for request in requests for name, _ in request.amounts)

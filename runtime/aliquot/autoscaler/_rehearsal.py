@@ -7,7 +7,7 @@ over is planned again. But a group is placed whole or not at all, and would wait
 from collections import Counter
 from collections.abc import Sequence
 
-from aliquot._core import WHOLE, Ledger, NodeSet
+from aliquot._core import CLUSTER, WHOLE, Ledger, NodeSet
 from aliquot._labels import matches
 from aliquot.autoscaler._encoding import Offer
 from aliquot.autoscaler._state import Group, Node, NodeType
@@ -56,24 +56,13 @@ class _Stage:
         self._nodes: dict[int, Node] = {}
 
     def add(self, node: Node) -> int:
-        ledger = self._ledger
-        number = ledger.add_node(node.total)
+        gpus, cards = {"GPU": len(node.device_free) * WHOLE}, [(*card, -1, -1) for card in node.cards]
+        number = self._ledger.add_node({**node.total, **gpus}, cards)
         self._nodes[number] = node
-
-        def occupy(amounts: dict[str, int]) -> int:
-            return ledger.grant(ledger.shape(amounts), nodes=NodeSet([number]))
-
-        used = {name: units - node.free.get(name, 0) for name, units in node.total.items() if name != "GPU"}
-        if any(used.values()):
-            occupy(used)
-        fillers = []
-        for free in node.device_free:
-            if free < WHOLE:
-                occupy({"GPU": WHOLE - free})
-            if 0 < free < WHOLE:
-                fillers.append(occupy({"GPU": free}))  # Sends the next device's share to another device.
-        for grant in fillers:
-            ledger.release(grant)
+        used = [(name, units - node.free.get(name, 0)) for name, units in node.total.items() if name != "GPU"]
+        shares = [(device, WHOLE - free) for device, free in enumerate(node.device_free) if free < WHOLE]
+        if shares or any(units for _, units in used):
+            self._ledger.restore_grant(CLUSTER, number, (-1, used, shares))
         return number
 
     def holds(self, group: Group) -> bool:

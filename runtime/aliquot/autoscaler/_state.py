@@ -3,9 +3,11 @@
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
-from aliquot._core import WHOLE, from_units, to_gpu_units, to_units
+from aliquot._core import GPU_MEMORY, MODEL_PREFIX, WHOLE, to_gpu_units, to_units
+from aliquot._gpu_memory import OPTION
+from aliquot._wording import as_floats, quantity
 
 Amounts = Mapping[str, int]
 
@@ -24,11 +26,13 @@ class Request:
         return cls(tuple(positive), tuple(sorted((selector or {}).items())))
 
     def resources(self) -> dict[str, float]:
-        return {name: from_units(units) for name, units in self.amounts}
+        return as_floats(dict(self.amounts))
 
     def __str__(self) -> str:
         on_nodes = f" on nodes with {dict(self.selector)}" if self.selector else ""
-        return f"{self.resources()}{on_nodes}"
+        size = dict(self.amounts).get(GPU_MEMORY)
+        shown = {**self.resources(), OPTION: quantity(GPU_MEMORY, size)} if size else self.resources()
+        return f"{shown}{on_nodes}"
 
 
 @dataclass(frozen=True, order=True)
@@ -42,19 +46,29 @@ class Group:
         return f"a {self.strategy} group of {len(self.bundles)} bundles"
 
 
+class Card(NamedTuple):
+    size: int = 0  # In bytes, or 0 if that is not known.
+    models: tuple[str, ...] = ()  # The resources that name its model.
+
+
 @dataclass(frozen=True)
 class Node:
     id: str
     labels: Mapping[str, str]
     total: Amounts
     free: Amounts
-    device_free: tuple[int, ...]
+    device_free: tuple[int, ...]  # Of the GPUs that have not failed.
     idle: bool = False
     uses: int = 0  # Changes whenever work starts or ends on it.
+    cards: tuple[Card, ...] = ()  # Like `device_free`, if anything is known of them.
 
     @classmethod
-    def empty(cls, id: str, labels: Mapping[str, str], total: Amounts) -> "Node":
-        return cls(id, labels, total, total, (WHOLE,) * (total.get("GPU", 0) // WHOLE), idle=True)
+    def empty(
+        cls, id: str, labels: Mapping[str, str], total: Amounts, cards: tuple[Card, ...] = ()
+    ) -> "Node":
+        return cls(
+            id, labels, total, total, (WHOLE,) * (total.get("GPU", 0) // WHOLE), idle=True, cards=cards
+        )
 
 
 @dataclass(frozen=True)
@@ -78,7 +92,10 @@ class NodeType:
 
     def node(self, id: str = "") -> Node:
         """A node of this type as it will be when it joins."""
-        return Node.empty(id, {**self.labels, TYPE_LABEL: self.name}, self.resources)
+        card = Card(self.gpu_memory, tuple(name for name in self.resources if name.startswith(MODEL_PREFIX)))
+        return Node.empty(
+            id, {**self.labels, TYPE_LABEL: self.name}, self.resources, (card,) * self.whole("GPU")
+        )
 
 
 @dataclass(frozen=True)
@@ -115,6 +132,7 @@ def read_nodes(reply: Mapping[str, Any]) -> list[Node]:
             tuple(node["device_free"]),
             node["idle"],
             node["uses"],
+            tuple(Card(size, tuple(models)) for size, models in node["cards"]),
         )
         for node in reply["nodes"]
     ]
@@ -140,10 +158,8 @@ def tally(counts: Mapping[Request, int]) -> tuple[tuple[Request, int], ...]:
     return tuple(sorted((request, count) for request, count in counts.items() if count))
 
 
-def units_of(resources: object, what: str) -> dict[str, int]:
-    """Convert a user's `{name: amount}`, leaving out zeros."""
-    if not isinstance(resources, Mapping) or not all(isinstance(name, str) for name in resources):
-        raise TypeError(f"{what} must be a dict such as {{'CPU': 1, 'GPU': 0.5}}, not {resources!r}.")
+def units_of(resources: Mapping[str, object], what: str) -> dict[str, int]:
+    """Convert what a node has, leaving out zeros."""
     units = {
         name: (to_gpu_units if name == "GPU" else to_units)(amount, f"{what}[{name!r}]")
         for name, amount in resources.items()

@@ -2,12 +2,15 @@
 
 import warnings
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
+from aliquot._api.options.bundles import Bundle, nodes_have_a_custom_gpu_memory
 from aliquot._client.queries import ask
 from aliquot._core import MAX_BUNDLES, WHOLE
+from aliquot._gpu_memory import OPTION, bundle_units
 from aliquot._labels import validate_selector
 from aliquot._wire import queries
 from aliquot.autoscaler import _state
@@ -25,7 +28,7 @@ class Demand:
 
 def request_resources(
     num_cpus: int | None = None,
-    bundles: Sequence[Mapping[str, float]] | None = None,
+    bundles: Sequence[Bundle] | None = None,
     bundle_label_selectors: Sequence[Mapping[str, str]] | None = None,
     *,
     additive: bool = False,
@@ -39,7 +42,8 @@ def request_resources(
     """
     if not isinstance(additive, bool):
         raise TypeError(f"additive must be True or False, not {additive!r}.")
-    requests = _requests(bundles, bundle_label_selectors) + _one_cpu_requests(num_cpus)
+    requests = _requests(bundles, bundle_label_selectors, cache(nodes_have_a_custom_gpu_memory))
+    requests += _one_cpu_requests(num_cpus)
     if len(requests) > MAX_BUNDLES:
         raise ValueError(f"The request has {len(requests)} bundles, and the limit is {MAX_BUNDLES}.")
     ask(
@@ -59,14 +63,14 @@ def demand() -> Demand:
 
 
 def plan(
-    bundles: Sequence[Mapping[str, float]],
+    bundles: Sequence[Bundle],
     node_types: Mapping[str, Mapping[str, Any]],
     bundle_label_selectors: Sequence[Mapping[str, str]] | None = None,
 ) -> dict[str, int]:
     """Return the cheapest count of each node type that holds the bundles. Needs no cluster.
 
-    A node type has "resources", and may have "cost" (1.0), "min_workers", "max_workers" and "labels".
-    Bundles that no type can hold within its limit are left out, with a warning.
+    A node type has "resources", and may have "cost" (1.0), "min_workers", "max_workers", "labels"
+    and "gpu_memory". Bundles that no type can hold within its limit are left out, with a warning.
 
     >>> plan([{"GPU": 0.6}] * 3, {"pair": {"resources": {"GPU": 2}, "cost": 2.0, "max_workers": 8}})
     {'pair': 2}
@@ -74,8 +78,10 @@ def plan(
     from aliquot.autoscaler._config import node_types_from
     from aliquot.autoscaler._planner import make_plan, offers_for
 
-    waiting = _state.tally(Counter(_requests(bundles, bundle_label_selectors)))
-    result = make_plan((), _state.Demand(waiting), offers_for(node_types_from(node_types), {}))
+    kinds = node_types_from(node_types)
+    is_custom = any(OPTION in kind.resources for kind in kinds)
+    waiting = _state.tally(Counter(_requests(bundles, bundle_label_selectors, lambda: is_custom)))
+    result = make_plan((), _state.Demand(waiting), offers_for(kinds, {}))
     if result.unmet:
         warnings.warn(
             f"The plan leaves out {result.unmet.total()} bundle(s), such as {next(iter(result.unmet))}. "
@@ -85,7 +91,8 @@ def plan(
     return result.launch
 
 
-def _requests(bundles: object, selectors: object) -> list[_state.Request]:
+def _requests(bundles: object, selectors: object, is_custom: Callable[[], bool]) -> list[_state.Request]:
+    """`is_custom` says whether nodes have a resource of their own that is named "gpu_memory"."""
     bundles = [] if bundles is None else bundles
     if not isinstance(bundles, list | tuple):
         raise TypeError(f"bundles must be a list of dicts, such as [{{'GPU': 0.5}}], not {bundles!r}.")
@@ -99,11 +106,14 @@ def _requests(bundles: object, selectors: object) -> list[_state.Request]:
     requests = []
     for index, (bundle, selector) in enumerate(zip(bundles, selectors, strict=True)):
         is_plain = (
-            selector is None and type(bundle) is dict and {int, float} >= set(map(type, bundle.values()))
+            selector is None and type(bundle) is dict and {int, float, str} >= set(map(type, bundle.values()))
         )
         key = tuple(bundle.items()) if is_plain else index
         if key not in converted:
-            amounts = _state.units_of(bundle, f"bundles[{index}]")
+            what = f"bundles[{index}]"
+            if not isinstance(bundle, Mapping) or not all(isinstance(name, str) for name in bundle):
+                raise TypeError(f"{what} must be a dict such as {{'CPU': 1, 'GPU': 0.5}}, not {bundle!r}.")
+            amounts = bundle_units(bundle, what, OPTION in bundle and is_custom())
             converted[key] = _state.Request.of(amounts, validate_selector(selector))
         requests.append(converted[key])
     return [request for request in requests if request.amounts or request.selector]

@@ -67,6 +67,17 @@ def test_a_file_as_people_save_it_reads_like_a_clean_one(load, content):
 @pytest.mark.parametrize(
     ("right", "wrong", "message"),
     [
+        (
+            "    cost: 2.5",
+            "    gpu_memory: 80",
+            "line 10: node_types.gpu.gpu_memory: gpu_memory is 80, which is only",
+        ),
+        ("memory: 64GiB", "gpu_memory: 80GiB", "line 9: node_types.gpu.resources.gpu_memory: the size of"),
+        (
+            "      GPU: 4\n      memory:",
+            "    gpu_memory:",
+            "line 8: node_types.gpu.gpu_memory: this is the size of",
+        ),
         ("head:7100", "head", "line 1: address: give the head's HOST:PORT"),
         ("address", "adress", "line 1: adress: unknown key. Did you mean 'address'?"),
         ("address", "version: 2\naddress", "line 1: version: this aliquot reads version 1, not 2"),

@@ -56,7 +56,7 @@ def test_a_node_or_request_that_makes_no_sense_is_refused(free, item):
     with pytest.raises(ValueError):
         take_from_capacity(free, item, 2)
     with pytest.raises(ValueError):
-        LoadSearch([item], [free], [[]])
+        LoadSearch({0: [item]}, [(*free, 0)], [[]])
 
 
 def test_amounts_and_counts_whose_product_passes_64_bits_are_exact():
@@ -75,7 +75,9 @@ def test_an_enriched_load_fits_keeps_to_its_guests_and_counts_and_is_priced_righ
     items, guests = random_items(rng), range(1, 12)
     prices, counts = [rng.random() for _ in items], [rng.randint(0, 3) for _ in items]
 
-    found = LoadSearch(items, [EMPTY_NODE], [guests]).enrich([(0, ()), (0, ((1, 9),))], prices, counts, 50)
+    found = LoadSearch({0: items}, [(*EMPTY_NODE, 0)], [guests]).enrich(
+        [(0, ()), (0, ((1, 9),))], prices, counts, 50
+    )
 
     for price, _, contents in found:
         ledger = ledger_with_the_node()

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from functools import cache
 
-from aliquot._client import current
+from aliquot._client.queries import ask
 from aliquot._core import MAX_BUNDLES
 from aliquot._gpu_memory import OPTION, bundle_units
 from aliquot._labels import validate_selector
@@ -23,7 +23,7 @@ def check_bundles(bundles: Sequence[Bundle]) -> tuple[Amounts, ...]:
             f"A group holds at most {MAX_BUNDLES:,} bundles, not {len(bundles):,}. Make several."
         )
     amounts: list[Amounts] = []
-    is_custom = cache(_nodes_have_a_custom_gpu_memory)
+    is_custom = cache(nodes_have_a_custom_gpu_memory)
     for index, bundle in enumerate(bundles):
         if index and bundle is bundles[index - 1]:  # As in `[bundle] * count`.
             amounts.append(amounts[-1])
@@ -57,5 +57,5 @@ def _check_names(index: int, bundle: Bundle) -> None:
         )
 
 
-def _nodes_have_a_custom_gpu_memory() -> bool:
-    return any(OPTION in node["total"] for node in current.client().ask(queries.Nodes()))
+def nodes_have_a_custom_gpu_memory() -> bool:
+    return any(OPTION in node["total"] for node in ask(queries.Nodes()))

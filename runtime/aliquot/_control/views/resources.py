@@ -135,8 +135,8 @@ def _node_load(state: State, node: Node, free: dict[str, int], has_bundles: bool
         "head": node.spec.head,
         "total": working_amounts(node),
         "free": free,
-        "cards": [(0, ()) if at in node.failed_devices else card[:2] for at, card in enumerate(cards)],
-        "device_free": device_free,
+        "cards": [card[:2] for at, card in enumerate(cards) if at not in node.failed_devices],
+        "device_free": [share for at, share in enumerate(device_free) if at not in node.failed_devices],
         "idle": not has_bundles and usage.is_unused(state, node),
         "uses": node.uses,
     }

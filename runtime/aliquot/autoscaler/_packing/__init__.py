@@ -70,7 +70,7 @@ def _outdone_bins(problem: Problem, greedy: Packing) -> set[int]:
     def outdoes(one: int, other: int) -> bool:
         ours, theirs = problem.bins[one], problem.bins[other]
         amounts = zip(
-            (*ours.free.amounts, ours.free.whole), (*theirs.free.amounts, theirs.free.whole), strict=True
+            *((*free.amounts, free.whole, free.size) for free in (ours.free, theirs.free)), strict=True
         )
         return ours.cost < theirs.cost and guests[one] >= guests[other] and all(a >= b for a, b in amounts)
 

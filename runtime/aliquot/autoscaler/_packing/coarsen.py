@@ -34,12 +34,16 @@ def _cells(problem: Problem, indices: list[int], step: float) -> list[list[int]]
     cells = defaultdict(list)
     for index in indices:
         item = problem.items[index]
-        sizes = tuple([int(math.log1p(size) / step) for size in (*item.amounts, *item.shares[:1])])
-        shares = item.shares if len(item.shares) > 1 else ()
+        sizes = tuple(
+            [int(math.log1p(size) / step) for size in (*item.amounts, *item.shares[:1], *item.memory[:1])]
+        )
+        parts = item.shares, item.memory
+        shares = parts if sum(map(len, parts)) > 1 else bool(item.memory)
         cells[item.hosts, item.whole, shares, sizes].append(index)
     return list(cells.values())
 
 
 def _largest(items: list[Item]) -> Item:
     amounts = tuple(map(max, zip(*(item.amounts for item in items), strict=True)))
-    return items[0]._replace(amounts=amounts, shares=max(item.shares for item in items))
+    shares, memory = max(item.shares for item in items), max(item.memory for item in items)
+    return items[0]._replace(amounts=amounts, shares=shares, memory=memory)

@@ -69,7 +69,7 @@ def downsize(problem: Problem, packing: Packing) -> Packing:
 
 def fraction_of(free: Capacity, item: Item) -> float:
     """The largest part of any one resource that the item takes."""
-    pairs = zip((*item.amounts, item.gpu), (*free.amounts, free.gpu), strict=True)
+    pairs = zip((*item.amounts, item.on(free).gpu), (*free.amounts, free.gpu), strict=True)
     return max((need / have for need, have in pairs if have), default=0.0)
 
 
@@ -77,14 +77,20 @@ def _hardest_first(problem: Problem) -> list[int]:
     def difficulty(index: int) -> tuple[int, int, float]:
         item = problem.items[index]
         size = min((fraction_of(problem.bins[at].free, item) for at in item.hosts), default=0.0)
-        return item.gpu, -len(item.hosts), size
+        gpu = (
+            min((item.on(problem.bins[at].free).gpu for at in item.hosts), default=0)
+            if item.memory
+            else item.gpu
+        )
+        return gpu, -len(item.hosts), size
 
     return sorted((at for at, count in enumerate(problem.counts) if count), key=difficulty, reverse=True)
 
 
 def _tightest_first(problem: Problem, rows: list[_Row], item: Item) -> list[_Row]:
     def slack(row: _Row) -> tuple[bool, float]:
-        opens_a_device = bool(item.shares) and item.shares[0] > max(row.free.partial, default=0)
+        shares = item.on(row.free).shares
+        opens_a_device = bool(shares) and shares[0] > max(row.free.partial, default=0)
         return opens_a_device, -fraction_of(row.free, item)
 
     gpu = item.gpu
@@ -115,7 +121,7 @@ def _fill(rows: list[_Row], row: _Row, index: int, item: Item, wanted: int) -> i
 
 def _holds(problem: Problem, bin_index: int, load: Load) -> bool:
     free = problem.bins[bin_index].free
-    for index, count in sorted(load.contents, key=lambda pair: -problem.items[pair[0]].gpu):
+    for index, count in sorted(load.contents, key=lambda pair: -problem.items[pair[0]].on(free).gpu):
         if bin_index not in problem.items[index].hosts:
             return False
         taken, free = take(free, problem.items[index], count)

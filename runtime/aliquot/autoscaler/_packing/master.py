@@ -36,7 +36,9 @@ class Master:
         self.loads: dict[Load, None] = {}
         items, bins = range(len(problem.items)), range(len(problem.bins))
         guests = [[at for at in items if kind in problem.items[at].hosts] for kind in bins]
-        self._search = LoadSearch(problem.items, [kind.free for kind in problem.bins], guests)
+        by_size = {kind.free.size: kind.free for kind in problem.bins}
+        sized = {size: [item.on(free) for item in problem.items] for size, free in by_size.items()}
+        self._search = LoadSearch(sized, [kind.free for kind in problem.bins], guests)
         self._highs = highs = highspy.Highs()
         highs.setOptionValue("output_flag", False)
         highs.setOptionValue("presolve", "off")

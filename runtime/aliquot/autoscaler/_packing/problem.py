@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from aliquot._core import WHOLE, take_from_capacity
+from aliquot._core import MAX_NODE_GPUS, WHOLE, take_from_capacity
 
 
 class Item(NamedTuple):
@@ -14,10 +14,21 @@ class Item(NamedTuple):
     whole: int  # Untouched devices.
     shares: tuple[int, ...]  # Fractions of a device, descending. Only a STRICT_PACK group has several.
     hosts: frozenset[int]  # The bins that may hold it. Each one that has a price does, when empty.
+    memory: tuple[int, ...] = ()  # Requests for bytes of one device, in units, descending.
 
     @property
     def gpu(self) -> int:
         return self.whole * WHOLE + sum(self.shares)
+
+    def on(self, free: "Capacity") -> "Item":
+        """With its bytes as shares of that node's devices."""
+        if not self.memory:
+            return self
+        if self.memory[0] > free.size * WHOLE:
+            return self._replace(whole=MAX_NODE_GPUS + 1, memory=())
+        parts = [-(-units // free.size) for units in self.memory]
+        shares = sorted((share for share in (*self.shares, *parts) if share < WHOLE), reverse=True)
+        return self._replace(whole=self.whole + parts.count(WHOLE), shares=tuple(shares), memory=())
 
 
 class Capacity(NamedTuple):
@@ -26,6 +37,7 @@ class Capacity(NamedTuple):
     amounts: tuple[int, ...]
     whole: int
     partial: tuple[int, ...] = ()  # What is left of each shared device, ascending.
+    size: int = 0  # The bytes of each device, if they matter and are known.
 
     @property
     def gpu(self) -> int:
@@ -78,5 +90,5 @@ def clipped(load: Load, counts: Sequence[int]) -> Load:
 
 def take(free: Capacity, item: Item, most: int) -> tuple[int, Capacity]:
     """Put up to `most` of the item onto the node. Return how many went in, and what is left."""
-    count, amounts, whole, partial = take_from_capacity(free, item, most)
-    return count, Capacity(amounts, whole, partial)
+    count, amounts, whole, partial = take_from_capacity(free, item.on(free) if item.memory else item, most)
+    return count, Capacity(amounts, whole, partial, free.size)
