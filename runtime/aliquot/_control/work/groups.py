@@ -87,7 +87,7 @@ def next_bundles(state: State, group: Group) -> list[int]:
 
 def holds_up(state: State, group: Group, request: Request) -> bool:
     """Whether a request inside the group could use a bundle that the group is waiting for."""
-    needs = request.queue.needs if request.queue else None
+    needs = request.queue.needs if request.queue and group.inside.number else None
     missing = missing_bundles(state, group)
     return bool(missing) and not (needs and needs.bundles and set(missing).isdisjoint(needs.bundles))
 
