@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import pytest
 
 import aliquot
@@ -5,7 +7,7 @@ from aliquot.exceptions import ActorDiedError
 from aliquot.util import placement_group, placement_group_table, remove_placement_group
 from aliquot.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 from aliquot.util.worker_group import WorkerGroup
-from tests.support import SMALL_STORE
+from tests.support import SMALL_STORE, run_script
 
 GIB = 1 << 30
 
@@ -95,3 +97,16 @@ def test_a_group_gains_and_loses_bundles_while_the_rest_keep_their_devices():
     assert group.bundle_indices == list(placement_group_table(group)["bundles"]) == [1]
     assert [place.bundle for place in group.devices()] == [1]
     remove_placement_group(group)
+
+
+def test_the_example_serves_three_models_on_two_cards(tmp_path):
+    example = Path(__file__).parents[2] / "examples" / "three_models.py"
+
+    done = run_script(tmp_path, example.read_text())
+
+    assert done.stdout.splitlines()[:3] == [
+        "chat-32b has 66 GiB, which is 0.825 of GPU 1",
+        "code-7b has 18 GiB, which is 0.75 of GPU 0",
+        "embed-4b has 10 GiB, which is 0.125 of GPU 1",
+    ], done.stderr
+    assert "GPU 0 has 6 GiB free and GPU 1 has 4 GiB free" in " ".join(done.stdout.split())
