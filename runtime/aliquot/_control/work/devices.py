@@ -70,12 +70,12 @@ def short_bundles(state: State) -> list[tuple[Group, int]]:
     short = state.ledger.short_bundles()
     if not short:
         return []
-    staying = {group.inside.number: group for group in state.groups.values() if not group.vacating}
     silent = {node.number for node in state.awaited_nodes.values()}  # Their tasks are not known yet.
     return [
-        (staying[number], index)
+        (group, index)
         for number, index in short
-        if number in staying and state.ledger.bundle_node(number, index) not in silent
+        if (group := state.group_numbered(number)) is not None and not group.vacating
+        if state.ledger.bundle_node(number, index) not in silent
     ]
 
 
