@@ -817,8 +817,8 @@ class SlotTable:
 
 # The autoscaler's search. `autoscaler._packing.problem` names the fields of these tuples.
 
-_Capacity = tuple[tuple[int, ...], int, tuple[int, ...]]
-_Item = tuple[tuple[int, ...], int, tuple[int, ...], object]
+_Capacity = tuple[tuple[int, ...], int, tuple[int, ...], int]
+_Item = tuple[tuple[int, ...], int, tuple[int, ...], object, object]
 _Contents = tuple[tuple[int, int], ...]
 
 def take_from_capacity(
@@ -832,9 +832,15 @@ class LoadSearch:
     work: Final[int]  # Done so far. A unit takes about 15 ns, but no clock is read.
 
     def __init__(
-        self, items: Sequence[_Item], capacities: Sequence[_Capacity], guests: Sequence[Sequence[int]]
+        self,
+        items_by_size: Mapping[int, Sequence[_Item]],
+        capacities: Sequence[_Capacity],
+        guests: Sequence[Sequence[int]],
     ) -> None:
-        """A bin is a position in `capacities`, and `guests` lists the items that each may hold."""
+        """A bin is a position in `capacities`, and `guests` lists the items that each may hold.
+
+        For each size of device among the bins, `items_by_size` has all the items, with bytes made shares.
+        """
 
     def enrich(
         self,

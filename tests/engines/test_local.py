@@ -76,3 +76,16 @@ def test_a_lost_bundle_of_a_strict_spread_group_gets_a_new_node(cluster):
 
     eventually(lambda: lost not in cluster.instances() and len(cluster.instances()) == 2)
     eventually(lambda: aliquot.util.placement_group_table(group)["state"] == "CREATED")
+
+
+@pytest.mark.slow
+def test_a_request_in_bytes_gets_a_node_whose_gpus_are_large_enough(cluster):
+    kinds = {"small": PAIR | {"gpu_memory": "24GiB"}, "large": PAIR | {"gpu_memory": "80GiB", "cost": 3}}
+    cluster.autoscale(LOCAL, kinds)
+
+    @aliquot.remote(gpu_memory="40GiB")
+    def share():
+        return aliquot.get_runtime_context().get_assigned_resources()["GPU"]
+
+    assert aliquot.get(share.remote()) == 0.5
+    assert "1 x large" in cluster.log.read_text() and "x small" not in cluster.log.read_text()

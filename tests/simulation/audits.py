@@ -7,8 +7,9 @@ from aliquot._control.state.records import ActorState, GroupState
 from aliquot._control.views import resources
 from aliquot._control.views.reasons import Reasons
 from aliquot._control.work import groups
-from aliquot._core import CLUSTER, WHOLE
+from aliquot._core import CLUSTER, GPU_MEMORY, WHOLE
 from aliquot._wire.payloads import references_in
+from tests.simulation.devices import share_on
 from tests.simulation.violations import require
 
 
@@ -100,7 +101,10 @@ def everything_is_forgotten(world):
         require(not (node.clients or node.idle_workers or node.blobs), f"{node.spec.id} still has records")
         require(not (agent.clients or agent.jobs), f"{node.spec.id} still has processes or jobs")
         require(not agent.blobs & world.checker.sealed, f"{node.spec.id} still has blobs")
-        require(state.ledger.free(CLUSTER, node.number) == node.spec.amounts, f"{node.spec.id} is not whole")
+        require(
+            state.ledger.free(CLUSTER, node.number) == +Counter(resources.working_amounts(node)),
+            f"{node.spec.id} is not whole",
+        )
 
 
 def _check_calls(world, caller):
@@ -146,7 +150,8 @@ def _check_wait(world, driver, caller, name, needs, group):
     holdings = world.checker.holdings
     require(not _fits(world, needs, group, _kept_workers(world)), f"{name} waits although it fits")
     record = world.checker.groups.get(group)
-    if not driver.alive or (record and record.state is not GroupState.CREATED):
+    is_short = record and record.inside.number in dict(world.controller.state.ledger.short_bundles())
+    if not driver.alive or is_short or (record and record.state is not GroupState.CREATED):
         return
     said = sum(f" {name} cannot start" in line for line in driver.warnings)
     heads = 1 + world.outages.restarts  # Each warns anew.
@@ -189,7 +194,12 @@ def _fits(world, needs, group, without):
         if host >= 0
         and not state.nodes_by_number[host].drain_reason
         and _allows(state.nodes_by_number[host].spec, needs, group)
-        and _has_room(part, needs.default_cpu, *_room(world, group, pool, member, without))
+        and _has_room(
+            state.nodes_by_number[host].spec,
+            part,
+            needs.default_cpu,
+            *_room(world, group, pool, member, without),
+        )
     }
     if needs.soft and not fitting and not _fits(world, needs._replace(soft=False), group, None):
         return _fits(world, needs._replace(node="", soft=False), group, without)
@@ -205,7 +215,7 @@ def _room(world, group, pool, member, without):
     state, ledger = world.controller.state, world.controller.state.ledger
     total, devices = ledger.total(pool, member), ledger.devices(pool, member)
     if without is None:
-        return total, total, [owned for _, owned, _ in devices]
+        return total, total, {device: owned for device, owned, _ in devices}
     free, shares = Counter(ledger.free(pool, member)), {device: unused for device, _, unused in devices}
     for worker in without:
         holding = world.checker.holdings[worker]
@@ -217,15 +227,15 @@ def _room(world, group, pool, member, without):
                 )
                 for device, share in ledger.grant_devices(grant):
                     shares[device] += share
-    return total, free, list(shares.values())
+    return total, free, shares
 
 
-def _has_room(part, default_cpu, total, free, shares):
+def _has_room(node, part, default_cpu, total, free, shares):
     gpu = part.get("GPU", 0)
-    if gpu and sum(share >= min(gpu, WHOLE) for share in shares) < max(gpu // WHOLE, 1):
+    if gpu and sum(shares[at] >= share_on(node, at, part) for at in shares) < max(gpu // WHOLE, 1):
         return False
     waived = "CPU" if default_cpu and not total.get("CPU") else ""
-    return all(units <= free.get(name, 0) for name, units in part.items() if name != waived)
+    return all(units <= free.get(name, 0) for name, units in part.items() if name not in (waived, GPU_MEMORY))
 
 
 def _check_group(world, group):

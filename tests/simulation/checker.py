@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from aliquot._control.restart.rows import group_of
 from aliquot._control.work.workers import describe_grant
-from aliquot._core import CLUSTER, WHOLE
+from aliquot._core import CLUSTER, GPU_MEMORY, WHOLE
 from aliquot._wire import messages
 from aliquot._wire.specs import Needs
 from tests.simulation.violations import require
@@ -144,7 +144,8 @@ class Checker:
 
     def _granted(self, worker, grant, needs, group):
         node, visible = self.started[worker]
-        asked, spec = dict(needs.amounts), self.nodes[node]
+        spec = self.nodes[node]
+        asked = self.world.devices.check_grant(spec, grant, dict(needs.amounts))
         if needs.default_cpu and "CPU" not in grant.amounts:
             del asked["CPU"]
         require(grant.amounts == asked, f"worker {worker} got {grant.amounts} for {asked}")
@@ -226,21 +227,27 @@ class Checker:
         for node in self.state.nodes.values():
             amounts = self.nodes[node.spec.id].amounts
             for device in range(amounts.get("GPU", 0) // WHOLE):
-                left[0, node.spec.id, device] = WHOLE
+                left[0, node.spec.id, device] = WHOLE * (device not in node.failed_devices)
             for name, units in amounts.items():
-                left[0, node.spec.id, name] = units
+                left[0, node.spec.id, name] = units - (name == "GPU") * WHOLE * len(node.failed_devices)
             self._add_free(free, 0, node.spec.id, CLUSTER, node.number)
         for id, group in list(self.groups.items()):
             if group.inside.number is not None:
                 self._count_group(id, group, left, free)
             elif group.inside.removed:
                 del self.groups[id]
-        for holding in self.holdings.values():
-            for name, units in (*holding.grant.amounts.items(), *holding.grant.gpus):
+        in_flux = set()  # The nodes with a bundle that has left its group, and is not yet empty.
+        for id, holding in self.holdings.items():
+            worker = self.state.workers[id]
+            in_flux.update(holding.node for grant in worker.grants if self.state.ledger.is_retired(grant))
+            shares = [share for share in holding.grant.gpus if share[0] not in worker.node.failed_devices]
+            amounts = holding.grant.amounts | {"GPU": sum(units for _, units in shares)}
+            for name, units in (*amounts.items(), *shares):
                 if name != "CPU" or not holding.cpus_lent:
                     left[holding.group, holding.node, name] -= units
         for key, units in left.items():
-            if units != free[key]:  # A debt shows as nothing free, and in a group one bundle's can hide.
+            if units != free[key] and key[1] not in in_flux:
+                # A debt shows as nothing free, and in a group one bundle's can hide.
                 in_debt = key[2] == "CPU" and units < free[key] and (key[0] or not free[key])
                 require(in_debt, f"{key} should have {units} free, but the ledger has {free[key]}")
         while self._fresh:
@@ -255,7 +262,10 @@ class Checker:
             if (host := ledger.bundle_node(number, index)) < 0:
                 continue
             node = self.state.nodes_by_number[host].spec.id
-            for name, units in (*amounts, *self._add_free(free, id, node, number, index)):
+            shares, amounts = self._add_free(free, id, node, number, index), dict(amounts)
+            if amounts.pop(GPU_MEMORY, 0) or self.state.nodes[node].failed_devices:
+                amounts["GPU"] = sum(units for _, units in shares)
+            for name, units in (*amounts.items(), *shares):
                 left[id, node, name] += units
                 left[outer, node, name] -= units
 

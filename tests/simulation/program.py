@@ -2,7 +2,7 @@
 
 from itertools import accumulate
 
-from aliquot._core import WHOLE
+from aliquot._core import GPU_MEMORY, WHOLE
 from aliquot._wire import messages, queries
 from aliquot._wire.calls import EVERYTHING, STREAMING, CallSpec
 from aliquot._wire.payloads import failure, references_in
@@ -53,10 +53,12 @@ class Program:
         if not callers:
             return self.add_driver(None)
         caller = self.pick(callers)
+        if self.world.resizing.takes_a_turn():
+            return caller.run(self.world.resizing.act, caller)
         caller.run(self.world.rng.choices(self._actions, cum_weights=self._thresholds)[0], caller)
 
     def begin(self):
-        for _ in range(self.pick((1, 1, 2, 3))):
+        for _ in range(self.pick((1, 1, 2, 3)) + self.world.more_nodes):
             self.add_node(None)
 
     def drop_everything(self):
@@ -178,7 +180,8 @@ class Program:
             return self.remove_group(caller)
         shapes = (*self._shapes, (("GPU", WHOLE),), (("GPU", 5700),))
         kinds = [self.pick(shapes) or (("CPU", WHOLE),) for _ in range(self.pick((1, 1, 2)))]
-        bundles = tuple(self.pick(kinds) for _ in range(self.pick((1, 2, 2, 3))))
+        count = self.pick((1, 2, 2, 3)) * (1 + self.world.more_nodes // 5)  # A few groups fill any cluster.
+        bundles = tuple(self.pick(kinds) for _ in range(count))
         selectors = tuple(self._selector() for _ in bundles) if self.random() < 0.1 else ()
         id, name = caller.new_id(), self.pick(("", "", "g"))
         spec = GroupSpec(id, bundles, self.pick(STRATEGIES), selectors, name, self.random() < 0.15)
@@ -194,7 +197,7 @@ class Program:
     def fill_group(self, caller):
         placed = [group.spec for group in self.world.controller.state.groups.values() if group.inside.number]
         if group := self.pick(placed):
-            for amounts in group.bundles:
+            for amounts in group.bundles[:MOST_UNFINISHED]:
                 self.create_actor(caller, Needs(amounts, group=group.id))
 
     def remove_group(self, caller):
@@ -288,7 +291,7 @@ class Program:
 
     def add_node(self, caller):
         world = self.world
-        if len(world.agents) >= MOST_NODES or world.outages.is_down:
+        if len(world.agents) >= MOST_NODES + world.more_nodes or world.outages.is_down:
             return
         id, gpus = f"node{world.new_id()}" if world.agents else "head", self.pick((0, 1, 2, 2, 4))
         amounts = {
@@ -296,7 +299,7 @@ class Program:
             "GPU": gpus * WHOLE,
             "disk": self.pick((0, WHOLE)),
         }
-        devices = tuple((str(device), None, None) for device in range(gpus))
+        devices = world.devices.described(gpus)
         amounts = {name: units for name, units in amounts.items() if units}
         spec = NodeSpec(id, id, id, id, amounts, {"zone": self.pick(("x", "y"))}, devices, id == "head")
         world.agents[id] = Agent(world, spec)
@@ -359,7 +362,7 @@ class Program:
 
     def _amounts(self):
         amounts = ("CPU", self.pick(CPUS)), ("GPU", self.pick(GPUS)), ("disk", 5000 * (self.random() < 0.1))
-        return tuple((name, units) for name, units in amounts if units)
+        return self.world.devices.perhaps_in_bytes(tuple((name, units) for name, units in amounts if units))
 
     def _selector(self):
         return self.pick(((), (("zone", "x"),)))
@@ -377,7 +380,9 @@ class Program:
         """Only what a bundle could hold, since the API refuses the rest."""
         index, halve = int(self.random() * len(group.bundles)), self.random() < 0.5
         part = {name: units // 2 if halve else units for name, units in group.bundles[index]}
-        twins = tuple(i for i, bundle in enumerate(group.bundles) if bundle == group.bundles[index])
+        if GPU_MEMORY in part:  # Such a request is of one device.
+            part["GPU"], spans = 1, False
+        twins = tuple(i for i, bundle in enumerate(group.bundles) if bundle == group.bundles[index])[:3]
         bundles = twins if spans and self.random() < 0.3 else self.pick(((), (index,)))
         default_cpu = "CPU" not in part and len(bundles) < 2 and self.random() < 0.5
         if default_cpu:

@@ -8,12 +8,14 @@ from aliquot._control.controller import Controller
 from aliquot._wire import messages
 from tests.simulation import audits
 from tests.simulation.checker import Checker
+from tests.simulation.devices import Devices
 from tests.simulation.drains import Drains
 from tests.simulation.losses import Losses
 from tests.simulation.network import Network, Wire
 from tests.simulation.outages import Outages
 from tests.simulation.precedence import Precedence
 from tests.simulation.program import Program
+from tests.simulation.resizing import Resizing
 from tests.simulation.violations import Violation, require
 
 ROUNDS = 4
@@ -21,9 +23,9 @@ MOST_EVENTS_TO_REST = 100_000
 
 
 class World:
-    def __init__(self, seed, trace=None, outages=None, actions=None):
+    def __init__(self, seed, trace=None, outages=None, actions=None, more_nodes=0):
         """By default every third seed has outages, and programs take every kind of action."""
-        self.seed, self.trace = seed, trace
+        self.seed, self.trace, self.more_nodes = seed, trace, more_nodes
         self.rng = random.Random(seed)
         self.random = self.rng.random
         self.new_id = itertools.count(1 << 20).__next__
@@ -43,6 +45,8 @@ class World:
         self.precedence = Precedence(self)
         self.losses = Losses(self)
         self.drains = Drains(self)
+        self.devices = Devices(self, actions is None and seed % 5 in (1, 3))
+        self.resizing = Resizing(self, actions is None and seed % 5 in (3, 4))
         self.program = Program(self, actions)
 
     def run(self):
@@ -58,6 +62,8 @@ class World:
                 self.precedence.at_rest()
                 self.losses.at_rest()
                 self.drains.at_rest()
+                self.devices.at_rest()
+                self.resizing.at_rest()
                 self.outages.at_rest()
             self.program.drop_everything()
             self.rest()
@@ -72,6 +78,8 @@ class World:
             raise Violation(
                 f"Seed {self.seed}, event {self.events}: {error!r}\n"
                 f"Replay it with: python -m tests.simulation --seed {self.seed} --trace"
+                + f" --more-nodes {self.more_nodes}"
+                * bool(self.more_nodes)
             ) from error
         return self
 
@@ -103,9 +111,11 @@ class World:
         self.handled += 1
         if self.is_checked:
             self.checker.before(node, client, message)
+            self.resizing.before(message)
         self.controller.handle(self.now, node, client, message, *serial)
         if self.is_checked:
             self.checker.after(node, client, message)
+            self.resizing.after(message)
         self.settle_soon()
 
     def settle_soon(self):
@@ -120,6 +130,8 @@ class World:
             for node, client, message in actions:
                 self.trace(f"{self.events:6} {node}/{client} <- {message}")
         others = self.drains.settled(actions)
+        self.devices.settled()
+        self.resizing.settled()
         if self.is_checked:
             self.checker.settled(actions)
         if not self.outages.restarts:
@@ -214,6 +226,7 @@ class World:
         for _ in range(events):
             self.events += 1
             self.outages.maybe_act()
+            self.devices.maybe_act()
             if self.timers and self.random() < 0.05:
                 self.fire(self.timers)
             elif busy and self.random() > pace:

@@ -8,6 +8,7 @@ from enum import Enum
 from functools import partial
 from typing import Any
 
+from aliquot._gpu_memory import OPTION
 from aliquot._wording import as_floats
 from aliquot.autoscaler._planner import Plan, longest_prefix, make_plan, offers_for
 from aliquot.autoscaler._reasons import describe_launch, describe_starting, describe_types, describe_unmet
@@ -247,4 +248,6 @@ class Reconciler:
 
 def _as_starting(node_type: NodeType) -> dict[str, Any]:
     resources = as_floats(node_type.resources)
+    if node_type.gpu_memory:
+        resources[OPTION] = node_type.gpu_memory
     return {"type": node_type.name, "resources": resources, "labels": dict(node_type.node().labels)}

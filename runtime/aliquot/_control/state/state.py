@@ -74,6 +74,7 @@ class State:
         self.leases: dict[int, Lease] = {}
         self.actors: dict[int, Actor] = {}
         self.groups: dict[int, Group] = {}
+        self._groups_by_number: dict[int | None, Group] = {}  # Made again when it lacks one.
         self.actor_names: dict[tuple[str, str], Actor] = {}
         self.group_names: dict[tuple[str, str], Group] = {}
         self.objects: dict[int, SharedObject] = {}
@@ -153,6 +154,13 @@ class State:
             return [*self.removed_groups.values(), *self.groups.values()]
         found = self.groups.get(id) or self.removed_groups.get(id)
         return [found] if found else []
+
+    def group_numbered(self, number: int) -> Group | None:
+        """The living group that has this number in the ledger, which never uses a number twice."""
+        if number not in self._groups_by_number:
+            self._groups_by_number = {group.inside.number: group for group in self.groups.values()}
+        found = self._groups_by_number.get(number)
+        return None if found is None or found.inside.removed else found
 
     def pools(self) -> list[Pool]:
         return [self.cluster, *(group.inside for group in self.groups.values())]

@@ -68,6 +68,8 @@ class Provider(ABC):
         for name, flag in _FLAGS.items():
             if name in node_type.resources or name == "GPU":
                 arguments.append(f"{flag}={node_type.whole(name)}")
+        if node_type.gpu_memory:
+            arguments.append(f"--gpu-memory={node_type.gpu_memory}")
         custom = {
             name: from_units(units) for name, units in node_type.resources.items() if name not in _FLAGS
         }
