@@ -290,6 +290,17 @@ def block_on(Poller poller, list refs, Py_ssize_t needed, double timeout, bint e
                 ref._unlisten(waiter)
 
 
+def listen_if_expected(Poller poller not None, ObjectRef ref not None, listener):
+    poller.lock.acquire()
+    try:
+        if ref._done or ref._unfetched or poller.closed:
+            return False
+        ref._listen(listener)
+        return True
+    finally:
+        poller.lock.release()
+
+
 def split_ready(list refs, Py_ssize_t most):
     cdef list ready = [], rest = []
     cdef Py_ssize_t position = 0

@@ -188,6 +188,18 @@ cdef class Poller:
     def poll(self):
         self.read_once(None, 0)
 
+    def spin(self, double seconds):
+        cdef epoll_event event
+        cdef int64_t deadline = monotonic_ns() + <int64_t>(seconds * 1e9)
+        cdef int count = 0
+        with nogil:
+            while True:
+                sched_yield()  # The peer may be waiting for this very core.
+                count = epoll_wait(self.fd, &event, 1, 0)
+                if count or monotonic_ns() >= deadline:
+                    break
+        return count > 0
+
     cdef sleep_behind_reader(self, Waiter waiter, double seconds):
         gate = threading.Lock()
         gate.acquire()

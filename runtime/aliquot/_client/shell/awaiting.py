@@ -6,7 +6,6 @@ An event loop that awaits a reference also reads the sockets, so a reply reaches
 from __future__ import annotations
 
 import asyncio
-import os
 import threading
 import time
 import types
@@ -23,12 +22,13 @@ from aliquot._client.shell.values import Values
 from aliquot._client.shell.waiting import Host, Waiting
 from aliquot._client.state.references import Ref, References
 from aliquot._client.state.requests import Requests
-from aliquot._core import ObjectRef, Poller
+from aliquot._core import ObjectRef, Poller, listen_if_expected
 from aliquot._wire.payloads import STORED
 
 # Waking a sleeping core costs more than a short call. So a loop whose last wait was this short
 # keeps turning, for at most as long, before it sleeps.
 SPIN_SECONDS = 100e-6
+_SPIN_PER_TURN = 25e-6  # While the loop awaits one reference alone. Its other work is this much later.
 
 
 class LoopReader:
@@ -53,15 +53,20 @@ class LoopReader:
             loop.call_soon(self._spin, loop)
 
     def _spin(self, loop: asyncio.AbstractEventLoop) -> None:
-        self._spinning = time.monotonic() - self._expecting_since < SPIN_SECONDS
-        if self._spinning:
-            os.sched_yield()  # The peer may be waiting for this very core.
+        self._spinning = False
+        if time.monotonic() - self._expecting_since >= SPIN_SECONDS:
+            return
+        if self._poller.spin(_SPIN_PER_TURN if self.users == 1 else 0):
+            self._on_readable()
+        else:
+            self._spinning = True
             loop.call_soon(self._spin, loop)
 
     def _on_readable(self) -> None:
         if self.users and not self._poller.closed:
-            self._waits_are_short = time.monotonic() - self._expecting_since < 2 * SPIN_SECONDS
-            self._expecting_since = 0.0
+            if self._expecting_since:
+                self._waits_are_short = time.monotonic() - self._expecting_since < 2 * SPIN_SECONDS
+                self._expecting_since = 0.0
             self._poller.poll()
         else:
             self._watching = False
@@ -143,7 +148,7 @@ class Awaiting:
             except RuntimeError:  # The loop has closed, and this may be all that keeps its task.
                 self._poller.lock.keep(done)
 
-        if not self._listen(ref, wake):
+        if not (listen_if_expected(self._poller, ref, wake) or self._listen(ref, wake)):
             return
         reader = self.read_on(loop)
         reader.expect_message(loop)
