@@ -334,6 +334,9 @@ class Poller:
     def wait(self, waiter: Waiter, timeout: float = -1, longest_sleep: float = ...) -> bool:
         """Handle messages until the waiter is satisfied. False on a timeout, or once closed."""
 
+    def spin(self, seconds: float) -> bool:
+        """Look for something to read, once and then for this long, without sleeping."""
+
     def poll(self) -> None: ...
     def wait_in_background(self, timeout: float) -> None: ...
     def wake_background(self) -> None: ...
@@ -404,6 +407,9 @@ def count_ready(refs: list[Any], client: object, distinct: bool) -> int:
 def block_on(
     poller: Poller, refs: list[ObjectRef[Any]], needed: int, timeout: float, ends_on_failure: bool
 ) -> bool: ...
+def listen_if_expected(poller: Poller, ref: ObjectRef[Any], listener: Callable[[Any], object]) -> bool:
+    """Add the listener, if the value is already on its way."""
+
 def split_ready(refs: list[Any], most: int) -> tuple[list[Any], list[Any]]: ...
 def load_all(refs: list[ObjectRef[Any]], load: Callable[[ObjectRef[Any]], Any]) -> list[Any]: ...
 

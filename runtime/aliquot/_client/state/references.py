@@ -29,6 +29,7 @@ class LocalBlobs(Protocol):
     find: Callable[[int], Any]
 
     def announce(self, payload: Payload) -> None: ...
+    def take_over(self, payload: Payload) -> Payload: ...
 
 
 class Hold:
