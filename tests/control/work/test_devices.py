@@ -208,6 +208,19 @@ def test_a_bundle_with_no_device_left_moves_and_its_neighbours_stay():
     assert (actors[0].worker.node.spec.id, actors[1].restarts) == ("spare", 0)
 
 
+def test_a_worker_that_was_kept_for_its_gpu_gets_no_task_once_its_node_is_drained():
+    rig = rig_with(CPU=1)
+    add_node(rig, "leaving", card())
+    lane = rig.submit(GPU=1)
+    (leased,) = rig.leases(lane)
+    rig.finish(leased)
+
+    rig.controller.handle(rig.now, "leaving", 0, messages.Stopping(5.0))
+    rig.want(lane, 1)
+
+    assert not rig.leases(lane)
+
+
 def test_the_failure_of_a_device_that_a_node_lacks_is_refused():
     with pytest.raises(FrameError):
         fail(rig_with(card()), 1)
