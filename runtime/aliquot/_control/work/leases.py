@@ -90,6 +90,8 @@ def reuse_kept_worker(state: State, lane: Lane) -> bool:
     """Lease a worker that was kept with its GPU share, if the CPUs that it lent are free."""
     pool, ledger = lane.pool, state.ledger
     for worker in state.idle_workers.get(_kept_key(lane), {}).values():
+        if worker.node.drain_reason:
+            continue
         grant = worker.grants[0]
         member = worker.node.number if pool.group is None else ledger.grant_bundle(grant)
         assert pool.number is not None
