@@ -7,13 +7,18 @@ import textwrap
 
 import pytest
 
+from aliquot._node.machine.linux import is_running
 from aliquot._ray import with_alias
+from tests.support import eventually
 
 FILES = {
     "ray/__init__.py": "raise SystemExit('the core of the installed Ray was loaded')",
     "ray/_version.py": "version = '2.61.3'",
     "ray/_private/log.py": "def generate_logging_config(): pass",
     "ray/train/__init__.py": "from ray import remote",
+    "ray/data/__init__.py": "",
+    "ray/_private/arrow_serialization.py": "def _register_custom_datasets_serializers(context): pass",
+    "ray/util/serialization.py": "StandaloneSerializationContext = object",
     "ray/tune/__init__.py": "",
     "ray/rllib/__init__.py": "import ray.tune",
     **{f"{package}.py": "" for package in ("pandas", "pyarrow", "fsspec", "gymnasium", "tree")},
@@ -112,3 +117,53 @@ def test_workers_follow_a_driver_that_imports_a_library_after_init(run):
 
     assert run(program) == (["True", "ray.tune"], "")
     assert run(program, ALIQUOT_AUTO_PRELOAD="0") == (["False", "ray.tune"], "")
+
+
+AHEAD = """
+    import os, psutil, ray, time
+    from ray import train
+
+    me = psutil.Process()
+    while len(early := me.children(recursive=True)) < 2:  # The agent, and its fork server.
+        time.sleep(0.01)
+"""
+on_two_cores = pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="one core gains nothing")
+
+
+@on_two_cores
+@pytest.mark.parametrize(
+    ("change", "options", "kept"),
+    [
+        ("", "", ["True", "True", "None"]),
+        ("", "runtime_env={'env_vars': {'RAY_SEEN': 'given'}}", ["True", "False", "given"]),
+        pytest.param("os.environ['RAY_SEEN'] = 'set'", "", ["False", "False", "set"], marks=pytest.mark.slow),
+        ("os.umask(0o751)", "", ["False", "False", "None"]),
+    ],
+)
+def test_what_started_ahead_of_init_serves_unless_something_has_changed(run, change, options, kept):
+    program = f"""{AHEAD}
+    {change}
+    ray.init(num_cpus=1, object_store_memory=80_000_000, {options})
+    ancestors, seen = ray.get(ray.remote(lambda: (
+        [each.pid for each in psutil.Process().parents()], os.environ.get("RAY_SEEN")
+    )).remote())
+    print(*(each.pid in ancestors for each in early), seen)
+    """
+
+    assert run(program) == (kept, "")
+
+
+@on_two_cores
+def test_what_started_ahead_ends_with_a_program_that_is_killed_before_init(run):
+    pids, _ = run(f"{AHEAD}\n    print(*(each.pid for each in early), flush=True); me.kill()")
+
+    assert len(pids) == 2
+    eventually(lambda: not any(is_running(int(pid)) for pid in pids))
+
+
+def test_nothing_starts_ahead_for_a_program_with_a_cluster_or_no_library_at_its_top_level(run):
+    look = "import psutil; print(len(psutil.Process().children()))"
+
+    assert run(f"import ray; from os import path as train; {look}") == (["0"], "")
+    assert run(f"(lambda: exec('import ray.train'))(); {look}") == (["0"], "")
+    assert run(f"import ray.train; {look}", RAY_ADDRESS="auto") == (["0"], "")

@@ -11,7 +11,7 @@ from typing import Any
 
 import aliquot
 from aliquot._api.context import RuntimeContext
-from aliquot._ray import absent, installed, names
+from aliquot._ray import absent, installed, names, reading_ahead
 from aliquot._ray.hooks.table import BORROWED, COMPLETED
 
 _PREPARED = {*(f"ray.{library}" for library in installed.LIBRARIES), "ray.train.torch"}
@@ -28,6 +28,10 @@ def install(ray: dict[str, Any]) -> None:
             ray[name] = value
     ray.update(__all__=exported, __getattr__=_attribute_hook("ray", _lazy_export))
     RuntimeContext.worker = property(lambda _: names.load("ray.worker", "global_worker"))  # type: ignore[attr-defined]
+    if imports := reading_ahead.library_imports_of_the_program():
+        from aliquot._ray import preloading
+
+        preloading.get_ahead(imports)
 
 
 def _lazy_export(name: str) -> Any:

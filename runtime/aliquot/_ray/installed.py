@@ -32,6 +32,11 @@ def folder() -> str | None:
     return _folder_on(tuple(sys.path))
 
 
+def third_party_folder() -> str:
+    """Ray brings its own copy of a few small packages, and its libraries count on them."""
+    return os.path.join(folder() or "", "thirdparty_files")
+
+
 def lacking(library: str) -> str:
     """What must be installed before the library can be imported, in words. Empty if nothing."""
     if folder() is None:

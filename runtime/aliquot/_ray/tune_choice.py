@@ -4,14 +4,11 @@ It is settled when a process first imports `ray.tune`. The first choice in a job
 since a function that names `ray.tune` travels between them.
 """
 
-import dis
 import os
 import sys
-from collections.abc import Iterator
-from types import CodeType
 
 from aliquot._client import current
-from aliquot._ray import TUNE_VARIABLE, installed
+from aliquot._ray import TUNE_VARIABLE, installed, reading_ahead
 from aliquot._wire import queries
 
 OURS, RAYS = "aliquot", "ray"
@@ -71,25 +68,5 @@ def _jobs_choice() -> str | None:
 
 def _program_needs_rays() -> bool:
     """Programs write `from ray import tune` above `from ray.rllib import ...`, so this reads ahead."""
-    frame = sys._getframe()
-    while frame := frame.f_back:  # type: ignore[assignment]
-        if any(f"{name}.".startswith(_PREFIXES) for name in _imports_in(frame.f_code)):
-            return True
-    return False
-
-
-_PREFIXES = tuple(f"{library}." for library in NEED_RAYS)
-
-
-def _imports_in(code: CodeType) -> Iterator[str]:
-    """What the code imports from Ray, also inside its functions. `from a import b` gives "a.b"."""
-    if any(name.partition(".")[0] == "ray" for name in code.co_names):
-        module = ""
-        for instruction in dis.get_instructions(code):
-            if instruction.opname == "IMPORT_NAME":
-                yield (module := instruction.argval)
-            elif instruction.opname == "IMPORT_FROM":
-                yield f"{module}.{instruction.argval}"
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _imports_in(constant)
+    prefixes = tuple(f"{library}." for library in NEED_RAYS)
+    return any(f"{name}.".startswith(prefixes) for name in reading_ahead.all_imports())
