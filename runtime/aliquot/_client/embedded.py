@@ -23,21 +23,36 @@ _BOOT = (
 
 
 class EmbeddedAgent:
-    def __init__(self, options: Mapping[str, Any], job: JobSpec) -> None:
+    def __init__(self, options: Mapping[str, Any] | None, job: JobSpec) -> None:
+        """Without `options`, `job` is a guess. The agent starts a fork server for it, and awaits `tell`."""
         self.socket, theirs = socket.socketpair()
         with theirs:
             self._process = subprocess.Popen(
                 [sys.executable, "-c", _BOOT, str(theirs.fileno()), "aliquot-agent"],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.DEVNULL,
+                env=job.environ if options is None else None,
                 pass_fds=[theirs.fileno()],
                 start_new_session=True,  # Ctrl-C is for the driver alone.
             )
-        package_root = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
         assert self._process.stdin is not None
-        with self._process.stdin as stdin:
-            paths = [package_root, *job.sys_path]
-            stdin.write(marshal.dumps((paths, dict(options), job._asdict(), decode_message(job.runtime_env))))
+        self._stdin = self._process.stdin
+        self.tell(options, job)
+
+    def tell(self, options: Mapping[str, Any] | None, job: JobSpec) -> None:
+        package_root = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
+        settings = None if options is None else dict(options), job._asdict(), decode_message(job.runtime_env)
+        self._stdin.write(marshal.dumps(([package_root, *job.sys_path], *settings)))
+        self._stdin.flush()
+        if options is not None:
+            self._stdin.close()
+
+    def is_running(self) -> bool:
+        return self._process.poll() is None
+
+    def hang_up(self) -> None:
+        self._stdin.close()
+        self.socket.close()
 
     def wait(self) -> None:
         """Call after closing the socket, which is the agent's cue."""

@@ -7,12 +7,12 @@ import select
 import socket
 import sys
 import uuid
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager, suppress
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from aliquot import _runtime_env, exceptions
-from aliquot._client import submitted
+from aliquot._client import early_agent, submitted
 from aliquot._client.embedded import EmbeddedAgent
 from aliquot._core import Channel, encode_message
 from aliquot._version import __version__
@@ -67,9 +67,10 @@ def begin(settings: Settings) -> Session:
     job = environment.job
     agent: EmbeddedAgent | None
     if address is None:
-        agent = EmbeddedAgent(settings.node, job)
+        agent = early_agent.take(settings.node, job) or EmbeddedAgent(settings.node, job)
         sock = agent.socket
     else:
+        early_agent.dismiss()
         _refuse_node_options(settings.node, address)
         agent, sock = _reach(address, job)
     try:
@@ -86,6 +87,16 @@ def begin(settings: Settings) -> Session:
         session.close()
         raise
     return session
+
+
+def get_ahead(variables: Mapping[str, str], folders: Sequence[str]) -> None:
+    """Start the agent of a new runtime, expecting this process to gain these variables and import folders."""
+    with suppress(OSError, ValueError):  # `init` will meet the same trouble, and report it.
+        if not any(map(os.environ.get, ADDRESS_VARIABLES)) and local.find_own() is None:
+            _fill_standard_streams()
+            job = _runtime_env.JobEnvironment(_describe_job(Settings(), starts_runtime=True)).job
+            environ = dict(sorted({**job.environ, **variables}.items()))
+            early_agent.start(job._replace(environ=environ, sys_path=(*job.sys_path, *folders)))
 
 
 @contextmanager
@@ -169,7 +180,7 @@ def _describe_job(settings: Settings, starts_runtime: bool) -> JobSpec:
     return JobSpec(
         namespace=settings.namespace or str(uuid.uuid4()),
         python=sys.executable,
-        environ=dict(os.environ),
+        environ=dict(sorted(os.environ.items())),  # Another order would mean another fork server.
         sys_path=_absolute_sys_path(),
         cwd=os.getcwd(),
         preload=settings.preload,

@@ -7,6 +7,7 @@ The fork server is started before anything heavy is imported, so that the two bo
 from __future__ import annotations
 
 import gc
+import marshal
 import os
 import socket
 import sys
@@ -16,14 +17,16 @@ from typing import Any, NoReturn
 
 from aliquot._interpreter import outlive_warning_signals
 from aliquot._node.forking.environment import WORKER_ENTRY, first_launch
-from aliquot._node.forking.launch import Launch, prestart
+from aliquot._node.forking.launch import Launch, prestart, take_prestarted
 
 
-def main(fd: int, options: Mapping[str, Any], job: Mapping[str, Any], runtime_env: Mapping[str, Any]) -> None:
+def main(
+    fd: int, options: Mapping[str, Any] | None, job: Mapping[str, Any], runtime_env: Mapping[str, Any]
+) -> None:
     driver = socket.socket(fileno=fd)
     driver.set_inheritable(False)
     outlive_warning_signals()
-    if "head" in options:
+    if options and "head" in options:
         _serve_as_guest(driver, options["head"])
     gc.disable()  # Starting makes many objects and no garbage.
     launch = first_launch(SimpleNamespace(**job), runtime_env)  # type: ignore[arg-type]
@@ -31,8 +34,27 @@ def main(fd: int, options: Mapping[str, Any], job: Mapping[str, Any], runtime_en
 
     import uvloop
 
+    if options is None:
+        options, launch, server = _await_init(launch, server)
     uvloop.run(_serve(driver, options, launch, server))
     os._exit(0)  # The driver is waiting, and nothing here needs tearing down.
+
+
+def _await_init(guess: Launch, server: int) -> tuple[Mapping[str, Any], Launch, int]:
+    """The driver has started this agent ahead of its `init`, which may never come."""
+    try:
+        _, options, job, runtime_env = marshal.load(sys.stdin.buffer)
+    except EOFError:
+        os._exit(0)  # The fork server ends with its socket.
+    launch = first_launch(SimpleNamespace(**job), runtime_env)  # type: ignore[arg-type]
+    if launch == guess:
+        return options, launch, server
+    if booting := take_prestarted(server):
+        booting.process.kill()
+        booting.process.wait()
+        booting.control.close()
+        os.close(booting.output)
+    return options, launch, prestart(WORKER_ENTRY, launch)
 
 
 async def _serve(driver: socket.socket, options: Mapping[str, Any], launch: Launch, server: int) -> None:
