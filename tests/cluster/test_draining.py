@@ -64,6 +64,29 @@ def test_the_command_moves_everything_and_fails_no_call(cluster, tmp_path):
     assert placement_group_table(group)["bundles_to_node_id"] == {0: spare.node_id}
 
 
+def test_calls_that_reach_an_actor_as_it_exits_go_to_its_next_process(cluster, tmp_path):
+    @aliquot.remote(num_cpus=1, max_restarts=1)
+    class Lingering:
+        async def place(self):
+            return here()
+
+        def __del__(self):
+            exiting.open()
+            release.wait()
+
+    exiting, release = Gate(tmp_path / "exiting"), Gate(tmp_path / "release")
+    leaving, actor = cluster.add_node(), Lingering.remote()
+    aliquot.get(actor.place.remote())
+    ask(queries.Drain(leaving.node_id, 60.0))
+    exiting.wait()
+
+    late = actor.place.remote()
+    spare = cluster.add_node()
+    release.open()
+
+    assert aliquot.get(late) == spare.node_id
+
+
 def test_sigterm_hands_over_the_objects_and_ends_the_rest_at_the_deadline(cluster):
     leaving = cluster.add_node(num_cpus=2, env_vars={"ALIQUOT_DRAIN_SECONDS": "0.2"})
     result, mortal = large.remote(), Resident.options(max_restarts=0).remote()

@@ -59,6 +59,7 @@ def test_the_autoscaler_sees_no_capacity_on_a_draining_node_and_sees_what_waits(
     (far,) = (node for node in demand["nodes"] if node["id"] == "far")
     assert not rig.leases(lane) and len(demand["waiting"]) == 1
     assert (far["total"], far["free"], far["idle"]) == ({}, {}, False)
+    assert [node["free"] for node in rig.ask(queries.Nodes()) if node["draining"]] == [{}]
 
 
 def test_a_second_request_brings_the_deadline_forward_and_never_back():
