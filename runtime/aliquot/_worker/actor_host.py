@@ -274,7 +274,9 @@ class ActorHost(Worker):
                 stage.close()
             for caller in self.callers:
                 self.client.lock.keep(list(caller.targets.values()))
-                caller.targets.clear()  # They hold its methods.
+                # The old ones hold its methods. Calls that still arrive wait for the next process.
+                caller.targets.update({number: Target(each.spec) for number, each in caller.targets.items()})
+            self._groups = None
         hook = self.instance = self.main_call = None  # Its __del__ runs now.
         if not self.exiting:
             self.finish_own_calls()

@@ -21,7 +21,10 @@ def nodes(state: State, asker: Asker, query: queries.Nodes) -> list[dict[str, An
     return [
         {**node.spec._asdict(), "alive": not node.death, "death": node.death}
         | {"draining": bool(node.drain_reason) and not node.death, "drain_deadline": node.drain_deadline}
-        | {"total": totals.get(node.spec.id, {}), "free": free.get(node.spec.id, {})}
+        | {
+            "total": totals.get(node.spec.id, {}),
+            "free": {} if node.drain_reason else free.get(node.spec.id, {}),
+        }
         for node in (*(state.nodes[id] for id in totals), *lost)
     ]
 
