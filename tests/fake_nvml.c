@@ -105,6 +105,8 @@ int nvmlDeviceGetHandleByIndex_v2(unsigned index, Unit **found) { TRY(enter()); 
 int nvmlDeviceGetHandleByUUID(const char *uuid, Unit **found) {
     TRY(enter());
     for (Unit *unit = units; unit < units + unit_count; unit++)
+        TRY(unit->error);  // As nvml.h allows, one lost card fails the search for any other.
+    for (Unit *unit = units; unit < units + unit_count; unit++)
         if (!strcmp(unit->uuid, uuid))
             return (*found = unit)->error;
     return NOT_FOUND;

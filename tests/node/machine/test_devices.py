@@ -145,6 +145,22 @@ def test_an_index_among_unlike_cards_is_matched_only_in_pci_order(install):
     assert detect_devices(None, {CUDA: "GPU-10c0"}).devices[0].card.model == "H100"
 
 
+@pytest.mark.parametrize(
+    ("environ", "order", "warned"),
+    [
+        ({CUDA: "1", "CUDA_DEVICE_ORDER": "PCI_BUS_ID"}, "PCI_BUS_ID", False),
+        ({CUDA: "1"}, "FASTEST_FIRST", True),
+        ({CUDA: "GPU-10c0"}, "FASTEST_FIRST", False),
+    ],
+)
+def test_workers_count_unlike_cards_as_their_nodes_list_does(install, environ, order, warned):
+    install([gpu(0, "Tesla T4", 16 * GIB), gpu(1)])
+    inventory = detect_devices(None, environ)
+
+    assert device_environment(inventory, [0]) == {CUDA: environ[CUDA], "CUDA_DEVICE_ORDER": order}
+    assert ["health is not checked" in each for each in inventory.warnings] == [True] * warned
+
+
 def test_each_mig_instance_is_a_device_under_its_name(install):
     cards = install([gpu(0, mig=[mig(0), mig(1)]), gpu(1)])
     inventory = detect_devices(None, {})

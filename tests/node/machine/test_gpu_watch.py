@@ -63,6 +63,15 @@ def test_a_lost_card_is_reported_once_and_alone(nvml, error, readings):
     assert [load is None for load in found[-1].loads] == [False, True, False]
 
 
+def test_a_card_that_is_lost_before_the_first_reading_fails_alone(nvml):
+    cards = nvml.show([gpu(0, error=pynvml.NVML_ERROR_GPU_IS_LOST), gpu(1)])
+    gauge = Gauge([card["uuid"] for card in cards])
+
+    assert [at for _ in range(5) for at in gauge.read(with_loads=False).failures] == [0]
+    nvml.raise_xid(cards[1], 48)
+    assert list(gauge.read(with_loads=False).failures) == [1]
+
+
 def test_unknown_errors_that_pass_are_no_failure(nvml):
     gauge = gauge_of(nvml.show(gpus(1)))
 

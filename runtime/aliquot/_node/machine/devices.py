@@ -14,6 +14,7 @@ CUDA = "CUDA_VISIBLE_DEVICES"
 HIP = "HIP_VISIBLE_DEVICES"
 ROCR = "ROCR_VISIBLE_DEVICES"
 
+_ORDER = "CUDA_DEVICE_ORDER"
 _IGNORED_XIDS = "ALIQUOT_GPU_IGNORED_XIDS"
 _NO_DEVICES = re.compile(r"-\d+|NoDevFiles|none|void|", re.IGNORECASE)
 _UNKNOWN = Card(None, None, None)
@@ -64,13 +65,21 @@ def detect_devices(num_gpus: int | None, environ: Mapping[str, str], autoscaled:
     listed = ("", []) if wanted == 0 else _visible_list(variable, environ, warnings)
     if listed is None:
         devices, from_list = _number(cards, wanted, warnings)
-        env = {"CUDA_DEVICE_ORDER": "PCI_BUS_ID"} if nvidia else {}
+        env = {_ORDER: "PCI_BUS_ID"} if nvidia else {}
         if autoscaled:
             _refuse_stand_ins(len(devices), cards)
     else:
         # Unless told otherwise CUDA numbers the fastest first, which only equal cards keep in PCI order.
-        ordered = not nvidia or environ.get("CUDA_DEVICE_ORDER") == "PCI_BUS_ID" or _all_alike(cards)
-        devices, from_list, env = _look_up(*listed, cards, wanted, ordered, warnings), bool(listed[0]), {}
+        ordered = not nvidia or environ.get(_ORDER) == "PCI_BUS_ID" or _all_alike(cards)
+        devices, from_list = _look_up(*listed, cards, wanted, ordered, warnings), bool(listed[0])
+        # Workers inherit a driver's variables, and under another order the ids would mean other cards.
+        env = {_ORDER: environ.get(_ORDER) or "FASTEST_FIRST"} if nvidia and not _all_alike(cards) else {}
+        if not ordered and any(device.id.isdigit() for device in devices):
+            warnings.append(
+                f"{listed[0]} counts unlike cards in CUDA's own order, which the driver does not tell. So "
+                f"they take no work that asks for gpu_memory or an accelerator_type, and their health is not "
+                f"checked. List UUIDs, or set {_ORDER}=PCI_BUS_ID and count as nvidia-smi does."
+            )
     warnings += _cautions(devices)
     return Inventory(tuple(devices), from_list, env, tuple(warnings), variable, _ignored_xids(environ))
 

@@ -195,6 +195,17 @@ def _mig_instances(nvml: Any, handle: Any) -> Iterator[Any]:
             yield instance
 
 
+def handles_by_uuid(nvml: Any) -> dict[str, Any]:
+    """Of the cards and MIG instances that answer. NVML's own search by UUID fails if any card is lost."""
+    handles = {}
+    for index in range(ask(nvml, nvml.nvmlDeviceGetCount) or 0):
+        with suppress(nvml.NVMLError):
+            card = nvml.nvmlDeviceGetHandleByIndex(index)
+            handles[nvml.nvmlDeviceGetUUID(card)] = card
+            handles |= {nvml.nvmlDeviceGetUUID(each): each for each in _mig_instances(nvml, card)}
+    return handles
+
+
 def amd_cards(root: str = "") -> list[Card] | None:
     """Return the AMD GPUs that this process may open, in ROCm's order, or None if there is no driver."""
     nodes = f"{root}/sys/class/kfd/kfd/topology/nodes"

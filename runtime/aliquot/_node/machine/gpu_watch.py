@@ -52,6 +52,7 @@ class Gauge:
         self._fatal = {xid: text for xid, text in FATAL_XIDS.items() if xid not in ignored_xids}
         self._nvml: Any = None
         self._events: Any = None
+        self._handles: dict[str, Any] = {}
         self._places: dict[int, tuple[int | None, int | None]] = {}  # A card's address, and a MIG instance.
         self._unknown_errors = [0] * len(uuids)
         self._failed: set[int] = set()
@@ -65,7 +66,7 @@ class Gauge:
             if uuid is None or position in self._failed or position in failures:
                 continue
             try:
-                handle = self._nvml.nvmlDeviceGetHandleByUUID(uuid)
+                handle = self._handle(uuid)
                 memory = gpu_drivers.memory_of(self._nvml, handle)
             except self._nvml.NVMLError as error:
                 if self._is_lost(position, error.value):
@@ -90,9 +91,16 @@ class Gauge:
                     self._listen(position, uuid)
         return True
 
+    def _handle(self, uuid: str) -> Any:
+        if uuid not in self._handles:
+            self._handles = gpu_drivers.handles_by_uuid(self._nvml) | self._handles
+        if uuid not in self._handles:
+            raise self._nvml.NVMLError(self._nvml.NVML_ERROR_UNKNOWN)
+        return self._handles[uuid]
+
     def _listen(self, position: int, uuid: str) -> None:
         nvml, instance = self._nvml, None
-        card = nvml.nvmlDeviceGetHandleByUUID(uuid)
+        card = self._handle(uuid)
         if uuid.startswith("MIG-"):  # Its events are its card's.
             instance = nvml.nvmlDeviceGetGpuInstanceId(card)
             card = nvml.nvmlDeviceGetDeviceHandleFromMigDeviceHandle(card)
