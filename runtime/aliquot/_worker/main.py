@@ -58,6 +58,7 @@ def _prepare(worker: Worker, runtime_env: dict[str, Any]) -> bool:
 
             logging_config.follow_driver()
         hooks.install(worker.client.identity, runtime_env)
+        preloading.check_first_imports()
         _runtime_env.run_hooks(runtime_env)
     except Exception:
         text = f"The worker's runtime_env could not be set up:\n{traceback.format_exc()}"

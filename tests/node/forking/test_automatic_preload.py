@@ -48,6 +48,54 @@ def test_an_actor_that_prepares_for_the_import_always_does_it_itself(runtime, be
     assert [born_with_it(cls), born_with_it(cls)] == [False, False]
 
 
+def prepared(cls, variables, look=lambda: None, **env):
+    """Whether a new actor that sets the variables first was born with NumPy, and what it then sees."""
+
+    def load(_):
+        was_born_with_it = "numpy" in sys.modules
+        os.environ.update(variables)
+        from numpy.linalg import norm  # noqa: F401
+
+        return was_born_with_it, look()
+
+    return aliquot.get(cls.options(runtime_env={"env_vars": env}).remote().__ray_call__.remote(load))
+
+
+@pytest.mark.parametrize("count", ["2", "500"])
+def test_a_later_actor_that_sets_its_thread_count_gets_what_its_own_import_would(runtime, count):
+    def threads():
+        import threadpoolctl
+
+        return [pool["num_threads"] for pool in threadpoolctl.threadpool_info()]
+
+    cls = learner()
+    assert prepared(cls, {"OMP_NUM_THREADS": "1"}, threads, OMP_NUM_THREADS="1") == (False, [1])
+    born, own = [prepared(cls, {"OMP_NUM_THREADS": count}, threads, OMP_NUM_THREADS="1") for _ in range(2)]
+
+    assert (born, own[0]) == ((True, own[1]), False)
+
+
+def test_a_later_actor_that_sets_a_variable_too_late_says_so_and_is_the_last(runtime, capfd):
+    cls, printed = learner(), []
+    settings = [{}, {"NUMPY_MADVISE_HUGEPAGE": "0"}, {}, {}]
+
+    assert [prepared(cls, each)[0] for each in settings] == [False, True, False, False]
+    warning = "changed NUMPY_MADVISE_HUGEPAGE before it imported numpy"
+    eventually(lambda: printed.extend(capfd.readouterr()) or warning in "".join(printed))
+
+
+def test_an_actor_that_sets_variables_after_the_import_changes_nothing(runtime):
+    def look():
+        os.environ["NUMPY_LATE"] = "1"
+        import numpy  # noqa: F401
+
+        return __import__.__module__
+
+    cls = learner()
+
+    assert [prepared(cls, {}, look) for _ in range(3)] == [(born, "builtins") for born in (False, True, True)]
+
+
 def test_a_working_dirs_own_module_of_that_name_is_never_replaced(runtime, tmp_path):
     (tmp_path / "numpy.py").touch()
     cls = learner().options(runtime_env={"working_dir": str(tmp_path)})
@@ -87,15 +135,13 @@ def test_pytorch_is_preloaded_with_the_allocator_settings_of_its_actor(start):
     start()
     cls = learner(module="torch")
     assert not born_with_it(cls)
-    actor = cls.options(
-        runtime_env={"env_vars": {"PYTORCH_CUDA_ALLOC_CONF": "backend:cudaMallocAsync"}}
-    ).remote()
+    variables = {"PYTORCH_CUDA_ALLOC_CONF": "backend:cudaMallocAsync", "TQDM_DISABLE": "1"}
+    actor = cls.options(runtime_env={"env_vars": variables}).remote()
 
     def variables_at_exec(_):
         with open("/proc/self/environ") as file:
             return file.read().split("\0")
 
     assert aliquot.get(actor.load.remote())
-    assert "PYTORCH_CUDA_ALLOC_CONF=backend:cudaMallocAsync" in aliquot.get(
-        actor.__ray_call__.remote(variables_at_exec)
-    )
+    at_exec = aliquot.get(actor.__ray_call__.remote(variables_at_exec))
+    assert {f"{name}={value}" for name, value in variables.items()} <= set(at_exec)

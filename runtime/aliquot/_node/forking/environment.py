@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from aliquot._node.forking.launch import Launch, needs_fresh_interpreter
 from aliquot._runtime_env.driver_code import DriverCode, program_folders
-from aliquot._runtime_env.preloads import read_at_import
+from aliquot._runtime_env.preloads import READ_AFTER_THE_FORK, read_at_import
 from aliquot._runtime_env.variables import DEVICE_VARIABLES, WORKING_DIR_VARIABLE, expand
 from aliquot._wire.tuples import NamedTuple
 
@@ -32,8 +32,6 @@ _OF_THE_MACHINE_PREFIXES = (
     "ALIQUOT_TLS_",
 )
 _READ_BY_LAUNCHERS = ("PATH", "UV_", "VIRTUAL_ENV", "NSYS_")
-# A preloaded library follows these in each worker.
-_READ_AFTER_THE_FORK = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", *DEVICE_VARIABLES)
 _WISHED_PRELOADS = "ALIQUOT_PRELOAD"
 
 
@@ -95,7 +93,7 @@ def with_preloads(launch: Launch, modules: Sequence[str], asked: Mapping[str, st
 
 
 def _read_by(modules: Sequence[str], variables: Mapping[str, str]) -> dict[str, str]:
-    early = (name for name in sorted(variables) if name not in _READ_AFTER_THE_FORK)
+    early = (name for name in sorted(variables) if name not in READ_AFTER_THE_FORK)
     return {name: variables[name] for name in early if read_at_import(name, modules)}
 
 

@@ -9,11 +9,10 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
+from aliquot._runtime_env.preloads import THREAD_VARIABLES, thread_count_setters
+
 _WHILE_IMPORTING = {
-    # With more than one, these libraries start threads as they load.
-    "OMP_NUM_THREADS": "1",
-    "OPENBLAS_NUM_THREADS": "1",
-    "MKL_NUM_THREADS": "1",
+    **dict.fromkeys(THREAD_VARIABLES, "1"),  # With more, libraries start threads as they load.
     "PYTORCH_NVML_BASED_CUDA_CHECK": "1",  # torch.cuda.is_available() then leaves CUDA alone.
 }
 _OPENBLAS_SETTERS = tuple(
@@ -43,6 +42,7 @@ class Preloaded:
         if torch := sys.modules.get("torch"):
             self._pools.append(("MKL_NUM_THREADS", torch.set_num_threads))
             _forget_device_count(torch.cuda)
+        thread_count_setters.append(self.follow_environment)
 
     def reseed(self) -> None:
         """Python's own `random` does this at every fork; the others would repeat one sequence."""
@@ -52,8 +52,11 @@ class Preloaded:
             torch.default_generator.seed()
 
     def follow_environment(self) -> None:
+        cores = len(os.sched_getaffinity(0))
         for variable, set_threads in self._pools:
-            set_threads(_count(variable) or _count("OMP_NUM_THREADS") or len(os.sched_getaffinity(0)))
+            count = _count(variable) or _count("OMP_NUM_THREADS") or cores
+            # As they load, OpenBLAS and MKL take no more threads than there are cores. OpenMP does.
+            set_threads(count if variable == "OMP_NUM_THREADS" else min(count, cores))
 
 
 def import_preloads(names: tuple[str, ...]) -> Preloaded | None:
