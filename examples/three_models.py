@@ -7,6 +7,7 @@ On a machine without GPUs the two are logical, so this runs there as it is. On a
 import aliquot
 
 GIB = 2**30
+# Largest first, since each actor is placed as it comes. A placement group finds a fit in any order.
 MODELS = {"chat-32b": "66GiB", "code-7b": "18GiB", "embed-4b": "10GiB"}
 
 

@@ -1,6 +1,7 @@
 import pytest
 
 from aliquot._control.state.records import ActorState, GroupState
+from aliquot._control.views.reasons import Reasons
 from aliquot._core import WHOLE
 from aliquot._wire import messages, queries
 from aliquot._wire.payloads import failure_text
@@ -37,6 +38,25 @@ def test_new_bundles_come_all_or_none_while_the_old_ones_serve():
 
     assert group.state is GroupState.CREATED and new.state is ActorState.ALIVE
     assert places(rig, group)[0] == before[0] and not old.worker.ending
+
+
+def test_bundles_that_can_never_come_name_the_way_back():
+    rig = Rig(GPU=1)
+    group = rig.create_group(ONE)
+
+    add(rig, group, ONE)
+
+    assert "remove_bundles()" in Reasons(rig.state).of(group).fix
+
+
+def test_work_that_lacks_only_cpus_is_told_nothing_of_gpus():
+    rig = Rig(GPU=1, CPU=1)
+    group = rig.create_group(ONE, {"CPU": 1})
+    remove(rig, group, 1)
+
+    actor = rig.create_actor(inside(group, CPU=1))
+
+    assert failure_text(actor.death).endswith("holds that.")
 
 
 def test_a_repeated_request_adds_nothing():

@@ -132,9 +132,16 @@ class Reasons:
         return reason
 
     def _group_never_fits(self, group: Group, number: int) -> Reason | None:
-        spec, selections = group.spec, queues.bundle_nodes(self._state, group)
-        if self._ledger.could_reserve(group.shapes, spec.strategy, number, selections, None):
+        selections = queues.bundle_nodes(self._state, group)
+        if self._ledger.could_reserve(group.shapes, group.spec.strategy, number, selections, None):
             return self._outgrows_its_node(group)
+        reason = self._group_too_large(group, number)
+        if group.inside.number is not None and group.first_new:
+            return reason._replace(fix=f"{reason.fix} To give up its new bundles, use remove_bundles().")
+        return reason
+
+    def _group_too_large(self, group: Group, number: int) -> Reason:
+        spec, selections = group.spec, queues.bundle_nodes(self._state, group)
         for index, shape, nodes in _distinct_bundles(group, selections, group.indices):
             if not self._ledger.could_ever_fit(shape, number, -1, nodes):
                 selector = spec.selectors[index] if spec.selectors else ()

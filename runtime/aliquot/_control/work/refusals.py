@@ -50,14 +50,16 @@ def _too_small(state: State, group: Group, shape: Shape, bundle: int) -> str:
     """The caller could not see it: the bundle was removed, or bytes and a fraction meet only on a card."""
     need, within = f"it needs {amounts(shape.amounts.items())}", f"of the placement group {group.name}"
     if bundle < 0:
-        return f"{need}, and no bundle {within} holds that{_gpu_part(state, group, group.indices[0])}"
+        return f"{need}, and no bundle {within} holds that{_gpu_part(state, group, shape, group.indices[0])}"
     if not group.spec.bundles[bundle]:
         return f"its bundle {bundle} was removed from the placement group {group.name}"
-    return f"{need}, which bundle {bundle} {within} does not hold{_gpu_part(state, group, bundle)}"
+    return f"{need}, which bundle {bundle} {within} does not hold{_gpu_part(state, group, shape, bundle)}"
 
 
-def _gpu_part(state: State, group: Group, index: int) -> str:
+def _gpu_part(state: State, group: Group, shape: Shape, index: int) -> str:
     assert group.inside.number is not None
+    if "GPU" not in shape.amounts:
+        return ""
     for device, owned, _ in state.ledger.devices(group.inside.number, index):
         node = state.nodes_by_number[state.ledger.bundle_node(group.inside.number, index)]
         size = devices.cards_of(node.spec)[device][0]
