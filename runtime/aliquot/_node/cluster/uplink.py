@@ -20,7 +20,7 @@ from aliquot._wire.specs import Epoch
 
 _MOST_UNSENT = 4 << 20  # Past this, workers' prints wait for the network.
 _FAREWELL_SECONDS = 5.0
-_RETRY_SECONDS = 0.1
+_RETRY_SECONDS = 0.25
 _CONNECT_SECONDS = 1.0  # The head's name may lead to another machine by the next try.
 _LEAST_HANG = 5.0  # Seconds. A shorter pause of the agent never counts as a hang.
 _WATCHDOG_DELAY = 0.5  # After the lease. An agent that is running ends its workers itself.
