@@ -13,6 +13,7 @@ from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
+from aliquot._gpu_memory import SMALLEST
 from aliquot._observe.observer import Observer
 from aliquot._observe.status import read_status
 from aliquot._wording import counted, duration, printable, size
@@ -177,8 +178,16 @@ def _waiting(row: Row) -> Text:
     return Text.assemble(subject, _text(f"{since}: {row['cause']}. "), _text(row["fix"], "dim"))
 
 
+def _with_sizes(resources: Row) -> Row:
+    """A small amount of "gpu_memory" is a custom resource, and not bytes."""
+    return {
+        name: size(amount) if name.endswith("memory") and amount >= SMALLEST else amount
+        for name, amount in resources.items()
+    }
+
+
 def _request(row: Row) -> Text:
-    bundles = ", ".join(f"{bundle['count']} x {bundle['resources']}" for bundle in row["bundles"])
+    bundles = ", ".join(f"{each['count']} x {_with_sizes(each['resources'])}" for each in row["bundles"])
     return _text(f"job {row['job_id']}: {bundles}" + ", on top of its work" * row["additive"])
 
 

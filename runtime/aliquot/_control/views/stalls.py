@@ -1,6 +1,6 @@
 """Warns, once, about work that will not start unless the program or the cluster changes."""
 
-from aliquot._control.state.records import Pool, Queue
+from aliquot._control.state.records import Group, Pool, Queue
 from aliquot._control.state.state import State
 from aliquot._control.views import parents
 from aliquot._control.views.reasons import Reasons, kind_of
@@ -30,7 +30,8 @@ def _review_queue(state: State, queue: Queue, reasons: Reasons) -> None:
             state.review_soon()
         elif reason := reasons.lasting(request):
             request.warned = True
-            text = f"The {kind_of(request)} {request.name} cannot start: it {reason.cause}. {reason.fix}"
+            verb = "grow" if isinstance(request, Group) and request.first_new else "start"
+            text = f"The {kind_of(request)} {request.name} cannot {verb}: it {reason.cause}. {reason.fix}"
             if (request.job, text) not in said:
                 said.add((request.job, text))
                 state.warn(request.job, text)
