@@ -46,6 +46,7 @@ class _Client:
         self.watched: set[int] = set()
         self.callees: dict[int, str] = {}
         self.leases: dict[int, int] = {}
+        self.made: dict[int, tuple[messages.Made, int]] = {}  # The blobs that it could make again.
         self.unanswered: dict[int, tuple[Any, int]] = {}  # With their serials, by `reply`, or 0 for Join.
 
     def count(self, ids: Iterable[int], change: int = 1) -> None:
@@ -88,6 +89,7 @@ class Reporter:
         parts = [*self._recent, *((0, messages.Locate(blob), 0) for blob in sorted(self._locating))]
         for id, client in self._clients.items():
             parts += ((id, message, serial) for message, serial in client.unanswered.values())
+            parts += ((id, message, serial) for message, serial in client.made.values())
             send(id, client.report(), 0)
         for part in sorted(parts, key=lambda part: part[2]):
             send(*part)
@@ -140,6 +142,9 @@ class Reporter:
             case messages.Drop(holds=holds):
                 for held, times in holds:
                     client.count([held], -times)
+            case messages.Made(blob=blob, refusal=""):
+                client.made[blob] = message, self._serial
+                return False
             case messages.Fetch(objects=ids):
                 client.fetching.update(ids)
             case messages.OpenLane(lane=lane):
@@ -206,6 +211,8 @@ class Reporter:
                     client.count(payload[1][:1] if payload[1] else ())
                 elif type(request) is messages.CreateActor and not payload[1]:  # Its name was taken.
                     client.watched.discard(request.spec.id)
+            case messages.Unneeded(blob=blob):
+                client.made.pop(blob, None)
             case messages.Welcome():
                 client.unanswered.pop(0, None)
             case messages.BeginLease():
