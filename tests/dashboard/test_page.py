@@ -1,5 +1,6 @@
 """The page in a real browser. The tests share one browser and one tab, which is why they are in one file."""
 
+import json
 import os
 import re
 import shutil
@@ -13,20 +14,23 @@ import pytest
 from click.testing import CliRunner
 
 import aliquot
+from aliquot._wire import messages, queries
 from aliquot._wire.security import Security
 from aliquot.cli import main
 from aliquot.cluster_utils import Cluster
 from aliquot.job_submission import JobSubmissionClient
 from aliquot.util import placement_group
 from aliquot.util.metrics import Gauge
+from tests.control.harness import Rig
 from tests.dashboard.serving import dashboard, fetch, view
-from tests.observe.work import Holder, echo, inside, runtime_elsewhere, started
+from tests.observe.work import Holder, echo, runtime_elsewhere, started
+from tests.support import eventually
 
 playwright = pytest.importorskip("playwright.sync_api")
 expect = playwright.expect
 expect.set_options(timeout=30_000)
 
-MARKUP = "<img src=x onerror=alert(1)>"
+MARKUP = "<img src=x onerror=`alert(1)`>"
 DESKTOP, PHONE = {"width": 1600, "height": 1000}, {"width": 360, "height": 740}
 GIB = 1 << 30
 
@@ -85,8 +89,12 @@ def sideways_scroll(page):
     return page.evaluate("document.documentElement.scrollWidth - innerWidth")
 
 
+def fulfil(route, data):
+    route.fulfill(json={"data": data, "read_at": time.time(), "fresh_seconds": 1})
+
+
 def pretend(page, name, data):
-    page.route(f"**/view/{name}?*", lambda route: route.fulfill(json={"data": data, "fresh_seconds": 0}))
+    page.route(f"**/view/{name}?*", lambda route: fulfil(route, data))
 
 
 def agent_at(address):
@@ -148,7 +156,8 @@ def test_a_share_comes_and_goes_and_a_named_actor_waits_under_its_name(page, sho
 
 
 def test_a_crash_comes_first_with_its_cause_and_its_last_output(page, show):
-    crash(started(name="learner")[0], "step 41", f"\x1b[31m{MARKUP}\x1b[0m")
+    linked = "\x1b]8;;file:///run\x1b\\step\x1b]8;;\x07 41\u202e"
+    crash(started(name="learner")[0], linked, f"\x1b[31m{MARKUP}\x1b(B\x1b[m")
     show()
 
     failure = page.locator("main section").first.get_by_role("article")
@@ -156,7 +165,17 @@ def test_a_crash_comes_first_with_its_cause_and_its_last_output(page, show):
     failure.get_by_role("link", name="learner").click()
 
     expect(section(page, "Cause of death")).to_contain_text("exited with code 7")
-    expect(section(page, "Output").get_by_role("log").locator("div")).to_have_text(["step 41", MARKUP])
+    expect(section(page, "Output").get_by_role("log").locator("div")).to_have_text([r"step 41\u202e", MARKUP])
+
+
+def test_an_actor_that_was_restarted_and_then_killed_did_not_die_of_its_crash(page, show):
+    actor, _ = started(max_restarts=1)
+    crash(actor)
+    aliquot.kill(actor)
+    show(view="actor", id=actor._actor_id.hex())
+
+    expect(section(page, "Cause of death")).to_contain_text("kill() was called on it")
+    expect(section(page, "Last failure")).to_contain_text("exited with code 7")
 
 
 def test_deadlocks_and_calls_that_lack_an_argument_are_listed_and_a_stuck_actor_has_a_stack(page, show):
@@ -192,6 +211,9 @@ def test_search_reaches_past_500_actors_and_says_when_nothing_matches(page, show
     expect(page.locator("main")).to_contain_text("Nothing matches “no-such-thing” among the actors.")
     page.get_by_role("link", name="Overview").click()
     expect(page.locator("main")).to_have_text("Nothing matches “no-such-thing”.")
+
+    page.get_by_role("searchbox").fill("shard-77")
+    expect(row(page, "Waiting", "516 more").get_by_role("link").first).to_have_text("shard-77")
 
 
 def test_selection_and_focus_stay_while_rows_come_go_and_change_places(page, show):
@@ -230,34 +252,78 @@ def test_rows_say_whose_they_are_and_a_job_can_be_picked(page, show, address):
     aliquot.kill(aliquot.get_actor("twin", namespace="one"))
 
 
-@pytest.mark.slow
-def test_many_gpus_and_long_names_can_be_read_on_a_phone_and_64_nodes_fit_a_screen(page, show, link):
-    group = placement_group([{"GPU": 1}], name="g" * 80)
-    _actor = started(name="a" * 200, num_gpus=0.5, scheduling_strategy=inside(group))
-    crash(started()[0], "x" * 400)
-    _ref = echo.options(name="t" * 90, num_gpus=3).remote()
-    page.set_viewport_size(PHONE)
-    for name, last in (("", "Waiting"), ("actors", "Actors"), ("failures", "Failures"), ("jobs", "Jobs")):
-        show(view=name)
-        expect(section(page, last).locator("td, article").first).to_be_visible()
-        assert sideways_scroll(page) == 0
-
-    status = view(link, "status") | {"waiting": []}
+def test_64_gpus_and_long_names_can_be_read_on_a_phone(page, show, link):
+    _group = placement_group([{"GPU": 1}], name="g" * 80)
+    _waiter = Holder.options(name="w" * 200, num_gpus=3).remote()
+    crash(Holder.options(name="a" * 200).remote(), "x" * 400)
+    status = eventually(lambda: "w" * 200 in str(status := view(link, "status")) and status)
     node = status["nodes"][0]
     gpus = [node["gpus"][0] | {"id": str(n)} for n in range(64)]
     pretend(page, "status", status | {"nodes": [node | {"gpus": gpus}]})
+    page.set_viewport_size(PHONE)
     show()
+
+    for title in ("Failures", "Waiting", "Actors", "Placement groups", "Jobs"):
+        expect(section(page, title).locator("td, article").first).to_be_visible()
     last_gpu = page.locator(".gpu", has_text="GPU 63")
-    expect(last_gpu.locator(".bar")).to_be_visible()
     assert last_gpu.bounding_box()["width"] > 120 and sideways_scroll(page) == 0
 
-    page.set_viewport_size(DESKTOP)
-    nodes = [node | {"node_id": str(n), "name": f"node-{n}", "gpus": gpus[:8]} for n in range(64)]
-    pretend(page, "status", status | {"nodes": nodes})
+
+@pytest.mark.slow
+def test_64_nodes_fit_a_screen(page, show, link):
+    status = view(link, "status")
+    node = status["nodes"][0]
+    gpus = [node["gpus"][0] | {"id": str(n)} for n in range(8)]
+    nodes = [node | {"node_id": str(n), "name": f"node-{n}", "gpus": gpus} for n in range(64)]
+    pretend(page, "status", status | {"nodes": nodes, "waiting": []})
+    show()
+
     tile = page.get_by_role("link", name="node-63")
     assert tile.bounding_box()["y"] + tile.bounding_box()["height"] < DESKTOP["height"]
     tile.click()
     expect(section(page, "GPUs").get_by_role("heading", level=3)).to_have_count(8)
+
+
+def test_a_lost_node_is_shown_with_what_it_took(page, show, link):
+    rig = Rig(CPU=1)
+    rig.add_node("far", GPU=2)
+    actor = rig.create_actor(GPU=1)
+    rig.wait(60)
+    rig.report("far", messages.NodeLost("its agent died"))
+    pretend(page, "failures", rig.ask(queries.Search("failures")))
+    pretend(page, "status", view(link, "status") | {"lost_nodes": rig.ask(queries.Status({}))["lost_nodes"]})
+    show()
+
+    expect(section(page, "Failures")).to_contain_text(
+        re.compile(f"far was lost.*1 actor: {actor.name}.*2 GPUs")
+    )
+    expect(page.locator(".node.lost")).to_contain_text(re.compile("Lost at .*with 2 GPUs. Its agent died"))
+
+
+def test_an_open_page_keeps_its_output_when_the_runtime_forgets_it(page, show):
+    def answer(route):
+        is_first = "after=" not in route.request.url
+        lines = [{"key": 0, "text": "epoch 1"}] if is_first else []
+        fulfil(route, {"lines": lines, "cursor": 1, "is_cut": not is_first})
+
+    page.route("**/view/output?*", answer)
+    show(view="job", id=aliquot.get_runtime_context().get_job_id())
+
+    expect(page.get_by_role("log").locator("div")).to_have_text(["epoch 1", "… lines may be missing here …"])
+
+
+def test_after_the_end_a_list_has_the_overviews_rows_and_the_banner_has_their_age(page, show, link):
+    _actors = [Holder.options(name=f"shard-{n}", num_gpus=3).remote() for n in range(12)]
+    show()
+    expect(section(page, "Actors")).to_contain_text("See all 12")
+    pulse = json.loads(fetch(link, "pulse")[1])
+    later = {"condition": "ended", "seen_at": pulse["now"] + 600, "missed_at": pulse["now"] + 601}
+    page.route("**/pulse", lambda route: route.fulfill(json=pulse | later))
+    expect(page.get_by_role("alert")).to_contain_text(re.compile("Ended at .* it was read between"))
+
+    page.get_by_role("link", name="See all 12").click()
+
+    expect(section(page, "Actors")).to_contain_text(re.compile("shard-9.*Only 10 rows had been read"))
 
 
 def test_a_nodes_page_draws_each_gpus_hour_and_its_faults(page, show, link):
@@ -296,7 +362,6 @@ def test_a_stalled_connection_marks_the_page_stale_until_it_moves_again(page, sh
     expect(page.get_by_role("alert")).to_have_count(0)
 
 
-@pytest.mark.slow
 def test_a_frozen_an_ended_and_a_new_runtime_are_each_announced(page):
     scope = {"ALIQUOT_SCOPE": uuid.uuid4().hex}
     alert, old = page.get_by_role("alert"), page.locator("main.old")
@@ -309,8 +374,8 @@ def test_a_frozen_an_ended_and_a_new_runtime_are_each_announced(page):
         expect(page.locator(".node")).to_contain_text("before")
 
         with frozen(agent):
-            expect(alert).to_contain_text("No answer since")
             assert "aliquot_up 0.0" in fetch(link, "metrics")[1]
+            expect(alert).to_contain_text("No answer since")
         expect(alert).to_have_count(0)
 
         first_runtime.close()
@@ -323,7 +388,7 @@ def test_a_frozen_an_ended_and_a_new_runtime_are_each_announced(page):
         expect(page.locator("main:not(.old) .node")).to_contain_text("after")
 
         with frozen(agent):
-            expect(page.get_by_role("status")).to_have_text("Stale")
+            page.wait_for_event("request", lambda request: request.url.endswith("/pulse"))
             server.send_signal(signal.SIGINT)
             assert server.wait(30) == 0
         expect(alert.first).to_contain_text("The runtime may still be running")

@@ -60,6 +60,19 @@ def test_what_the_program_ends_or_leaves_idle_is_no_failure():
     assert failures(rig) == []
 
 
+def test_an_actor_is_found_as_failed_only_if_a_failure_ended_it():
+    rig = Rig(CPU=2)
+    crashed, restarted = rig.create_actor(), rig.create_actor()
+    restarted.spec = restarted.spec._replace(max_restarts=1)
+    for actor in (crashed, restarted):
+        rig.exit(actor.worker.id, code=1)
+    rig.end_actor(restarted)
+
+    (row,) = rig.ask(queries.Search("actors", "failed"))["rows"]
+    assert row["actor_id"] == f"{crashed.spec.id:016x}" and row["has_failed"]
+    assert len(failures(rig)) == 2
+
+
 def test_a_task_that_crashes_again_and_again_has_one_row():
     rig = Rig(CPU=3)
 

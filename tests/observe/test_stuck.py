@@ -57,7 +57,8 @@ def test_an_actor_that_holds_the_gil_is_read_from_outside(tmp_path):
     _ref = actor.__ray_call__.remote(hog, entered)
     entered.wait()
 
-    found = eventually(lambda: (found := stack_of(actor))["threads"] and found)
+    found = eventually(lambda: (found := stack_of(actor))["threads"] and found["trouble"] and found)
+    assert "does not answer" in found["trouble"]
     assert found["threads"][0]["frames"][0]["function"].endswith("hog")
 
 

@@ -22,6 +22,10 @@ MOST_COROUTINES = 1000
 _PACKAGE_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _ALIQUOT_FILE = r"-packages/(aliquot|uvloop)/|^_core/|^uvloop/"
 _PYTHON_FILE = r"/lib(64)?/python3[.\d]*t?/(?!(site|dist)-packages/)|^<frozen |^<string>$"
+_READ_FROM_OUTSIDE = (
+    "Its process does not answer: it is stopped, or in a long call that holds the GIL. "
+    "It was read from outside, which shows no coroutine that awaits something."
+)
 
 Row = dict[str, Any]
 Frame = tuple[str, int | None, str, str | None]  # File, line number, function and the line's text.
@@ -41,9 +45,10 @@ def answer(client: Client, inquiry: messages.Inquiry, event_loops: Sequence[Any]
 
 
 def of_worker(observer: Observer, worker: int) -> Row:
-    """`threads` are those in the program's code, each stack once. `trouble` says why none could be read."""
+    """`threads` are those in the program's code, each stack once. `trouble` says why some may be missing."""
     question = queries.Stacks(worker)
     threads = observer.inquire({worker: question}).get(worker)
+    trouble = _READ_FROM_OUTSIDE if threads is None else None
     if threads is None and (place := observer.ask(queries.DescribeWorker(worker))):
         threads = observer.inquire({place["node"]: question}).get(place["node"], "Its node does not answer.")
     if not isinstance(threads, tuple):
@@ -56,7 +61,7 @@ def of_worker(observer: Observer, worker: int) -> Row:
         {"name": names[0], "count": len(names), "frames": [_frame_row(*frame) for frame in frames]}
         for frames, names in alike.items()
     ]
-    return {"threads": rows, "trouble": None}
+    return {"threads": rows, "trouble": trouble}
 
 
 def _of_the_program(frames: tuple[Frame, ...]) -> tuple[Frame, ...]:

@@ -40,7 +40,8 @@ def add_page(app: App, source: Source, tokens: Sequence[str]) -> None:
     def view(name: str) -> str:
         reading = source.view(name, dict(parse_qsl(bottle.request.query_string)))
         bottle.response.content_type = "application/json"
-        return f'{{"fresh_seconds": {max(reading.stale_at - time.monotonic(), 0)}, "data": {reading.json}}}'
+        fresh_seconds = max(reading.stale_at - time.monotonic(), 0)
+        return f'{{"read_at": {reading.read_at}, "fresh_seconds": {fresh_seconds}, "data": {reading.json}}}'
 
     add_metrics(app, source, tokens)
 

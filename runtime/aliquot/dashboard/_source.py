@@ -28,6 +28,7 @@ MOST_STATE_ROWS = 500
 class Reading(NamedTuple):
     json: str
     runtime: object
+    read_at: float  # The time of day.
     stale_at: float
 
 
@@ -85,7 +86,7 @@ class Source(Collector):
             runtime, began = self._connection.runtime, time.thread_time()
             text = _as_json(view.read(observer, given))
         rest = min((time.thread_time() - began) * REST_FACTOR, LONGEST_REST_SECONDS)
-        return Reading(text, runtime, time.monotonic() + max(rest, view.fresh_seconds))
+        return Reading(text, runtime, time.time(), time.monotonic() + max(rest, view.fresh_seconds))
 
 
 def _as_json(value: object) -> str:

@@ -15,6 +15,8 @@ from aliquot._wire.specs import Printout
 Row = dict[str, Any]
 NodeNames = dict[str, str]
 
+_STATE_WORDS = {ActorState.DEPENDENCIES_UNREADY: "waiting"}  # Where the page's word is not in the name.
+
 
 class _Kind(NamedTuple):
     """The things within a search's bounds, in the order to show them; the text of one; and its row."""
@@ -78,7 +80,14 @@ def _last_place(state: State, actor: Actor) -> tuple[str | None, int | None]:
 def _actor_text(state: State, actor: Actor, names: NodeNames) -> str:
     (node, pid), spec, group = _last_place(state, actor), actor.spec, actor.pool.group
     where = f"{names.get(node or '', '')} {pid or ''} {group.name if group else ''}"
-    return f"{spec.name} {spec.class_name} {spec.id:016x} {actor.state.name} {where}"
+    shown_as = "failed" if _died_of_failure(state, actor) else _STATE_WORDS.get(actor.state, "")
+    return f"{spec.name} {spec.class_name} {spec.id:016x} {actor.state.name} {shown_as} {where}"
+
+
+def _died_of_failure(state: State, actor: Actor) -> bool:
+    """One that was restarted after its last failure has died of something else."""
+    death = state.history.deaths.rows.get(actor.spec.id) if actor.state is ActorState.DEAD else None
+    return death is not None and death["restarts"] == actor.restarts + actor.preemptions
 
 
 def _actor_row(state: State, actor: Actor, names: NodeNames) -> Row:
@@ -92,7 +101,7 @@ def _actor_row(state: State, actor: Actor, names: NodeNames) -> Row:
         "group_name": group and group.name,
         "max_restarts": actor.spec.max_restarts,
         "started_at": actor.worker and actor.worker.started_at,
-        "has_failed": death is not None,
+        "has_failed": _died_of_failure(state, actor),
     }
 
 

@@ -39,6 +39,7 @@ def record_exit(state: State, worker: Worker, how: str) -> None:
         "pid": worker.pid or None,
         "gpus": as_floats(dict(history.facts_of(state.ledger, worker).gpus)),
         "lines": lines,
+        "restarts": actor and actor.restarts + actor.preemptions,
     }
     state.history.deaths.add(actor.spec.id if actor else (job, worker.label, worker.node.death), row)
 
@@ -54,6 +55,7 @@ def record_refusal(state: State, actor: Actor) -> None:
         "time": state.time_of_day,
         "cause": _sentence(failure_text(actor.death).split(" died: ", 1)[-1]),
         "with_node": False,
+        "restarts": actor.restarts + actor.preemptions,
         **{key: earlier.get(key) for key in ("node_id", "node_name", "pid", "lines")},
     }
     state.history.deaths.add(actor.spec.id, row)

@@ -21,9 +21,12 @@ function draw() {
   const { view, id } = route();
   const page = PAGES.get(view) ?? overviewPage;
   const isOld = pulse.condition !== "live";
-  const main = () => h("main", { key: `${view} ${id}`, class: isOld && "old" }, page(id));
   const hasFacts = pulse.runtime !== null && pulse.condition !== "refused";
-  patch(document.body, pollingOnlyThoseUsedBy(() => [header(hasFacts), notices(), hasFacts && main()]));
+  function body() {
+    const [top, main] = [header(hasFacts), hasFacts && h("main", { key: `${view} ${id}`, class: isOld && "old" }, page(id))];
+    return [top, notices(), main];
+  }
+  patch(document.body, pollingOnlyThoseUsedBy(body));
   const heading = document.querySelector("main h1")?.textContent;
   document.title = [isOld && hasFacts && "Not live", heading, "aliquot"].filter(Boolean).join(" · ");
 }

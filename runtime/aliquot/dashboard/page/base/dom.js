@@ -2,6 +2,7 @@
 // Strings only ever become text nodes or attribute values, so a user's text is never read as markup.
 
 const SVG = "http://www.w3.org/2000/svg";
+const OVERRIDES = /[\u202d\u202e]/g; // One in a name would also reverse the page's own words after it.
 const drawn = new WeakMap(); // The description that each element was last given.
 
 /** `h("td.faint", {title}, ...children)`. A `key` names an element among its siblings. False children are left out. */
@@ -28,10 +29,12 @@ export function patch(parent, descriptions) {
     if (node === next) next = node.nextSibling;
     else if (node.parentNode) move(node, next);
     else parent.insertBefore(node, next);
-    if (node instanceof Text) updateText(node, String(wanted[position]));
+    if (node instanceof Text) updateText(node, String(wanted[position]).replace(OVERRIDES, spelledOut));
     else updateElement(node, wanted[position]);
   }
 }
+
+const spelledOut = (character) => `\\u${character.charCodeAt(0).toString(16)}`;
 
 function create({ tag }, parent) {
   if (tag === undefined) return new Text();

@@ -35,6 +35,20 @@ export function rememberedRow(name, isWanted) {
   return [...feeds.values()].reverse().flatMap((each) => (each.name === name && each.data?.rows) || []).find(isWanted);
 }
 
+/** Once the runtime no longer answers, the latest reading of a list is the best, even one of fewer rows. */
+export function latestLike(found) {
+  if (pulse.condition === "live") return found;
+  const listOf = ({ name, parameters }) => `${name}?${queryString({ ...parameters, most: "" })}`;
+  const alike = [...feeds.values()].filter((each) => each.readAt && listOf(each) === listOf(found));
+  const latest = alike.sort((one, other) => other.readAt - one.readAt)[0] ?? found;
+  used.delete(found);
+  used.add(latest);
+  return latest;
+}
+
+/** When the oldest part of what has been drawn was read. One that is read once gives its own time. */
+export const oldestReading = () => Math.min(...[...used].filter((each) => each.readAt && !each.once).map((each) => each.readAt));
+
 export function pollingOnlyThoseUsedBy(draw) {
   if (runtime !== runtimeKey()) [feeds, used].forEach((each) => each.clear());
   [runtime, usedBefore, used] = [runtimeKey(), used, new Set()];
@@ -55,10 +69,10 @@ async function read(feed) {
   try {
     const answer = await get(`view/${feed.name}?${queryString({ ...feed.parameters, after: feed.data?.cursor })}`);
     feed.data = feed.merge && feed.data ? feed.merge(feed.data, answer.data) : answer.data;
-    [feed.error, feed.isRead, seconds] = [null, true, feed.once ? Infinity : answer.fresh_seconds];
+    [feed.error, feed.readAt, seconds] = [null, answer.read_at, feed.once ? Infinity : answer.fresh_seconds];
   } catch (error) {
     feed.error = error instanceof Refusal ? error.message : "The dashboard's server did not answer.";
-    if (!feed.isRead) feed.data = undefined;
+    if (!feed.readAt) feed.data = undefined;
   }
   Object.assign(feed, { isReading: false, dueAt: performance.now() + seconds * 1000 });
   redraw();

@@ -3,7 +3,8 @@
 import { pulse } from "./pulse.js";
 
 const BYTE_UNITS = ["B", "KiB", "MiB", "GiB", "TiB"];
-const ESCAPE_CODES = /\x1b\[[0-?]*[ -/]*[@-~]/g;
+// A terminal's colours and movements, its links and titles, and its choice of character set.
+const ESCAPE_CODES = /\x1b(\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b]*(\x07|\x1b\\)|[()][0-~])/g;
 const precise = new Intl.NumberFormat("en", { maximumFractionDigits: 4 });
 
 export const sum = (numbers) => numbers.reduce((total, each) => total + each, 0);
@@ -11,7 +12,7 @@ export const number = (value) => precise.format(value);
 export const counted = (count, noun) => `${number(count)} ${noun}${count === 1 ? "" : "s"}`;
 export const joined = (parts, between = " · ") => parts.filter(Boolean).join(between);
 export const percent = (part) => `${Math.round(part * 100)}%`;
-export const sentence = (text) => text.charAt(0).toUpperCase() + text.slice(1).replace(/\.?$/, ".");
+export const sentence = (text) => text.replace(/^[a-z](?!\w*\()/, (first) => first.toUpperCase()).replace(/\.?$/, "."); // kill() keeps its case.
 export const withoutColours = (text) => text.replace(ESCAPE_CODES, "");
 
 export function bytes(count) {

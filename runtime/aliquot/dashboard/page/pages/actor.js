@@ -2,7 +2,7 @@
 
 import { h } from "../base/dom.js";
 import { feed, rememberedRow } from "../base/feeds.js";
-import { amounts, joined, moment, precedence, sentence, shares } from "../base/format.js";
+import { amounts, joined, moment, precedence, sentence, shares, withoutColours } from "../base/format.js";
 import { actorName, actorState, groupOf, nodeOf } from "../parts/actors.js";
 import { failureList } from "../parts/failures.js";
 import { memoryOf } from "../parts/gpus.js";
@@ -42,13 +42,14 @@ function actorFacts(actor) {
 
 export function actorPage(id) {
   const [found, failures, metrics] = ["actors", "failures", "metrics"].map((kind) => feed(kind, { id }));
-  const actor = found.data ? found.data.rows[0] : rememberedRow("actors", (row) => row.actor_id === id);
-  const failure = failures.data ? failures.data.rows[0] : rememberedRow("failures", (row) => row.id === id);
+  const actor = found.data ? found.data.rows.find((row) => row.actor_id === id) : rememberedRow("actors", (row) => row.actor_id === id);
+  const failure = failures.data ? failures.data.rows.find((row) => row.id === id) : rememberedRow("failures", (row) => row.id === id);
   const isDead = actor?.state === "DEAD";
   const hasOutput = Boolean(actor) && outputOf({ actor: id }).data?.lines.length > 0;
-  const death = failure && section(actor && !isDead ? "Last failure" : "Cause of death", null, failureList([failure], !hasOutput));
+  const wasFatal = failure && (!actor || actor.has_failed);
+  const death = failure && section(wasFatal ? "Cause of death" : "Last failure", null, failureList([failure], !hasOutput));
   if (!actor) return death || from(found, () => empty(`This runtime has no actor ${id}, or has forgotten it.`));
-  const ending = isDead && !failure && sentence(actor.death_cause.split(" died: ").slice(-1)[0]);
+  const ending = isDead && !wasFatal && sentence(withoutColours(actor.death_cause).replace(/^.*? died: /, ""));
   return [
     title("Actor", actorName(actor), actorState(actor)),
     actorFacts(actor),

@@ -19,7 +19,7 @@ const BUNDLE_COLUMNS = {
 
 export function groupPage(id) {
   const found = feed("groups", { id });
-  const group = found.data ? found.data.rows[0] : rememberedRow("groups", (row) => row.placement_group_id === id);
+  const group = found.data ? found.data.rows.find((row) => row.placement_group_id === id) : rememberedRow("groups", (row) => row.placement_group_id === id);
   if (!group) return from(found, () => empty(`This runtime has no placement group ${id}, or has forgotten it.`));
   const bundles = group.bundles.map((bundle, index) => ({ ...bundle, index }));
   return [

@@ -1,12 +1,14 @@
 // The tabs that list one kind of thing, a page of rows at a time.
 
-import { feed } from "../base/feeds.js";
+import { h } from "../base/dom.js";
+import { feed, latestLike } from "../base/feeds.js";
+import { counted } from "../base/format.js";
 import { route } from "../base/route.js";
 import { actorTable } from "../parts/actors.js";
 import { failedJobs, failureList, newestFirst } from "../parts/failures.js";
 import { groupTable } from "../parts/groups.js";
 import { jobTable, shownJobs } from "../parts/jobs.js";
-import { from, nothing, pager, section } from "../parts/layout.js";
+import { empty, from, nothing, pager, section } from "../parts/layout.js";
 import { metricTable } from "../parts/metrics.js";
 import { matchesNode, nodeTable } from "../parts/nodes.js";
 import { search } from "../parts/searches.js";
@@ -14,13 +16,17 @@ import { search } from "../parts/searches.js";
 const PAGE_ROWS = 100;
 
 const skipped = () => Number(route().skip) || 0;
-const searched = (kind) => search(kind, { most: PAGE_ROWS, skip: skipped() });
+const searched = (kind) => latestLike(search(kind, { most: PAGE_ROWS, skip: skipped() }));
 const paged = (rows) => ({ rows: rows.slice(skipped(), skipped() + PAGE_ROWS), matching: rows.length });
 
 /** `select` gives `{rows, matching}` for the source's data. */
 function listPage(title, source, draw, select = (data) => data) {
   const { rows, matching } = source.data ? select(source.data) : {};
-  const list = () => (rows.length > 0 ? draw(rows) : nothing(title.toLowerCase()));
+  function list() {
+    if (rows.length === 0) return matching > 0 ? empty("The list ends before this page.") : nothing(title.toLowerCase());
+    const isPartial = !skipped() && rows.length < Math.min(matching, PAGE_ROWS);
+    return [draw(rows), isPartial && h("p.faint", `Only ${counted(rows.length, "row")} had been read when the runtime last answered.`)];
+  }
   return section(title, matching > 0 && pager(matching, PAGE_ROWS), from(source, list));
 }
 

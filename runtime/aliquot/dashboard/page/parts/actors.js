@@ -9,7 +9,7 @@ import { badge, faint, pager, section, table } from "./layout.js";
 const PAGE_ROWS = 50;
 
 export const actorName = (actor) => actor.name || `${actor.class_name} ${actor.actor_id.slice(-8)}`;
-export const actorState = (actor) => (actor.state === "DEAD" && actor.has_failed ? "FAILED" : actor.state);
+export const actorState = (actor) => (actor.has_failed ? "FAILED" : actor.state);
 export const nodeOf = (actor) => actor.node_id && linkTo("node", actor.node_id, actor.node_name);
 
 export const groupOf = ({ placement_group_id: id, group_name: name, bundles }) =>

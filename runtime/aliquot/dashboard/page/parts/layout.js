@@ -23,8 +23,8 @@ export function badge(state) {
   return h("span.badge", { class: tone }, WORDS[state] ?? state.toLowerCase().replace("_", " "));
 }
 
-/** The runtime's sentences put commands in backticks. */
-export const prose = (text) => text.split("`").map((part, at, parts) => (at % 2 && at < parts.length - 1 ? h("code", part) : part));
+/** The runtime's sentences put commands in backticks. Any other backtick is part of a user's name for something. */
+export const prose = (text) => text.split(/`((?:aliquot|pip) [^`]*)`/).map((part, at) => (at % 2 ? h("code", part) : part));
 
 /** What `draw` makes of a feed's data, or else why there is none. */
 export function from({ data, error }, draw) {
@@ -58,7 +58,7 @@ export function pager(matching, size) {
   if (matching <= size && !skip) return faint(number(matching));
   return h(
     "span.pager",
-    faint(`${number(Math.min(skip + 1, matching))} to ${number(Math.min(skip + size, matching))} of ${number(matching)}`),
+    faint(skip < matching && `${number(skip + 1)} to ${number(Math.min(skip + size, matching))} of `, number(matching)),
     skip > 0 && link({ skip: Math.max(skip - size, 0) }, { key: "previous" }, "Previous"),
     skip + size < matching && link({ skip: skip + size }, { key: "next" }, "Next"),
   );

@@ -1,6 +1,7 @@
 // Says, above everything else, when what follows is not the present state of the runtime that the user had open.
 
 import { h } from "../base/dom.js";
+import { oldestReading } from "../base/feeds.js";
 import { clock } from "../base/format.js";
 import { pulse } from "../base/pulse.js";
 import { redraw } from "../base/redraw.js";
@@ -13,12 +14,18 @@ function endTime() {
   return missed - seen < EXACT_SECONDS ? `at ${clock(missed)}` : `between ${clock(seen)} and ${clock(missed)}`;
 }
 
+/** A part that was out of sight, or is costly, was last read well before the runtime last answered. */
+function age() {
+  const [oldest, seen] = [oldestReading(), pulse.seen_at];
+  return seen - oldest < EXACT_SECONDS ? `it is the state at ${clock(seen)}` : `it was read between ${clock(oldest)} and ${clock(seen)}`;
+}
+
 function trouble() {
   const { condition, seen_at: seen } = pulse;
   if (condition === "refused") return ["This page needs its token.", "Open the whole link that aliquot printed."];
   if (["live", "unknown"].includes(condition)) return null;
   if (!seen) return [condition === "ended" ? "No runtime is running." : "The runtime does not answer.", "This page keeps trying."];
-  const old = `What follows is old: it is the state at ${clock(seen)}.`;
+  const old = `What follows is old: ${age()}.`;
   if (condition === "silent") {
     return [`No answer since ${clock(seen)}.`, `The runtime is frozen or overloaded, or the connection has stalled. ${old}`];
   }
@@ -44,6 +51,7 @@ function dismiss() {
   redraw();
 }
 
+/** Call after the rest of the page has been described. */
 export function notices() {
   const notice = (tone, words, ...more) =>
     words && h("div.notice", { key: tone, class: tone, role: "alert" }, h("p", h("strong", words[0]), ` ${words[1]}`), more);

@@ -24,7 +24,7 @@ const threadView = ({ name, count, frames }) =>
 
 function stacksView({ threads, trouble }) {
   if (threads.length === 0) return empty(prose(trouble ?? "It is running none of the program's code."));
-  return h("div.terminal", { tabindex: 0 }, threads.map(threadView));
+  return [trouble && h("p.alarm", trouble), h("div.terminal", { tabindex: 0 }, threads.map(threadView))];
 }
 
 export function stackSection(actor) {

@@ -7,6 +7,8 @@ import { linkTo, matchesSearch } from "../base/route.js";
 import { isOfChosenJob, whose } from "./jobs.js";
 import { badge, faint, from, prose, section, table } from "./layout.js";
 
+const MOST_NAMED = 4;
+
 /** The status also names actors that wait for arguments, but has neither their time nor the whole reason. */
 export function waitingRows() {
   const found = (feed("waits").data?.rows ?? []).map((row) => ({ ...row, isLowerBound: true }));
@@ -23,14 +25,21 @@ export function waitingRows() {
 export const countOf = (rows) => sum(rows.map((row) => row.count));
 const reason = ({ cause, fix }) => [prose(sentence(cause)), fix && h("span.fix", prose(fix))];
 
-function subject({ kind, name, count, members, is_deadlock: isDeadlock }) {
+/** Named actors that wait alike share a row. Those that the user searches for are named first. */
+function namesOf({ members, count }) {
+  const named = [...new Set([...members.filter((member) => matchesSearch(member)), ...members])].slice(0, MOST_NAMED);
+  const rest = count > named.length && faint(` and ${number(count - named.length)} more`);
+  return [named.map(([id, name], at) => [at > 0 && ", ", linkTo("actor", id, name)]), rest];
+}
+
+function nameOf({ kind, name, count, members }) {
   const view = kind === "placement group" ? "group" : "actor";
-  return [
-    faint(`${kind} `),
-    members.length === 1 ? linkTo(view, members[0][0], name) : name,
-    count > 1 && faint(` × ${number(count)}`),
-    isDeadlock && [" ", badge("DEADLOCK")],
-  ];
+  return [members.length === 1 ? linkTo(view, members[0][0], name) : name, count > 1 && faint(` × ${number(count)}`)];
+}
+
+function subject(row) {
+  const hasNames = row.kind === "actor" && row.members.length > 1 && row.members[0][1];
+  return [faint(`${row.kind} `), hasNames ? namesOf(row) : nameOf(row), row.is_deadlock && [" ", badge("DEADLOCK")]];
 }
 
 const COLUMNS = {
