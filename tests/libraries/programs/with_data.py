@@ -137,4 +137,21 @@ def blocks_that_are_lost_with_a_node_are_computed_again():
     assert not rerunning()
 
 
+@story_of_two_nodes
+def a_pool_of_actors_outlives_its_node():
+    class Widen:
+        def __call__(self, batch):
+            return {"id": batch["id"], "x": numpy.ones((len(batch["id"]), 100_000))}
+
+    offer = {"num_cpus": 1, "resources": {"pool": 1}, "object_store_memory": STORE_BYTES}
+    lost, seen = cluster.add_node(**offer), []
+    pool = {"compute": ray.data.ActorPoolStrategy(size=1), "resources": {"pool": 1}}
+    for row in ray.data.range(40, override_num_blocks=40).map_batches(Widen, **pool).iter_rows():
+        seen.append(row["id"])
+        if len(seen) == 2:
+            cluster.add_node(**offer)
+            cluster.remove_node(lost, allow_graceful=False)
+    assert sorted(seen) == list(range(40))
+
+
 tell_stories(cpus=4, gpus=2)
