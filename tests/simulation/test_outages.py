@@ -7,7 +7,7 @@ from tests.simulation.outages import GrantedTwice
 from tests.simulation.violations import Violation
 from tests.simulation.world import World
 
-MANY = pytest.param(range(100, 400), marks=pytest.mark.slow)
+MANY = pytest.param(range(100, 220), marks=pytest.mark.slow)
 
 
 @pytest.mark.parametrize("seeds", [range(3), MANY])

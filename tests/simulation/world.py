@@ -86,15 +86,13 @@ class World:
     def run_with_two_heads(self):
         """Messages are lost for good here, so calls may go wrong. No GPU may be granted twice."""
         self.program.begin()
-        for _ in range(ROUNDS):
-            self._live(300)
-            self.outages.usurp()
-            with suppress(Violation):
+        self._live(300)
+        self.outages.usurp()
+        with suppress(Violation):
+            for _ in range(ROUNDS - 1):
                 self._live(600)
-                self.outages.mend_all()
-                self.rest()
-                continue
-            break
+                self.outages.usurp()
+            self._live(600)
         return self
 
     @property
