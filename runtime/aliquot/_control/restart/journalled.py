@@ -23,7 +23,7 @@ from aliquot._control.restart.rows import Rows, Writes
 from aliquot._control.state.keys import KeyStore
 from aliquot._control.state.records import Actor, Group, Send
 from aliquot._control.state.state import Changes
-from aliquot._control.work import objects
+from aliquot._control.work import actors, objects
 from aliquot._wire import messages
 from aliquot._wire.specs import Epoch
 
@@ -42,6 +42,7 @@ class JournalledController(Controller):
         self._changes = Changes()
         self._groups: dict[int, Group] = {}  # By their numbers in the ledger.
         self._stored_objects = set(stored["object"])
+        self._freed: set[int] = set()  # Their rows stay for a round, until their makers have surely heard.
         self._unanswered: set[str] = set()  # The nodes that have yet to answer this round's checkpoint.
         self._receipts: dict[str, dict[int, Any]] = defaultdict(dict)
         for (node, serial), replies in stored["receipt"].items():
@@ -100,8 +101,10 @@ class JournalledController(Controller):
         state = self.state
         if state.awaited_nodes or not self._unanswered.isdisjoint(state.nodes):
             return
-        for id in self._changes.objects:
+        freed = self._changes.objects - state.objects.keys()
+        for id in (self._changes.objects - freed) | self._freed:
             self._write_object(id)
+        self._freed = freed
         self._changes.objects.clear()
         for gone in self._receipts.keys() - state.nodes.keys():
             self._forget_receipts(gone, max(self._receipts[gone], default=0))
@@ -156,6 +159,8 @@ class JournalledController(Controller):
             return
         if type(message) is messages.ReturnLease and (lease := state.leases.get(message.lease)):
             state.tell_agent(lease.worker.node, messages.LeaseReturned(lease.worker.id, lease.id))
+        while state.unreferenced_actors:  # Left by recovery. Their ends must not count as this message's.
+            actors.forget_unreferenced(state, state.unreferenced_actors.pop())
         changes, first = self._changes.count, len(state.actions)
         super().handle(state.now, node, client, message)
         if serial and client and (changes != self._changes.count or type(message) is messages.KillActor):
