@@ -17,7 +17,7 @@ DEFAULT_SECONDS = 20.0  # With the last copies, that is within the 30 s that Slu
 
 class Departure:
     def __init__(self) -> None:
-        self.has_begun = False
+        self.has_begun = False  # The node then never joins again, even if it has just lost its lease.
         setting = os.environ.get(VARIABLE) or str(DEFAULT_SECONDS)
         try:
             self._seconds = float(setting)
@@ -28,6 +28,10 @@ class Departure:
 
     def begin_at_sigterm(self, agent: Agent) -> None:
         asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, self._begin, agent)
+
+    def stop_at_once(self, agent: Agent) -> None:
+        self.has_begun = True
+        agent.finished.set()
 
     def _begin(self, agent: Agent) -> None:
         if not self.has_begun:
