@@ -134,7 +134,7 @@ class Checker:
                 holding.lease, holding.caller = message.lease, client
             elif kind is messages.BecomeActor:
                 self._born(client, message)
-            elif kind is messages.Dismiss:
+            elif kind is messages.Dismiss and node not in self.state.nodes:
                 self._forget_node(node)
         self._recount()
 

@@ -195,12 +195,11 @@ class Controller:
         """Draw every consequence of the events so far, and return what is to be sent."""
         state = self.state
         state.now = now
-        self._draw_consequences()
         if is_review := state.review_at is not None and now >= state.review_at:
             state.review_at = None
         if state.draining:
             draining.advance(state, is_review)
-            self._draw_consequences()
+        self._draw_consequences()
         if is_review:
             leases.admit(state, nesting.review(state))
             self._draw_consequences()

@@ -60,7 +60,7 @@ async def serve_node(plan: Plan, on_ready: OnReady) -> str:
     )
     neighbours.serve(agent, uplink.dial, lambda: uplink.lease)
     await uplink.join(agent, plan.replaces)
-    stop_on_signals(agent.finished.set)
+    stop_on_signals(lambda: departure.stop_at_once(agent))
     if kind == "node":
         departure.begin_at_sigterm(agent)
     if plan.parent:
