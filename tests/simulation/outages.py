@@ -137,7 +137,8 @@ class Outages:
         for *_, order in actions:
             for _, id in order.spec.inputs if type(order) is messages.BecomeActor else ():
                 record = world.controller.state.objects.get(id)
-                require(not (record and record.producer), "an actor is begun before its arguments are known")
+                is_promised = record and record.producer and not record.size  # A blob is only being remade.
+                require(not is_promised, "an actor is begun before its arguments are known")
         self._store(world.controller)
         self._preempted.update(
             id for id, worker in world.controller.state.workers.items() if worker.preempted
