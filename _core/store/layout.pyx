@@ -119,7 +119,10 @@ cdef class Pickled:
         return 0
 
     def can_build_around(self, Region region not None, Py_ssize_t offset):
-        cdef Py_ssize_t covered = sum([part.size for part in self.buffers_in(region)])
+        cdef list inside = self.buffers_in(region)
+        if would_share_writes(inside):
+            return False
+        cdef Py_ssize_t covered = sum([part.size for part in inside])
         return 2 * covered >= region.size and self.size - covered + CACHE_LINE * len(self.buffers) <= offset
 
     def build_around(self, Region region not None, Py_ssize_t offset):
@@ -160,6 +163,17 @@ cdef class Pickled:
         for part in self.parts_to_write():
             copy.add(region.start + offset + part.offset, part.start, part.size)
         run_copy(&copy)
+
+
+cdef bint would_share_writes(list parts) except -1:
+    """Whether what a reader writes to one of these would show in another, if they stayed where they are."""
+    cdef Part part, other
+    for part in parts:
+        if part.access == WRITABLE_VIEW:
+            for other in parts:
+                if other is not part and -other.size < other.start - part.start < part.size:
+                    return True
+    return False
 
 
 cdef assemble(list stream, list buffers):

@@ -39,7 +39,7 @@ cdef class Buffers:
                 return NotImplemented
         return self.reduce_other(value)
 
-    cpdef reduce_array(self, array):
+    cpdef reduce_array(self, array, bint stays_writable=False):
         global ndarray
         ndarray = type(array)
         dtype = array.dtype
@@ -55,7 +55,10 @@ cdef class Buffers:
         cdef bint is_transposed = not PyBuffer_IsContiguous(&part.view, b"C")
         if is_transposed and not PyBuffer_IsContiguous(&part.view, b"F"):
             part, is_transposed = part_of(array.copy("C")), False
-        part.access = OWN_COPY if self.admit(part.size) else self.access_to(part.size)
+        if self.admit(part.size):
+            part.access = OWN_COPY
+        else:
+            part.access = WRITABLE_VIEW if stays_writable else self.access_to(part.size)
         if is_transposed:
             return ndarray, (array.shape, name, PyPickleBuffer_FromObject(part), 0, None, "F")
         return ndarray, (array.shape, name, PyPickleBuffer_FromObject(part))

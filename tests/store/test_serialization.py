@@ -328,6 +328,23 @@ def test_tensors_of_every_kind_and_in_any_container_are_read_in_place(arena, tor
         assert torch.equal(back, original)
 
 
+def test_an_array_subclass_is_read_in_place_and_writable_unless_it_pickles_itself(tmp_path):
+    plain = np.arange(40_000.0).reshape(200, 200)
+    mapped = np.memmap(tmp_path / "mapped", "f8", "w+", shape=plain.shape)
+    mapped[:] = plain
+    records = np.rec.fromarrays([plain, plain.astype(">i2")])
+    masked = np.ma.masked_less(plain, 5)
+
+    for value in (mapped, mapped.T, mapped[::2], records, masked):
+        pickled = dumps(value)
+        region = Region.allocate(pickled.size)
+        pickled.write_into(region, 0)
+        back = loads(region)
+        assert (type(back), back.dtype, back.tolist()) == (type(value), value.dtype, value.tolist())
+        assert back.flags.writeable
+        assert np.may_share_memory(back, np.frombuffer(region, "u1")) == (value is not masked)
+
+
 def test_a_tensor_with_attributes_still_shares_its_storage_with_a_plain_one(arena, torch):
     noted = torch.zeros(100_000)
     noted.note = "kept"

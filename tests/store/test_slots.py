@@ -190,6 +190,14 @@ def test_an_array_built_in_the_store_is_not_copied_and_later_writes_stay_here(pe
     assert values_of(array) == [1, 2]
 
 
+def test_what_a_reader_writes_to_one_view_of_a_built_array_shows_in_no_other(peer):
+    array = built(1)
+    read_only, writable = aliquot.get(aliquot.put([array, array.view(np.recarray)]))
+    writable[:] = 2
+
+    assert values_of(read_only) == [1]
+
+
 def test_a_result_built_in_the_store_is_the_blob_that_the_caller_reads(peer):
     def build_and_keep():
         np.kept = built(1)
@@ -212,7 +220,8 @@ def test_after_a_fork_each_side_has_its_own_copy_of_an_unsent_array(peer, fork):
 
 
 @pytest.mark.parametrize(
-    ("shape", "dtype", "error"), [(-1, float, ValueError), (2.5, float, TypeError), (3, object, TypeError)]
+    ("shape", "dtype", "error"),
+    [(-1, float, ValueError), (2.5, float, TypeError), (3, object, TypeError), (2**70, "u1", ValueError)],
 )
 def test_empty_in_store_refuses_what_the_store_cannot_hold(shape, dtype, error):
     with pytest.raises(error):

@@ -5,6 +5,7 @@ They are found by class name, so a library is touched only once the program has 
 
 from __future__ import annotations
 
+import copyreg
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -13,6 +14,8 @@ from aliquot._core import Buffers
 from aliquot._store import tensors
 
 Reducer = Callable[[Any, Buffers], Any]
+
+_PICKLING_METHODS = ("__reduce_ex__", "__reduce__", "__setstate__")
 
 
 def _reduce_arrow_array(array: Any, buffers: Buffers) -> Any:
@@ -32,11 +35,30 @@ def _reduce_arrow_array(array: Any, buffers: Buffers) -> Any:
         return NotImplemented
 
 
+def _reduce_array_subclass(array: Any, buffers: Buffers) -> Any:
+    """NumPy would copy it twice. Like such a copy, it arrives writable, and with no attributes."""
+    numpy, cls = sys.modules["numpy"], type(array)
+    pickles_itself = any(getattr(cls, name) is not getattr(numpy.ndarray, name) for name in _PICKLING_METHODS)
+    if pickles_itself or cls in copyreg.dispatch_table:
+        return NotImplemented
+    reduced = buffers.reduce_array(numpy.asarray(array), stays_writable=True)
+    return reduced if reduced is NotImplemented else (load_array_subclass, (cls, *reduced[1]))
+
+
+def load_array_subclass(cls: Any, *arguments: Any) -> Any:
+    import numpy
+
+    return numpy.ndarray.__new__(cls, *arguments)
+
+
 def find_reducer(cls: type) -> Reducer | None:
     module = cls.__module__
     if module == "pyarrow.lib":
         return _reduce_arrow_array
-    return _REDUCERS.get((module, cls.__name__)) if type(module) is str else None
+    if type(module) is str and (reducer := _REDUCERS.get((module, cls.__name__))):
+        return reducer
+    ndarray = getattr(sys.modules.get("numpy"), "ndarray", None)
+    return _reduce_array_subclass if ndarray in cls.__mro__ else None
 
 
 _REDUCERS: dict[tuple[str, str], Reducer] = {
@@ -46,4 +68,9 @@ _REDUCERS: dict[tuple[str, str], Reducer] = {
     (tensors.__name__, "Span"): tensors.Span.reduce,
 }
 
-LOADERS: tuple[object, ...] = (tensors.load_span, tensors.load_storage, tensors.load_tensor)
+LOADERS: tuple[object, ...] = (
+    load_array_subclass,
+    tensors.load_span,
+    tensors.load_storage,
+    tensors.load_tensor,
+)

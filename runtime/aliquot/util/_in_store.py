@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from numpy.typing import DTypeLike, NDArray
 
 _WORTH_A_MAPPING = 1 << 20  # Bytes. Less is quicker to copy.
+_LARGEST = 1 << 62
 
 
 def empty_in_store(shape: SupportsIndex | Sequence[SupportsIndex], dtype: DTypeLike = float) -> NDArray[Any]:
@@ -27,7 +28,7 @@ def empty_in_store(shape: SupportsIndex | Sequence[SupportsIndex], dtype: DTypeL
 
     Raises:
         TypeError: `dtype` holds Python objects, or a length is not an integer.
-        ValueError: A length is negative.
+        ValueError: A length is negative, or the array could not be addressed.
         OutOfDiskError: There is no room for it, in memory or on disk.
     """
     import numpy
@@ -42,5 +43,7 @@ def empty_in_store(shape: SupportsIndex | Sequence[SupportsIndex], dtype: DTypeL
         raise ValueError(f"shape is {shape!r}, but no length can be negative.")
     if (size := math.prod(lengths) * item.itemsize) < _WORTH_A_MAPPING:
         return numpy.empty(lengths, item)
+    if size > _LARGEST:
+        raise ValueError(f"shape is {shape!r}, which is more than any machine can address.")
     memory = (current.context or current.require()).client.values.blobs.draft(size)
     return numpy.ndarray(lengths, item, memoryview(memory))

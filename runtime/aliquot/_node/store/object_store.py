@@ -199,11 +199,6 @@ class ObjectStore:
     def holds(self, blob: int) -> bool:
         return blob in self._blobs
 
-    def sealed_blobs(self) -> dict[int, int]:
-        """The size of each blob that the controller has been told of, and has not freed."""
-        unknown = {*self._unsealed, *self._holders, *self._freed}
-        return {blob: entry.size for blob, entry in self._blobs.items() if blob not in unknown}
-
     def view(self, offset: int, size: int) -> memoryview:
         """The bytes of a blob that the agent itself has allocated or pinned."""
         if offset >= ON_DISK:
