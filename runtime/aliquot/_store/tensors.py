@@ -97,9 +97,13 @@ def _span_of(storage: Any, start: int, end: int, buffers: Buffers) -> Span | Non
 def load_span(data: Chunk, start: Chunk = b"") -> tuple[Any, int]:
     import torch
 
-    flat = torch.frombuffer(data, dtype=torch.uint8)
-    if isinstance(data, bytearray) or not _make_resizable(storage := flat.untyped_storage()):
-        storage = flat.clone().untyped_storage()
+    storage = (
+        None if isinstance(data, bytearray) else torch.frombuffer(data, dtype=torch.uint8).untyped_storage()
+    )
+    if storage is None or not _make_resizable(storage):
+        # Above 32 KiB, `clone` would wake torch's threads, which then spin for milliseconds.
+        storage = torch.empty(len(data), dtype=torch.uint8, device="cpu").untyped_storage()
+        memoryview(Region.borrow(storage.data_ptr(), len(data), storage))[:] = data
     return storage, int.from_bytes(start, "little")
 
 
