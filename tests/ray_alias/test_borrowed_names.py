@@ -7,12 +7,15 @@ from types import SimpleNamespace
 
 import pytest
 
-from aliquot._ray import names
+from aliquot._ray import installed, names
+from aliquot._ray.hooks.table import BORROWED
 from tests.support import eventually
 
 
 def test_every_name_in_the_table_can_be_imported(alias):
     for module, held in names.MODULES.items():
+        if installed.folder() and (installed.library_of(module) or module in BORROWED):  # It is Ray's own.
+            continue
         for name in held.keys() - {"TagKey"}:  # That one comes from an installed Ray.
             assert getattr(importlib.import_module(module), name) == names.load(module, name)
     for module, twin in names.MOVED.items():
@@ -49,6 +52,7 @@ def test_the_key_value_store_answers_under_rays_names(ray):
     assert ray.util.kv.get("key", namespace="ours") == b"value"
 
 
+@pytest.mark.skipif(bool(installed.folder()), reason="an installed Ray has its own Serve")
 def test_an_engine_learns_that_it_is_not_a_replica_of_serve(alias):
     from ray import serve
 

@@ -84,6 +84,29 @@ def test_a_library_whose_packages_are_missing_imports_as_before_and_names_them(r
 
 
 @pytest.mark.parametrize(
+    ("version", "fault", "named"),
+    [
+        ("2.49.2", "from ray._private.novelty import x", "ray._private.novelty"),
+        ("2.49.2", "import ray; ray.put(novelty=1)", "novelty"),
+        ("2.61.0", "import a_package_of_the_extra", "a_package_of_the_extra"),
+    ],
+)
+def test_data_that_fails_to_load_imports_as_without_ray_and_a_use_says_why(run, version, fault, named):
+    files = {
+        "ray/_version.py": f"version = '{version}'",
+        "ray/data/__init__.py": f"import ray.data.dataset\n{fault}",
+        "ray/data/dataset.py": "",
+    }
+
+    printed, errors = run(
+        "from ray.data.dataset import Dataset; import ray; print(Dataset.__name__); ray.data.range(1)", files
+    )
+
+    assert printed == ["Dataset"]
+    assert named in errors.splitlines()[-1] and "pip install 'aliquot[ray]'" in errors.splitlines()[-1]
+
+
+@pytest.mark.parametrize(
     ("rest", "variables", "whose"),
     [
         ("", {}, "aliquot.tune"),
@@ -117,6 +140,34 @@ def test_workers_follow_a_driver_that_imports_a_library_after_init(run):
 
     assert run(program) == (["True", "ray.tune"], "")
     assert run(program, ALIQUOT_AUTO_PRELOAD="0") == (["False", "ray.tune"], "")
+
+
+IN_A_WORKER = """
+    import ray
+    ray.init(num_cpus=1, object_store_memory=80_000_000)
+
+    @ray.remote
+    def load(*names):
+        return [getattr(ray, name).__name__ for name in names]
+"""
+
+
+def test_a_worker_that_has_imported_train_is_refused_the_jobs_own_tune(run):
+    _, errors = run(f"{IN_A_WORKER}\n    ray.tune; ray.get(load.remote('train', 'tune'))")
+
+    assert "ImportError: ray.train is built on Ray's Tune" in errors
+
+
+def test_a_driver_that_has_imported_train_has_chosen_for_its_workers(run):
+    program = f"{IN_A_WORKER}\n    ray.train; print(*ray.get(load.remote('tune')), ray.tune.__name__)"
+
+    assert run(program, ALIQUOT_AUTO_PRELOAD="0") == (["ray.tune", "ray.tune"], "")
+
+
+def test_a_program_started_by_one_that_uses_train_keeps_its_own_tune_in_its_workers(run):
+    program = f"{IN_A_WORKER}\n    print(ray.tune.__name__, *ray.get(load.remote('tune')))"
+
+    assert run(program, ALIQUOT_PRELOAD="ray.data,ray.train,ray.tune") == (["aliquot.tune"] * 2, "")
 
 
 AHEAD = """

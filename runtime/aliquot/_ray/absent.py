@@ -31,6 +31,12 @@ def explain(name: str) -> str:
             f"{name} is absent: `ray` is aliquot here, and runs ray.{library} from an installed Ray, "
             f"but this environment lacks {lacking}. {installed.INSTALL}"
         )
+    if failure := installed.failures.get(library):
+        advice = "" if installed.INSTALL in failure else f" {installed.INSTALL}"
+        return (
+            f"{name} is absent: ray.{library} of the installed Ray {installed.version()} could not be "
+            f"imported.{advice} The error was {failure}"
+        )
     return f"{name} is absent: the installed Ray {installed.version()} does not have it."
 
 

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from importlib import import_module
 from importlib.machinery import ModuleSpec, SourceFileLoader
-from importlib.util import find_spec
+from importlib.util import find_spec, module_from_spec
 from types import ModuleType
 from typing import Any
 
@@ -100,7 +100,7 @@ def _is_from_ray(name: str) -> bool:
         from aliquot._ray import tune_choice  # Like `libraries` below, most programs never load it.
 
         return tune_choice.is_rays()
-    return not installed.lacking(library)
+    return library not in installed.failures and not installed.lacking(library)
 
 
 def _rays_spec(name: str) -> ModuleSpec | None:
@@ -114,8 +114,24 @@ class _LibraryLoader(SourceFileLoader):
     def exec_module(self, module: ModuleType) -> None:
         from aliquot._ray import libraries
 
-        libraries.prepare(self.name)
-        super().exec_module(module)
+        try:
+            libraries.prepare(self.name)
+            super().exec_module(module)
+        except Exception as error:
+            is_unsupported = isinstance(error, ImportError) or installed.is_untested()
+            if not (is_unsupported and absent.is_absent_library(self.name)):
+                raise
+            self._replace_with_placeholders(error)
+
+    def _replace_with_placeholders(self, error: Exception) -> None:
+        """Packages that only import the library must work with any Ray, as they do with none."""
+        installed.failures[self.name.removeprefix("ray.")] = f"{type(error).__name__}: {error}"
+        for name in list(sys.modules):
+            if f"{name}.".startswith(f"{self.name}."):
+                del sys.modules[name]
+        spec = _spec(self.name)
+        assert spec is not None and spec.loader is not None
+        spec.loader.exec_module(sys.modules.setdefault(self.name, module_from_spec(spec)))
 
 
 class _Finder:
@@ -155,9 +171,10 @@ class _TwinLoader:
         name = blank.__name__
         module = sys.modules[name] = import_module(self.twin)
         if name == "ray.tune":
-            from aliquot._ray import tune_choice
+            from aliquot._ray import preloading, tune_choice
 
             tune_choice.hold_for_job(is_rays=False)
+            preloading.leave_out_rays_tune()
         if name in names.MOVED and name not in names.MODULES:
             if (usual := self.twin.replace("aliquot", "ray", 1)) in names.MODULES:
                 import_module(usual)

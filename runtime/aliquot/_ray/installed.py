@@ -20,6 +20,7 @@ LIBRARIES = {
     "train": _TABLES,
     "tune": _TABLES,
 }
+failures: dict[str, str] = {}  # The libraries that are installed and could not be imported, with why.
 
 
 def library_of(module: str) -> str | None:

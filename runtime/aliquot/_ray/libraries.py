@@ -14,11 +14,12 @@ from aliquot._ray.hooks.table import MEMBERS
 
 def prepare(module: str) -> None:
     library = module.removeprefix("ray.")
-    if library in ("train", "rllib"):
-        tune_choice.refuse_if_ours(f"ray.{library}")
+    needs_rays_tune = module in tune_choice.BUILT_ON_RAYS
+    if needs_rays_tune:
+        tune_choice.refuse_if_ours(module)
     _prepare_for_any()
     preloading.wish_for(module)
-    if library == "tune":
+    if library == "tune" or (needs_rays_tune and preloading.is_driver()):
         tune_choice.hold_for_job(is_rays=True)
     if library == "data":
         current.adapt_stream = objects.with_stats

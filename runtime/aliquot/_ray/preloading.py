@@ -38,6 +38,14 @@ def wish_for(module: str) -> None:
         current.set_for_workers(_variables_for([module]))
 
 
+def leave_out_rays_tune() -> None:
+    """This driver has aliquot's Tune, and may have inherited its list from a program that has Ray's."""
+    before = _listed()
+    kept = [module for module in before if "ray.tune" not in _BRINGS.get(module, ())]
+    if is_driver() and set(before) - {*kept, "ray.tune"}:  # By itself, that name is aliquot's Tune.
+        current.set_for_workers({_VARIABLE: ",".join(kept)})
+
+
 def get_ahead(imports: Collection[str]) -> None:
     """The program is about to import these. Have its fork server do so meanwhile, on another core."""
     coming = [module for module in _BRINGS if any(f"{name}.".startswith(f"{module}.") for name in imports)]
@@ -62,7 +70,11 @@ def _variables_for(modules: Collection[str]) -> dict[str, str]:
     defaults = _TRAIN_DEFAULTS if "ray.train" in brought else {}
     variables = {name: os.environ.get(name, value) for name, value in defaults.items()}
     if brought and os.environ.get("ALIQUOT_AUTO_PRELOAD", "").lower() not in ("0", "false"):
-        before = os.environ.get(_VARIABLE, "").replace(",", " ").split()
+        before = _listed()
         ours = [module for module in _BRINGS if module in brought or module in before]
         variables[_VARIABLE] = ",".join([*(module for module in before if module not in _BRINGS), *ours])
     return variables
+
+
+def _listed() -> list[str]:
+    return os.environ.get(_VARIABLE, "").replace(",", " ").split()

@@ -15,7 +15,7 @@ def library_imports_of_the_program() -> list[str]:
 
     There are none inside a function, as in a test or a process that `multiprocessing` has spawned.
     """
-    files = [frame for frame in _frames() if not frame.f_globals.get("__name__", "").startswith(_LOADERS)]
+    files = [frame for frame in _frames() if not str(frame.f_globals.get("__name__")).startswith(_LOADERS)]
     if any(frame.f_code.co_name != "<module>" for frame in files):
         return []
     codes = [frame.f_code for frame in files if _may_name_a_library(frame.f_code)]

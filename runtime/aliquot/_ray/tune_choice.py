@@ -12,7 +12,8 @@ from aliquot._ray import TUNE_VARIABLE, installed, reading_ahead
 from aliquot._wire import queries
 
 OURS, RAYS = "aliquot", "ray"
-NEED_RAYS = ("ray.air", "ray.rllib", "ray.train")
+BUILT_ON_RAYS = ("ray.rllib", "ray.train")
+NEED_RAYS = ("ray.air", *BUILT_ON_RAYS)
 _NAMESPACE = b"aliquot.tune-choice"
 
 
@@ -29,9 +30,11 @@ def is_rays() -> bool:
                 f"Ray's Tune was asked for, but {lacking} is not installed. {installed.INSTALL}"
             )
         return False
-    if choice := asked or _jobs_choice():
-        return choice == RAYS
-    return "ray.train" in sys.modules or "ray.rllib" in sys.modules or _program_needs_rays()
+    choice = asked or _jobs_choice()
+    needing = next((library for library in BUILT_ON_RAYS if library in sys.modules), None)
+    if needing and choice == OURS:
+        raise _refusal(needing)
+    return choice == RAYS if choice else bool(needing) or _program_needs_rays()
 
 
 def hold_for_job(is_rays: bool) -> None:
@@ -51,10 +54,14 @@ def hold_for_job(is_rays: bool) -> None:
 def refuse_if_ours(library: str) -> None:
     loaded = sys.modules.get("ray.tune")
     if loaded.__name__ != "ray.tune" if loaded else os.environ.get(TUNE_VARIABLE) == OURS:
-        raise ImportError(
-            f"{library} is built on Ray's Tune, but in this program `ray.tune` is already aliquot's own, and "
-            f"the two do not mix. Start the program with `aliquot run --tune ray`, or import {library} first."
-        )
+        raise _refusal(library)
+
+
+def _refusal(library: str) -> ImportError:
+    return ImportError(
+        f"{library} is built on Ray's Tune, but in this program `ray.tune` is already aliquot's own, and the "
+        f"two do not mix. Start the program with `aliquot run --tune ray`, or have it import {library} first."
+    )
 
 
 def _job() -> bytes:
