@@ -1,5 +1,6 @@
 """Time programs that use Ray Data, Serve and Train, on aliquot's core and on Ray's. Needs aliquot[ray]."""
 
+import argparse
 import sys
 import tempfile
 import time
@@ -16,6 +17,35 @@ ROWS = {
 }
 PASSES = {"from launch": 3, "again, warm": 1}  # With their goals.
 
+# Ray runs each program once with each of these, and its best time counts. Preloading can cost or save.
+POLL = "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S=0.1"  # The default on aliquot.
+PRELOAD = "RAY_preload_python_modules="
+GRPC = "RAY_SERVE_USE_GRPC_BY_DEFAULT=1"
+RAY_SETTINGS = {
+    "data": [[], [f"{PRELOAD}ray.data"]],
+    "serve": [[], [GRPC], [GRPC, f"{PRELOAD}ray.serve"]],
+    "train": [[POLL], [POLL, f"{PRELOAD}ray.train.torch"]],
+}
+
+
+def measure(program: str, runtime: str, options: argparse.Namespace, figures: Figures) -> None:
+    launchers = (
+        [[sys.executable, "-m", "aliquot", "run"]]
+        if runtime == "aliquot"
+        else [["env", *variables, sys.executable] for variables in RAY_SETTINGS[program]]
+    )
+    runs = []
+    for launcher in launchers:
+        with tempfile.NamedTemporaryFile("r") as output:
+            arguments = [str(options.cores), str(time.time()), output.name]
+            if error := turns.run([*launcher, str(PROGRAMS / f"time_{program}.py"), *arguments], options):
+                for which in PASSES:
+                    figures.fail(f"{program} {which}", runtime, error)
+                return
+            runs.append([float(line) for line in output])
+    for which, seconds in zip(PASSES, zip(*runs, strict=True), strict=True):
+        figures.add(f"{program} {which}", runtime, min(seconds))
+
 
 def main() -> None:
     parser = turns.command_line(__doc__, ["aliquot", "ray"], list(ROWS))
@@ -24,16 +54,7 @@ def main() -> None:
     runtimes, figures = turns.prepare(options), Figures()
     for program in options.rows:
         for runtime in turns.in_turns(runtimes, options.rounds):
-            launcher = ["-m", "aliquot", "run"] if runtime == "aliquot" else []
-            with tempfile.NamedTemporaryFile("r") as output:
-                command = [sys.executable, *launcher, str(PROGRAMS / f"time_{program}.py")]
-                error = turns.run([*command, str(options.cores), str(time.time()), output.name], options)
-                seconds = dict(zip(PASSES, map(float, output), strict=False))
-            for which in PASSES:
-                if error:
-                    figures.fail(f"{program} {which}", runtime, error)
-                else:
-                    figures.add(f"{program} {which}", runtime, seconds[which])
+            measure(program, runtime, options, figures)
 
     lines = [
         [
