@@ -118,3 +118,17 @@ def test_a_drain_goes_on_under_the_next_head(cluster, tmp_path):
 
     eventually(lambda: not leaving.remaining_processes_alive())
     assert aliquot.get(task).sum() == 100_000
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("cluster", [{"node_lease": 3}], indirect=True)
+def test_a_draining_node_that_loses_its_lease_does_not_join_again(cluster):
+    leaving = cluster.add_node(num_cpus=1)
+    staying = Resident.options(max_restarts=0).remote()
+    aliquot.get(staying.place.remote())
+    ask(queries.Drain(leaving.node_id, 600.0, "new disks"))
+    aliquot.get(staying.place.remote())
+
+    cluster.remove_node(cluster.head_node, allow_graceful=False)
+
+    eventually(lambda: not leaving.remaining_processes_alive())

@@ -243,3 +243,45 @@ def test_a_colocated_rl_job_gives_the_same_result_with_its_head_killed_five_time
         [sys.executable, benchmark, "training", "--steps=40"], capture_output=True, text=True
     )
     assert done.returncode == 0, done.stdout + done.stderr
+
+
+@pytest.mark.slow
+def test_a_front_that_outlives_its_head_is_neither_doubled_nor_silently_changed(here):
+    head_flags = "--head", "--num-gpus=1", f"--journal={here.folder}/journal"
+    head = here.start_agent(*head_flags)
+    head.kill()
+    head.wait()
+
+    refused = here.run(*ALIQUOT, "start", *head_flags, "--port=7400")
+    assert refused.returncode == 1 and "was at 127.0.0.1:7379, and its node still runs" in refused.stderr
+    assert "keeps its resources" in here.run(*ALIQUOT, "start", *head_flags, "--num-gpus=2").stderr
+
+
+@pytest.mark.slow
+def test_a_report_that_is_long_on_its_way_is_sent_only_once(here, there):
+    head_flags = "--head", "--host=10.99.0.1", "--num-cpus=0", "--node-lease=30"
+    head = here.start_agent(*head_flags)
+    there.start_agent("--address", HEAD)
+    source = """
+        import threading, aliquot
+        from aliquot.util import kv
+        aliquot.init(address="auto")
+        print(flush=True)
+        input()
+        threading.Timer(1, print, kwargs={"flush": True}).start()
+        kv.put(b"weights", bytes(4 << 20))
+        print("stored")
+    """
+    driver = there.spawn(*there.script(source))
+    driver.stdout.readline()
+    slow_link = "tc qdisc add dev wire root tbf rate 20mbit burst 64k latency 20ms"
+    if there.run(*slow_link.split()).returncode:
+        pytest.skip("a link cannot be slowed here")
+
+    head.kill()
+    head.wait()
+    print(file=driver.stdin, flush=True)
+    driver.stdout.readline()
+    here.start_agent(*head_flags)
+
+    assert driver.communicate(timeout=60)[0] == "stored\n"

@@ -119,5 +119,8 @@ class Agent:
     def on_CopyBlob(self, message):
         self.world.drains.copy(self, message.blob)
 
+    def on_Draining(self, message):
+        pass  # No node here joins again.
+
     def on_Dismiss(self, message):
         self.vanish()

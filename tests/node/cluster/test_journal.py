@@ -74,6 +74,16 @@ def test_a_file_that_is_no_database_is_refused_with_the_fix(tmp_path):
         Journal(str(tmp_path / "journal.sqlite3"), 45)
 
 
+@pytest.mark.parametrize("value", ["x'01'", "x'81a16101'", "'text'"])
+def test_a_damaged_row_is_refused_with_the_fix(tmp_path, value):
+    journal = Journal(str(tmp_path), 45)
+    with journal._database as database:
+        database.execute(f"UPDATE rows SET value = {value}")
+
+    with pytest.raises(ValueError, match=r"a row is damaged.*another --journal"):
+        reopened(journal)
+
+
 def test_a_journal_that_cannot_be_written_is_dropped_so_that_no_head_trusts_it(tmp_path, caplog):
     journal = Journal(str(tmp_path / "journal"), 45)
     journal._database.execute("PRAGMA max_page_count = 4")

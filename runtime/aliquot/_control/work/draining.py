@@ -44,6 +44,7 @@ def resume(state: State, node: Node) -> None:
     if node in state.draining:
         return
     state.draining[node] = Evacuation(usage.sole_blobs(state, node))
+    state.tell_agent(node, messages.Draining())
     if not node.spec.guest:
         state.ledger.cordon(node.number)
     for worker in _workers_on(node):

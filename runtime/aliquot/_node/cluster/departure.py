@@ -18,6 +18,7 @@ DEFAULT_SECONDS = 20.0  # With the last copies, that is within the 30 s that Slu
 class Departure:
     def __init__(self) -> None:
         self.has_begun = False  # The node then never joins again, even if it has just lost its lease.
+        self._has_deadline = False
         setting = os.environ.get(VARIABLE) or str(DEFAULT_SECONDS)
         try:
             self._seconds = float(setting)
@@ -25,6 +26,12 @@ class Departure:
             self._seconds = math.nan
         if not 0 <= self._seconds < math.inf:
             raise ValueError(f"{VARIABLE} is {setting!r}. Set a number of seconds from 0 up.")
+
+    def begin_when_drained(self, agent: Agent) -> None:
+        def begin(order: messages.Draining) -> None:
+            self.has_begun = True
+
+        agent.from_controller[messages.Draining] = begin
 
     def begin_at_sigterm(self, agent: Agent) -> None:
         asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, self._begin, agent)
@@ -34,8 +41,8 @@ class Departure:
         agent.finished.set()
 
     def _begin(self, agent: Agent) -> None:
-        if not self.has_begun:
-            self.has_begun = True
+        if not self._has_deadline:
+            self.has_begun = self._has_deadline = True
             agent.report(messages.Stopping(self._seconds))
             # The head dismisses it sooner, unless the head is away.
             asyncio.get_running_loop().call_later(self._seconds + LAST_COPIES_SECONDS + 1, agent.finished.set)

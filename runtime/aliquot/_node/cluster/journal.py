@@ -42,7 +42,7 @@ class Journal:
             if self.folder is not None:
                 self._open(self.folder)
             self._begin_epoch(lease)
-        except (OSError, ValueError, sqlite3.Error) as error:
+        except (OSError, ValueError, TypeError, KeyError, sqlite3.Error) as error:
             self.close()
             raise ValueError(_explain(str(folder), error)) from None
 
@@ -160,7 +160,8 @@ def _explain(folder: str, error: Exception) -> str:
         return f"Another head is using the journal in {folder}. Stop that head, or give another --journal."
     if isinstance(error, FileExistsError | NotADirectoryError):
         return f"The journal cannot be kept in {folder}, which is not a folder. Give another --journal."
-    reason = getattr(error, "strerror", None) or error
+    is_damaged = isinstance(error, TypeError | KeyError)
+    reason = "a row is damaged" if is_damaged else getattr(error, "strerror", None) or error
     return (
         f"The journal in {folder} cannot be opened: {reason}. Give another --journal, or to begin a new "
         f"cluster delete journal.sqlite3 there."

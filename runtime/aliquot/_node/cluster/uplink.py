@@ -129,6 +129,8 @@ class Uplink:
         ):
             return  # It has been superseded, or is about to find that out.
         if membership == Membership.AWAITED:
+            if epoch == self._epoch and not self._peer.closed:
+                return  # The report is on its way. A long one would never arrive if it began again.
             self._peer.close()
             await self._connect({"purpose": "join", "spec": self._agent.spec, "epoch": self._epoch.token})
         elif membership == Membership.MEMBER and not self._peer.closed:

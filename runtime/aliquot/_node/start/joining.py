@@ -59,6 +59,7 @@ async def serve_node(plan: Plan, on_ready: OnReady) -> str:
         offer, plan.options.spill_directory, uplink.send, plan.role(kind, join_address(head_ip, head_port))
     )
     neighbours.serve(agent, uplink.dial, lambda: uplink.lease)
+    departure.begin_when_drained(agent)
     await uplink.join(agent, plan.replaces)
     stop_on_signals(lambda: departure.stop_at_once(agent))
     if kind == "node":

@@ -51,6 +51,7 @@ async def serve_head(plan: Plan, on_ready: OnReady) -> str:
     has_front = expects_restarts or not (spec.amounts.get("CPU") or spec.amounts.get("GPU"))
     offer = _as_guest(offer, spec) if has_front else offer._replace(spec=spec)
     journal = _open_journal(plan, address)
+    _record_address(journal, address)
     last_own = journal.rows["head"].get("node")
     head = RestartableHead(journal)
 
@@ -99,6 +100,18 @@ def _as_guest(offer: Offer, spec: NodeSpec) -> Offer:
     return offer._replace(spec=spec, inventory=offer.inventory._replace(devices=()))
 
 
+def _record_address(journal: Journal, address: str) -> None:
+    """The last head's front would never find a head at another address, and its workers have our GPUs."""
+    last = journal.rows["head"].get("address", address)
+    roles = filter(None, map(local.role_of, local.find_all()))
+    if last != address and any(role.kind == "front" and role.head == last for role in roles):
+        raise ValueError(
+            f"The last head with this journal was at {last}, and its node still runs on this machine. Give "
+            f"that --host and --port, or end the node with `aliquot stop --address {last}`."
+        )
+    journal.write({("head", "address"): address})
+
+
 async def _outlive(last_own: Member | None) -> None:
     """The journal's lock shows that the last head on this machine is dead. Its workers may have our GPUs."""
     if last_own is not None and (last_own.spec.guest or last_own.spec.hostname == socket.gethostname()):
@@ -124,6 +137,10 @@ def _open_journal(plan: Plan, address: str) -> Journal:
     except ValueError as error:
         log.warning("Warning: this cluster will not outlive its head. %s", error)
         return Journal(None, plan.lease)
+
+
+def _offered(spec: NodeSpec) -> object:
+    return spec.amounts, spec.labels | {"ray.io/node-id": ""}, spec.name
 
 
 class _Front:
@@ -155,6 +172,11 @@ class _Front:
             self._members.changed.clear()
             with suppress(asyncio.TimeoutError):
                 await asyncio.wait_for(self._members.changed.wait(), _LOOK_SECONDS)
+        if self._process is None and _offered(member.spec) != _offered(self._spec):
+            log.warning(
+                "Warning: this machine's node outlived the last head, and keeps its resources, labels and "
+                "name. To change those, run `aliquot stop` and start the head again."
+            )
         return member.spec.id
 
     async def replace_when_lost(self, finished: asyncio.Event) -> None:
