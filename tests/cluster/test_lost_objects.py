@@ -32,6 +32,11 @@ def added(*arrays):
     return sum(arrays)
 
 
+@aliquot.remote
+def gathered(refs, *unused):
+    return sum(aliquot.get(refs))
+
+
 @aliquot.remote(num_returns=2)
 def pair():
     return np.full(LENGTH, 1), np.full(LENGTH, 2)
@@ -81,6 +86,7 @@ def lost(tmp_path_factory):
             chain=added.remote(
                 added.remote(filled.remote(1), aliquot.put(np.full(LENGTH, 2))), np.ones(LENGTH)
             ),
+            nested=gathered.remote([filled.remote(1), aliquot.put(np.full(LENGTH, 2)), aliquot.put(4)]),
             awaited=filled.remote(4),
             argument=filled.options(resources={"scarce": 1}).remote(5),
             second=pair.remote()[1],
@@ -111,6 +117,17 @@ def lost(tmp_path_factory):
 
 def test_a_chain_runs_again_from_a_freed_result_a_put_and_a_large_argument(lost):
     assert aliquot.get(lost.chain)[0] == 4
+
+
+def test_a_task_runs_again_with_a_list_of_references_that_the_program_has_dropped(lost):
+    assert aliquot.get(lost.nested)[0] == 7
+
+
+def test_a_remembered_task_does_not_keep_an_actor_that_it_was_given(lost):
+    only_one = Keeper.options(resources={"scarce": 1})
+    result = gathered.remote([filled.remote(1)], only_one.remote(), aliquot.put([only_one.remote()]))
+    assert aliquot.get(result)[0] == 1
+    assert aliquot.get(only_one.remote().total.remote(result), timeout=60) == LENGTH
 
 
 def test_one_of_several_results_and_an_item_of_a_stream_come_back(lost):

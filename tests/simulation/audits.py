@@ -70,7 +70,9 @@ def nothing_is_held_for_no_reason(world):
         is_reading = any(reader.caller is caller for reader in world.readers)
         if not (caller.refs or caller.unfinished or caller.client.requests.expected or is_reading):
             is_running = getattr(caller, "running", None) or any(caller.client.links.calls_in_flight())
-            held = caller.client.references._holds.keys() - caller.client.lineage._kept.keys()
+            kept = caller.client.lineage._kept
+            blobs = {id for ref, _ in kept.values() for id in references_in(ref._payload)}
+            held = caller.client.references._holds.keys() - kept.keys() - blobs
             require(is_running or not held, f"client {caller.id} never lets go")
 
 

@@ -54,6 +54,12 @@ class _Task:
     def payloads(self) -> list[Payload]:
         return [self.template.spec.function, self.packed, *(payload for _, payload in self.inputs)]
 
+    def nested(self) -> set[int]:
+        """The references inside its arguments, as in a list."""
+        arguments = self.payloads()[1:]
+        blobs = {blob for blob, _, _ in filter(None, map(blob_in, arguments))}
+        return {id for payload in arguments for id in references_in(payload)} - blobs
+
     def size(self) -> int:
         return _RECIPE_BYTES + sum(map(inline_size, (*self.payloads(), *(self.arguments or ()))))
 
@@ -109,7 +115,7 @@ class Lineage:
         self._recipes: OrderedDict[int, _Recipe] = OrderedDict()  # By call, oldest first.
         self._results: dict[int, _Result] = {}  # By blob.
         self.reruns: dict[int, _Recipe] = {}  # By the id of the call that is under way.
-        # Large arguments that nothing could make again, oldest first, and how many recipes use each.
+        # Arguments that could not be had again, oldest first, and how many recipes use each.
         self._kept: OrderedDict[int, tuple[Ref, int]] = OrderedDict()
         self._uses: Counter[int] = Counter()
 
@@ -275,10 +281,18 @@ class Lineage:
             if (source := self._results.get(blob)) and blob not in recipe.sources:
                 recipe.sources[blob] = source
                 source[0].dependents += 1
-            elif not source and blob not in self._kept and size <= self.limit:
-                self._kept[blob] = self._references.adopt(blob), size
-                self.size += size
+            elif not source:
+                self._keep(blob, size)
+        for id in task.nested():  # The task reads these by their ids, which a second run would not give.
+            self._uses[id] += 1
+            if size := _size_of_plain_value(self._references.find(id)):
+                self._keep(id, size)
         return recipe
+
+    def _keep(self, id: int, size: int) -> None:
+        if id not in self._kept and size <= self.limit:
+            self._kept[id] = self._references.adopt(id), size
+            self.size += size
 
     def _keep_within_limit(self) -> None:
         """Arguments go first: the program may well hold them itself."""
@@ -303,11 +317,11 @@ class Lineage:
             return []
         del self._recipes[recipe.call]
         self.size -= task.size()
-        for blob, _, _ in filter(None, map(blob_in, task.payloads())):
-            self._uses[blob] -= 1
-            if not self._uses[blob]:
-                del self._uses[blob]
-                self._let_go(blob)
+        for id in (*(blob for blob, _, _ in filter(None, map(blob_in, task.payloads()))), *task.nested()):
+            self._uses[id] -= 1
+            if not self._uses[id]:
+                del self._uses[id]
+                self._let_go(id)
         for blob in recipe.blobs:
             del self._results[blob]
         sources = [source for source, _ in recipe.sources.values()]
@@ -316,8 +330,8 @@ class Lineage:
             source.dependents -= 1
         return sources
 
-    def _let_go(self, blob: int) -> None:
-        if kept := self._kept.pop(blob, None):
+    def _let_go(self, id: int) -> None:
+        if kept := self._kept.pop(id, None):
             self._ports.lock.keep(kept)
             self.size -= kept[1]
 
@@ -332,6 +346,16 @@ def _settled(references: References, payload: Payload, contained: Contained = No
     ref._contained = contained
     ref._resolve(payload)
     return ref
+
+
+def _size_of_plain_value(ref: Ref | None) -> int:
+    """0 unless it is known to refer to nothing else. Keeping an actor's handle would keep its GPU."""
+    if ref is None or not ref._done or ref._failed or ref._payload is None:
+        return 0
+    blob = blob_in(ref._payload)
+    if len(references_in(ref._payload)) > bool(blob):
+        return 0
+    return _RECIPE_BYTES + (blob[2] if blob else inline_size(ref._payload))
 
 
 def _route_of(lane: CallLane) -> TaskSpec | int:
