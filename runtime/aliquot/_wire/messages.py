@@ -525,6 +525,10 @@ class CopyBlob(NamedTuple):
     blob: int
 
 
+class Draining(NamedTuple):
+    """The node is being drained: if it loses its lease, its agent does not join again."""
+
+
 class Dismiss(NamedTuple):
     """The node was drained: its agent exits."""
 

@@ -114,7 +114,7 @@ class References:
     def adopt(self, id: int) -> Ref:
         """The reference for an id that was found in a value."""
         with self._ports.lock:
-            ref = self._find(id)
+            ref = self.find(id)
             if ref is None:
                 ref = self.new(id)
                 ref._unfetched = True
@@ -124,7 +124,7 @@ class References:
 
     def inherit(self, id: int) -> Ref:
         """The reference for an id that someone has already held in this process's name. Needs the lock."""
-        ref = self._find(id)
+        ref = self.find(id)
         if ref is None:
             ref = self.new(id)
             ref._unfetched = True
@@ -165,18 +165,19 @@ class References:
                 self._ports.send(messages.Cancel(ref._id, force, recursive))
 
     def on_cancel(self, message: messages.Cancel) -> None:
-        ref = self._find(message.object)
+        ref = self.find(message.object)
         if ref is not None and ref._call is not None:
             lane = ref._call.lane
             lane.cancel(ref._call, message.force and lane.can_force, message.recursive)
 
+    def find(self, id: int) -> Ref | None:
+        """The reference by which this process holds the object, if it does. Needs the lock."""
+        hold = self._holds.get(id)
+        return None if hold is None else hold.ref()
+
     def _announce_blob_of(self, ref: Ref) -> None:
         if self.local_blobs is not None:
             self.local_blobs.announce(ref._payload)
-
-    def _find(self, id: int) -> Ref | None:
-        hold = self._holds.get(id)
-        return None if hold is None else hold.ref()
 
     def _count_hold(self, ref: Ref) -> None:
         if ref._hold is None:
