@@ -55,6 +55,8 @@ def test_the_command_moves_everything_and_fails_no_call(cluster, tmp_path):
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as drain:
         eventually(lambda: any(node["draining"] for node in ask(queries.Nodes())))
         assert aliquot.get(aliquot.remote(here).remote()) == spare.node_id
+        listing = [*ALIQUOT, "list", "nodes", f"--address={cluster.address}"]
+        assert subprocess.check_output(listing, text=True).count("ALIVE (draining)") == 1
         release.open()
         assert "The node has left: it was drained (new disks)." in drain.communicate(timeout=60)[0]
 
