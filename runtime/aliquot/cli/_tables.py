@@ -29,6 +29,11 @@ def _bundles(group: Row) -> str:
     return ", ".join(f"{count} x {kind}" for kind, count in kinds.items())
 
 
+def _node_state(node: Row) -> str:
+    is_draining = node["state"] == "ALIVE" and node["state_message"]
+    return "ALIVE (draining)" if is_draining else node["state"]
+
+
 def _node(row: Row) -> str | None:
     return row["node_id"] and row["node_id"][:6]
 
@@ -69,7 +74,7 @@ _COLUMNS: dict[str, dict[str, str | Callable[[Row], object]]] = {
         "ID": _node,
         "NAME": "node_name",
         "ADDRESS": "node_ip",
-        "STATE": "state",
+        "STATE": _node_state,
         "RESOURCES": lambda node: _pairs(node["resources_total"]),
     },
     "jobs": {

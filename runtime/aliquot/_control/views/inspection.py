@@ -111,7 +111,7 @@ def node_rows(state: State, asker: Asker, query: queries.NodeRows) -> list[Row]:
             "node_ip": node.spec.host,
             "is_head_node": node.spec.head,
             "state": "DEAD" if node.death else "ALIVE",
-            "state_message": node.death or None,
+            "state_message": node.death or (f"draining: {node.drain_reason}" if node.drain_reason else None),
             "resources_total": as_floats(node.spec.amounts),
             "labels": node.spec.labels,
         }
