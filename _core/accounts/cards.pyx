@@ -59,11 +59,11 @@ cdef inline int share_of(const Card* card, const Demand* demand) noexcept:
     return picky_share(card, demand) if demand.is_picky else min(demand.gpu, <int64_t>WHOLE_UNITS)
 
 
-cdef vector[Card] read_cards(_Vocabulary vocabulary, descriptions, size_t count):
+cdef vector[Card] read_cards(_Vocabulary vocabulary, descriptions, Py_ssize_t count):
     """Each description is (bytes, names of its model's resources, island, NUMA node)."""
     cdef vector[Card] cards
     cdef Card* card
-    cdef size_t i
+    cdef Py_ssize_t i
     descriptions = list(descriptions) or [(0, (), -1, -1)] * count
     if len(descriptions) != count:
         raise ValueError(f"A node has {count} GPUs, but {len(descriptions)} are described.")

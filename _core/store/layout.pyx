@@ -123,7 +123,8 @@ cdef class Pickled:
         if would_share_writes(inside):
             return False
         cdef Py_ssize_t covered = sum([part.size for part in inside])
-        return 2 * covered >= region.size and self.size - covered + CACHE_LINE * len(self.buffers) <= offset
+        cdef Py_ssize_t rest = self.size - covered + CACHE_LINE * len(self.buffers)
+        return 2 * covered >= region.size and rest <= offset
 
     def build_around(self, Region region not None, Py_ssize_t offset):
         cdef Part part

@@ -133,9 +133,10 @@ def on_memory_short(state: State, node: Node, message: messages.MemoryShort) -> 
     if not residents or any(worker.out_of_memory for worker in residents):
         return
     victim = max(residents, key=_expendability)
+    ended = f"pid {victim.pid}" if victim.pid else "a worker that was starting"
     reason = (
         f"ran out of memory: the node {node.spec.host} was using {message.used / 2**30:.2f} of its "
-        f"{message.limit / 2**30:.2f} GiB, so it ended pid {victim.pid}. "
+        f"{message.limit / 2**30:.2f} GiB, so it ended {ended}. "
         f"Give such work memory= or more num_cpus, so that less runs at once"
     )
     if victim.actor is not None:
