@@ -16,6 +16,7 @@ import yaml
 import aliquot
 from aliquot.autoscaler.sdk import request_resources
 from tests.engines.harness import PAIR, agent_of, eventually, grow_survive_and_shrink, output_of
+from tests.support import is_running
 
 pytestmark = pytest.mark.engine
 
@@ -123,7 +124,7 @@ def test_a_hung_agents_actor_is_gone_before_it_starts_in_another_pod(short_lease
             process.suspend()
 
     eventually(lambda: instance not in cluster.instances())
-    assert not worker.is_running()
+    assert not is_running(worker.pid)  # Its frozen agent cannot reap it.
     assert aliquot.get(actor.facts.remote())["instance"] != instance
 
 

@@ -121,7 +121,7 @@ def torch_actor() -> float:
         rt.kill(actor)
         return took
 
-    return 1 / statistics.median(seconds_to_first_answer() for _ in range(3))
+    return 1 / statistics.median(seconds_to_first_answer() for _ in range(5))
 
 
 for _ in range(2 * STORE // 100_000_000):  # Ray is slow until it has touched its whole store.
