@@ -130,14 +130,15 @@ def sample_at_rest(agent: psutil.Process, folder: Path, cluster: Cluster | None)
         aliquot.shutdown()
         cluster.connect()
     time.sleep(5)  # Surplus workers and spare processes end.
-    client = current.client()
-    for node in aliquot.nodes():
-        store = client.ask(queries.Inquire(node["NodeID"], queries.NodeLoad()))["store"]
-        if store["used"] or store["objects"]:
-            raise AssertionError(f"The store is not empty: {store}")
     processes = psutil.Process(), agent
     private = [(info.rss - info.shared) / 1e6 for info in (process.memory_info() for process in processes)]
     return Sample(*private, *(process.num_fds() for process in processes))  # type: ignore[arg-type]
+
+
+def leftovers() -> list[str]:
+    ask = current.client().ask
+    stores = [ask(queries.Inquire(node["NodeID"], queries.NodeLoad()))["store"] for node in aliquot.nodes()]
+    return [f"The store is not empty: {store}" for store in stores if store["used"] or store["objects"]]
 
 
 def fill_histories() -> None:
@@ -174,6 +175,7 @@ def run(
     )
     counts: Counter[str] = Counter()
     samples = []
+    left: list[str] = []
     if rounds == ROUNDS:
         fill_histories()
     print("round  results  kills  heads  driver MB  agent MB  driver fds  agent fds")
@@ -187,10 +189,11 @@ def run(
             running = [pool.submit(repeat, story, rng.random(), folder, until) for story in stories]
             counts["results"] += sum(story.result() for story in running)
         samples.append(sample_at_rest(agent, folder, cluster))
+        left = leftovers() or left
         row = number, counts["results"], counts["kills"], counts["heads"], *samples[-1]
         print("{:5} {:8} {:6} {:6} {:10.1f} {:9.1f} {:11} {:10}".format(*row), flush=True)
     overfull = [path.name.split("-")[1:] for path in folder.glob("over-*")]
-    faults = [f"GPU {device} reached {int(held) / 10_000}" for device, held in overfull]
+    faults = [f"GPU {device} reached {int(held) / 10_000}" for device, held in overfull] + left
     return faults + growth(samples) if rounds == ROUNDS else faults
 
 

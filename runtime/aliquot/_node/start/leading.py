@@ -140,7 +140,8 @@ def _open_journal(plan: Plan, address: str) -> Journal:
 
 
 def _offered(spec: NodeSpec) -> object:
-    return spec.amounts, spec.labels | {"ray.io/node-id": ""}, spec.name
+    amounts = {name: units for name, units in spec.amounts.items() if name != "memory"}  # Its default drifts.
+    return amounts, spec.labels | {"ray.io/node-id": ""}, spec.name
 
 
 class _Front:
