@@ -207,11 +207,7 @@ def main() -> None:
     options = parser.parse_args()
     stories, rounds = [STORIES[name] for name in options.stories], 1 if options.quick else ROUNDS
     offer: dict[str, Any] = {"num_cpus": 4, "num_gpus": 4, "object_store_memory": 300_000_000}
-    cluster = (
-        Cluster(initialize_head=True, head_node_args=offer | {"num_cpus": 0, "num_gpus": 0})
-        if options.kill_head
-        else None
-    )
+    cluster = Cluster(initialize_head=True, head_node_args={"num_cpus": 0}) if options.kill_head else None
     if cluster:
         cluster.add_node(**offer)
         cluster.connect()

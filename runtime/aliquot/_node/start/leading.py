@@ -140,8 +140,7 @@ def _open_journal(plan: Plan, address: str) -> Journal:
 
 
 def _offered(spec: NodeSpec) -> object:
-    amounts = {name: units for name, units in spec.amounts.items() if name != "memory"}  # Its default drifts.
-    return amounts, spec.labels | {"ray.io/node-id": ""}, spec.name
+    return spec.amounts, spec.labels | {"ray.io/node-id": ""}, spec.name
 
 
 class _Front:
