@@ -9,6 +9,7 @@ With --kill-head, the work runs on a node of a cluster, whose head is also kille
 
 import argparse
 import contextlib
+import ctypes
 import gc
 import random
 import sys
@@ -36,6 +37,7 @@ from aliquot.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 ROUNDS = 10
 # The driver's memory wanders by several MB, and idle workers come and go.
 SPARE_MEGABYTES, SPARE_DESCRIPTORS = 2, 16
+M_MMAP_THRESHOLD = -3  # From malloc.h.
 
 Story = Callable[[random.Random, Path], int]
 STORIES: dict[str, Story] = {
@@ -205,6 +207,8 @@ def main() -> None:
     parser.add_argument("--kill-head", action="store_true", help="on a cluster, whose head is killed too")
     parser.add_argument("--stories", nargs="+", choices=STORIES, default=list(STORIES), metavar="STORY")
     options = parser.parse_args()
+    # Otherwise each thread's malloc keeps the room of the stories' largest arrays, which looks like a leak.
+    ctypes.CDLL(None).mallopt(M_MMAP_THRESHOLD, 64 << 10)
     stories, rounds = [STORIES[name] for name in options.stories], 1 if options.quick else ROUNDS
     offer: dict[str, Any] = {"num_cpus": 4, "num_gpus": 4, "object_store_memory": 300_000_000}
     cluster = Cluster(initialize_head=True, head_node_args={"num_cpus": 0}) if options.kill_head else None
