@@ -22,6 +22,10 @@ http = requests.Session()
 http.trust_env = False
 
 
+def place():
+    return os.getpid(), here(), os.environ["CUDA_VISIBLE_DEVICES"]
+
+
 @serve.deployment(
     num_replicas=2,
     max_replicas_per_node=2 // NODES,
@@ -38,7 +42,7 @@ class Doubler:
         return answer["twice"]
 
     def place(self):
-        return os.getpid(), here(), os.environ["CUDA_VISIBLE_DEVICES"]
+        return place()
 
 
 @serve.deployment(ray_actor_options={"num_cpus": 0}, **FAST)
@@ -82,9 +86,11 @@ def calls_on_a_handle_are_batched():
 
 @story
 def replicas_share_a_gpu_and_are_listed_by_name():
-    found = places()
-    assert (len(found), len({(node, device) for _, node, device in found})) == (2, NODES)
     listed = state.list_actors(filters=[("class_name", "=", "ServeReplica:default:Doubler")])
+    # Not through a handle: after a burst, its router may avoid one replica for as long as it caches loads.
+    replicas = [ray.get_actor(actor.name, namespace="serve") for actor in listed]
+    found = ray.get([each.__ray_call__.remote(lambda _: place()) for each in replicas])
+    assert (len(set(found)), len({(node, device) for _, node, device in found})) == (2, NODES)
     assert [actor.required_resources["GPU"] for actor in listed] == [0.25, 0.25]
 
 
