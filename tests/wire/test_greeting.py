@@ -1,3 +1,6 @@
+from contextlib import closing
+
+import numpy as np
 import pytest
 
 import aliquot
@@ -22,3 +25,13 @@ def test_a_driver_of_the_first_release_gets_a_refusal_that_it_can_read_and_so_ca
     monkeypatch.setattr(session, "__version__", "9.9")
     with pytest.raises(ConnectionError, match=r"This is aliquot 9\.9, but"), session.observe(address):
         pass
+
+
+def test_a_driver_that_joins_while_the_store_is_full_hears_its_welcome_first(start):
+    address = start(object_store_memory=80_000_000)["address"]
+    job = session._describe_job(session.Settings(), starts_runtime=False)
+    with local.connect(address) as sock:
+        held = [aliquot.get(aliquot.put(np.ones(4_000_000))) for _ in range(3)]  # It asks all for garbage.
+        with closing(session._join(sock, job._replace(observer=True))) as client:
+            assert client.identity.address == address
+    assert [array[-1] for array in held] == [1, 1, 1]

@@ -118,6 +118,7 @@ class Agent:
         if kind is messages.Welcome:
             self._printing.add_driver(client, message.identity.job, peer)
             self._welcome(peer, message.identity)
+            self.store_service.joining.discard(client)
         elif kind is messages.Output:
             self._printing.send(client, message)
         else:
@@ -142,6 +143,7 @@ class Agent:
         id = int.from_bytes(os.urandom(7), "big") | 1 << 56  # Above every worker's.
         exited = watch_exit(pid) if pid else -1  # A driver in another pid namespace has no pid here.
         peer = self.add_client(id, sock.detach())
+        self.store_service.joining.add(id)
 
         def on_end() -> None:
             if exited >= 0:

@@ -21,6 +21,7 @@ class Client(Protocol):
 class GarbageCollections:
     def __init__(self, clients: Mapping[Any, Client]) -> None:
         self._clients = clients
+        self.joining: set[Hashable] = set()  # Drivers that take their first message for their Welcome.
         self._loop = asyncio.get_running_loop()
         self._asked: dict[Hashable, tuple[asyncio.Future[None], float]] = {}  # Until they answer; with when.
         self._took = self._due_at = self._routine_at = 0.0
@@ -56,7 +57,7 @@ class GarbageCollections:
             asked[0].set_result(None)
 
     def _ask(self, client: Hashable) -> None:
-        if client not in self._asked:
+        if client not in self._asked and client not in self.joining:
             self._asked[client] = self._loop.create_future(), self._loop.time()
             self._clients[client].send(messages.CollectGarbage())
 

@@ -35,6 +35,7 @@ class StoreService:
     ) -> None:
         self._node, self._clients, self._uplink = node, clients, uplink
         self._garbage = GarbageCollections(clients)
+        self.joining = self._garbage.joining
         self.store = ObjectStore(capacity, spill_directory, fetch, self._garbage)
         self.store.on_adopted = self._on_adopted
         self._pins: defaultdict[int, dict[int, _Pin]] = defaultdict(dict)  # By client, then by `reply`.
@@ -59,6 +60,7 @@ class StoreService:
             if task is not None:
                 task.cancel()
         self.store.forget_client(client)
+        self.joining.discard(client)
         self._garbage.on_collected(client)
 
     def _on_allocate(self, client: int, message: messages.Allocate) -> None:
