@@ -6,7 +6,7 @@ import shutil
 import sys
 
 from harness import report, turns
-from harness.turns import Contestant, Figures
+from harness.turns import Figures
 
 TIMES_RAY = {
     "actor_sync": 15,
@@ -65,19 +65,7 @@ def draw(figures: Figures, runtimes: list[str], options: argparse.Namespace) -> 
 
 
 def main() -> None:
-    parser = turns.command_line(__doc__, list(WORKLOADS), ROWS)
-    parser.add_argument("--seconds", type=turns.duration, help="length of each timed stretch (%(default)s)")
-    options = parser.parse_args()
-    runtimes = turns.prepare(options)
-
-    figures = Figures()
-    contestants = [
-        Contestant(runtime, workload, [row for row in rows if row in options.rows])
-        for runtime, (workload, rows) in WORKLOADS.items()
-        if runtime in runtimes
-    ]
-    turns.compete(contestants, options, figures)
-
+    options, runtimes, figures = turns.run_workloads(__doc__, WORKLOADS, ROWS)
     header = ["per second", *map(report.title, WORKLOADS), "times Ray (goal)", "times best other (goal)"]
     text = report.table(header, [line(figures, row) for row in options.rows])
     status = report.finish("calls", text, figures, runtimes, options)

@@ -3,7 +3,7 @@
 import sys
 
 from harness import report, turns
-from harness.turns import Contestant, Figures
+from harness.turns import Figures
 
 TIMES_RAY = {
     "array_8kb": None,
@@ -50,19 +50,7 @@ def line(figures: Figures, row: str) -> list[str]:
 
 
 def main() -> None:
-    parser = turns.command_line(__doc__, list(WORKLOADS), ROWS)
-    parser.add_argument("--seconds", type=turns.duration, help="length of each timed stretch (%(default)s)")
-    options = parser.parse_args()
-    runtimes = turns.prepare(options)
-
-    figures = Figures()
-    contestants = [
-        Contestant(runtime, workload, [row for row in rows if row in options.rows])
-        for runtime, (workload, rows) in WORKLOADS.items()
-        if runtime in runtimes
-    ]
-    turns.compete(contestants, options, figures)
-
+    options, runtimes, figures = turns.run_workloads(__doc__, WORKLOADS, ROWS)
     ratios = ["times Ray (goal)", "times best other (goal)", "times bare (goal)"]
     header = ["per second", *map(report.title, WORKLOADS), *ratios]
     text = report.table(header, [line(figures, row) for row in options.rows])

@@ -13,7 +13,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
@@ -163,6 +163,23 @@ def compete(contestants: Iterable[Contestant], options: argparse.Namespace, figu
         sys.exit("None of these runtimes has any of these rows. Choose others with --on or --rows.")
     for runtime in in_turns(list(entered), options.rounds):
         _take_turn(entered[runtime], options, figures)
+
+
+def run_workloads(
+    description: str | None, workloads: Mapping[str, tuple[str, Sequence[str]]], rows: Sequence[str]
+) -> tuple[argparse.Namespace, list[str], Figures]:
+    """Time the runtimes and rows that the command line picks. `workloads` has each one's module and rows."""
+    parser = command_line(description, list(workloads), rows)
+    parser.add_argument("--seconds", type=duration, help="length of each timed stretch (%(default)s)")
+    options = parser.parse_args()
+    runtimes, figures = prepare(options), Figures()
+    contestants = [
+        Contestant(runtime, workload, [row for row in own_rows if row in options.rows])
+        for runtime, (workload, own_rows) in workloads.items()
+        if runtime in runtimes
+    ]
+    compete(contestants, options, figures)
+    return options, runtimes, figures
 
 
 def _take_turn(contestant: Contestant, options: argparse.Namespace, figures: Figures) -> None:

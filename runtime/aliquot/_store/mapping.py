@@ -174,9 +174,7 @@ class StoreFile(MappedFile):
             self.stop_sharing(region, offset)
         try:
             claim.add(views.values())
-        except (
-            OSError
-        ):  # No descriptor is free, or this system has no such locks. Private copies are as safe.
+        except OSError:  # No descriptor is free, or there are no such locks. Private copies are as safe.
             for region in views:
                 region.make_private()
 

@@ -175,9 +175,7 @@ class Blobs:
             file, offset = self._allocate(blob._id, pickled.size)
             self._write_and_seal(blob, file, offset, pickled)
         except BaseException:
-            self._connection.defer(
-                partial(self.local.discard, blob._id)
-            )  # It does nothing once that is sealed.
+            self._connection.defer(partial(self.local.discard, blob._id))  # No effect once it is sealed.
             raise
         return blob
 
